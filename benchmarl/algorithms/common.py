@@ -1,0 +1,195 @@
+"""What an algorithm is: five hooks that build a group's policy and loss, and prepare its data."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, Self
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor
+from torchrl.data import (
+    Categorical,
+    Composite,
+    LazyTensorStorage,
+    OneHot,
+    SamplerWithoutReplacement,
+    TensorDictReplayBuffer,
+)
+from torchrl.envs import Compose, EnvBase, Transform
+from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
+from torchrl.objectives.utils import TargetNetUpdater
+
+from benchmarl.models import ModelConfig
+from benchmarl.options import Config, PathLike, read_yaml
+
+
+class ExperimentView(Protocol):
+    """What an algorithm reads of its experiment."""
+
+    config: Any
+    algorithm_config: AlgorithmConfig
+    model_config: ModelConfig
+    critic_model_config: ModelConfig
+    group_map: dict[str, list[str]]
+    observation_spec: Composite
+    action_spec: Composite
+    state_spec: Composite | None
+    action_mask_spec: Composite | None
+
+
+class Algorithm(abc.ABC):
+    """Subclasses take their config's fields, and pass `**kwargs` on."""
+
+    def __init__(self, experiment: ExperimentView):
+        self.experiment = experiment
+        self.experiment_config = experiment.config
+        self.device = experiment.config.train_device
+        self.buffer_device = experiment.config.buffer_device
+        self.model_config = experiment.model_config
+        self.critic_model_config = experiment.critic_model_config
+        self.group_map = experiment.group_map
+        self.observation_spec = experiment.observation_spec
+        self.action_spec = experiment.action_spec
+        self.state_spec = experiment.state_spec
+        self.action_mask_spec = experiment.action_mask_spec
+
+        config = experiment.algorithm_config
+        self.on_policy = config.on_policy()
+        self.has_independent_critic = config.has_independent_critic()
+        self.has_centralized_critic = config.has_centralized_critic()
+        self.has_critic = config.has_critic()
+        self.has_rnn = self.model_config.is_rnn or (
+            self.has_critic and self.critic_model_config.is_rnn
+        )
+
+        self._losses_and_updaters: dict[str, tuple[LossModule, TargetNetUpdater | None]] = {}
+        self._policies_for_loss: dict[str, TensorDictModule] = {}
+        self._policies_for_collection: dict[str, TensorDictModule] = {}
+
+    @abc.abstractmethod
+    def _get_policy_for_loss(
+        self, group: str, model_config: ModelConfig, continuous: bool
+    ) -> TensorDictModule:
+        """The policy that is trained."""
+
+    @abc.abstractmethod
+    def _get_policy_for_collection(
+        self, policy_for_loss: TensorDictModule, group: str, continuous: bool
+    ) -> TensorDictModule:
+        """The same policy, with its exploration."""
+
+    @abc.abstractmethod
+    def _get_loss(
+        self, group: str, policy_for_loss: TensorDictModule, continuous: bool
+    ) -> tuple[LossModule, bool]:
+        """The loss, and whether it has target networks to update."""
+
+    @abc.abstractmethod
+    def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
+        """For each entry of the loss that is minimised, the parameters that it trains."""
+
+    @abc.abstractmethod
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        """Prepare a collected batch, shaped [envs, time], before it is stored."""
+
+    def process_loss_vals(self, group: str, loss_vals: TensorDictBase) -> TensorDictBase:
+        """Change the entries of the loss before they are minimised."""
+        return loss_vals
+
+    def process_env_fun(self, env_fun: Callable[[], EnvBase]) -> Callable[[], EnvBase]:
+        """Wrap the factory of environments."""
+        return env_fun
+
+    def get_policy_for_loss(self, group: str) -> TensorDictModule:
+        if group not in self._policies_for_loss:
+            self._policies_for_loss[group] = self._get_policy_for_loss(
+                group, self.model_config, self._is_continuous(group)
+            )
+        return self._policies_for_loss[group]
+
+    def get_group_policy(self, group: str) -> TensorDictModule:
+        """One group's part of `get_policy_for_collection`."""
+        if group not in self._policies_for_collection:
+            self._policies_for_collection[group] = self._get_policy_for_collection(
+                self.get_policy_for_loss(group), group, self._is_continuous(group)
+            )
+        return self._policies_for_collection[group]
+
+    def get_policy_for_collection(self) -> TensorDictSequential:
+        return TensorDictSequential(*map(self.get_group_policy, self.group_map))
+
+    def get_loss_and_updater(self, group: str) -> tuple[LossModule, TargetNetUpdater | None]:
+        if group not in self._losses_and_updaters:
+            loss, has_targets = self._get_loss(
+                group, self.get_policy_for_loss(group), self._is_continuous(group)
+            )
+            self._losses_and_updaters[group] = loss, self._updater(loss) if has_targets else None
+        return self._losses_and_updaters[group]
+
+    def get_parameters(self, group: str) -> dict[str, Iterable[Tensor]]:
+        return self._get_parameters(group, self.get_loss_and_updater(group)[0])
+
+    def get_replay_buffer(
+        self, group: str, transforms: list[Transform] | None = None
+    ) -> TensorDictReplayBuffer:
+        """Holds one batch, and serves it in shuffled minibatches."""
+        config = self.experiment_config
+        frames = config.steps_per_batch(self.on_policy) * config.n_envs_per_worker(self.on_policy)
+        return TensorDictReplayBuffer(
+            storage=LazyTensorStorage(frames, device=self.device),
+            sampler=SamplerWithoutReplacement(),
+            batch_size=min(config.train_minibatch_size(self.on_policy), frames),
+            transform=Compose(*transforms) if transforms else None,
+        )
+
+    def _updater(self, loss: LossModule) -> TargetNetUpdater:
+        config = self.experiment_config
+        if config.soft_target_update:
+            return SoftUpdate(loss, tau=config.polyak_tau)
+        return HardUpdate(loss, value_network_update_interval=config.hard_target_update_frequency)
+
+    def _is_continuous(self, group: str) -> bool:
+        return not isinstance(self.action_spec[group, "action"], Categorical | OneHot)
+
+
+@dataclasses.dataclass
+class AlgorithmConfig(Config, abc.ABC):
+    """An algorithm's own fields. They reach its constructor as keywords."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def associated_class() -> type[Algorithm]: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def on_policy() -> bool: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def supports_continuous_actions() -> bool: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def supports_discrete_actions() -> bool: ...
+
+    @staticmethod
+    def has_independent_critic() -> bool:
+        return False
+
+    @staticmethod
+    def has_centralized_critic() -> bool:
+        return False
+
+    def has_critic(self) -> bool:
+        return self.has_independent_critic() or self.has_centralized_critic()
+
+    def get_algorithm(self, experiment: ExperimentView) -> Algorithm:
+        return self.associated_class()(**vars(self), experiment=experiment)
+
+    @classmethod
+    def get_from_yaml(cls, path: PathLike | None = None) -> Self:
+        packaged = f"algorithm/{cls.associated_class().__name__.lower()}"
+        return cls.from_mapping(read_yaml(path, packaged), "algorithm")

@@ -1,0 +1,5 @@
+"""A grid of runs."""
+
+from benchmarl.benchmark.benchmark import Benchmark
+
+__all__ = ["Benchmark"]

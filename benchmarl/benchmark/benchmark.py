@@ -1,0 +1,84 @@
+"""Algorithms by tasks by seeds."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.environments import Task, TaskClass
+from benchmarl.errors import ConfigError
+from benchmarl.experiment import Experiment, ExperimentConfig
+from benchmarl.experiment.console import say
+from benchmarl.experiment.experiment import check_configs
+from benchmarl.models import ModelConfig
+
+
+class Benchmark:
+    """One experiment for each algorithm, task and seed.
+
+    With `experiment_config.run_name`, each run's folder has a fixed name, so that running
+    the benchmark again skips what is done and resumes the rest.
+    """
+
+    def __init__(
+        self,
+        algorithm_configs: Sequence[AlgorithmConfig],
+        model_config: ModelConfig,
+        tasks: Sequence[TaskClass | Task],
+        seeds: Collection[int],
+        experiment_config: ExperimentConfig,
+        critic_model_config: ModelConfig | None = None,
+    ):
+        self.algorithm_configs = algorithm_configs
+        self.model_config = model_config
+        self.tasks = tasks
+        self.seeds = seeds
+        self.experiment_config = experiment_config
+        self.critic_model_config = critic_model_config or copy.deepcopy(model_config)
+
+    @property
+    def n_experiments(self) -> int:
+        return len(self.algorithm_configs) * len(self.tasks) * len(self.seeds)
+
+    def get_experiments(self) -> Iterator[Experiment]:
+        """Each is built when it is asked for, but all configs are checked first."""
+        self._check()
+        names: list[str] = []
+        for algorithm, task, seed in self._grid():
+            config = copy.deepcopy(self.experiment_config)
+            if config.run_name is not None:
+                kind = f"{algorithm.associated_class().__name__}_{task.name}".lower()
+                name = f"{config.run_name}_{kind}_seed{seed}"
+                names.append(name)
+                # One algorithm or task may be listed twice, with other settings.
+                config.run_name = name if names.count(name) == 1 else f"{name}_{names.count(name)}"
+            yield Experiment(
+                task, algorithm, self.model_config, seed, config, self.critic_model_config
+            )
+
+    def run_sequential(self) -> None:
+        for number, experiment in enumerate(self.get_experiments(), start=1):
+            say(f"Experiment {number} of {self.n_experiments}: {experiment.name}")
+            experiment.run()
+
+    def _grid(self) -> Iterator[tuple[AlgorithmConfig, TaskClass | Task, int]]:
+        return itertools.product(self.algorithm_configs, self.tasks, self.seeds)
+
+    def _check(self) -> None:
+        for algorithm, task, seed in self._grid():
+            task = task.get_from_yaml() if isinstance(task, Task) else task
+            check_configs(
+                task,
+                algorithm,
+                self.model_config,
+                seed,
+                self.experiment_config,
+                self.critic_model_config,
+            )
+        if self.experiment_config.restore_file is not None and self.n_experiments > 1:
+            raise ConfigError(
+                f"experiment.restore_file is {self.experiment_config.restore_file!r}, which is one "
+                "run. To resume a benchmark, give it an experiment.run_name from the start."
+            )

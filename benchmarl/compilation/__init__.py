@@ -1,0 +1,1 @@
+"""Tracing ordinary torch code and compiling it. Knows torch and nothing of RL."""

@@ -1,0 +1,79 @@
+"""An `if` on a tensor whose body can always run, with its writes masked by the test."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import inspect
+import linecache
+from dataclasses import dataclass
+from types import FrameType
+
+from torch import Tensor
+
+_parsed = functools.lru_cache(maxsize=2)(ast.parse)
+
+
+@dataclass
+class Branch:
+    """The body of one `if`, in one running call."""
+
+    frame: FrameType
+    lines: range
+    condition: Tensor
+    python_state: object
+
+    def is_running(self) -> bool:
+        frame = inspect.currentframe()
+        while frame is not None and frame is not self.frame:
+            frame = frame.f_back
+        return frame is not None and frame.f_lineno in self.lines
+
+
+def maskable_body(frame: FrameType) -> range | None:
+    """The lines of the `if` that `frame` is testing, if they only write into tensors."""
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    if not instruction.startswith(("POP_JUMP", "TO_BOOL")):
+        return None
+    source = _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+    for function in ast.walk(source):
+        if isinstance(function, ast.FunctionDef) and function.name == frame.f_code.co_name:
+            for node in ast.walk(function):
+                if isinstance(node, ast.If) and frame.f_lineno in _lines(node, node.test):
+                    body = _lines(node.body[0], node.body[-1])
+                    maskable = frame.f_lineno not in body and _is_maskable(node, function)
+                    return body if maskable else None
+    return None
+
+
+def _lines(first: ast.stmt, last: ast.stmt | ast.expr) -> range:
+    return range(first.lineno, (last.end_lineno or last.lineno) + 1)
+
+
+def _is_maskable(branch: ast.If, function: ast.FunctionDef) -> bool:
+    # Under these, the tensor that is asked for its truth need not be the whole test.
+    partial = ast.BoolOp | ast.IfExp | ast.Not | ast.comprehension
+    if branch.orelse or any(
+        isinstance(node, partial) or (isinstance(node, ast.Compare) and len(node.ops) > 1)
+        for node in ast.walk(branch.test)
+    ):
+        return False
+    inside = {node for statement in branch.body for node in ast.walk(statement)}
+    outside = [node for node in ast.walk(function) if node not in inside]
+    if any(isinstance(node, ast.Global | ast.Nonlocal) for node in outside):
+        return False
+    names_outside = {node.id for node in outside if isinstance(node, ast.Name)}
+    for node in inside:
+        if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AugAssign):
+            return False
+        if not isinstance(getattr(node, "ctx", None), ast.Store):
+            continue
+        if isinstance(node, ast.Name) and node.id in names_outside:
+            return False
+        # `x[i] = ...` on a local could be a list's; an attribute's is watched by the caller.
+        if isinstance(node, ast.Subscript) and not isinstance(node.value, ast.Attribute):
+            return False
+        if isinstance(node, ast.Attribute):
+            return False
+    return True

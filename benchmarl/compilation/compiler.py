@@ -1,0 +1,90 @@
+"""The choice between compiled and plain for one part of a run, and its state."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from benchmarl.compilation.cache import CachedLibrary
+from benchmarl.compilation.graph import Graph, Program
+from benchmarl.compilation.recorder import Scalar, Untraceable
+from benchmarl.compilation.tracing import Traceable, trace
+
+# A value that keeps changing would cost a compile each time.
+MAX_GRAPHS = 3
+
+
+class Compiler:
+    """Traces, checks and compiles one part, or gives up for the rest of the run.
+
+    Compiled and plain results differ by rounding, so every choice made here is state:
+    a restored run has to make the same ones.
+    """
+
+    def __init__(self, part: str, *, enabled: bool, vectorise: bool, say: Callable[[str], None]):
+        self.part = part
+        self.enabled = enabled
+        self.refusal: str | None = None
+        self.seconds = 0.0
+        self._vectorise = vectorise
+        self._say = say
+        self._decisions: dict[str, Scalar] = {}
+        self._trusted: list[str] = []
+
+    @property
+    def active(self) -> bool:
+        return self.enabled and self.refusal is None
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Surrounds `trace` and `build`. `Untraceable` ends the block, and is reported."""
+        start = time.perf_counter()
+        try:
+            yield
+        except Untraceable as error:
+            self.refuse(str(error))
+        finally:
+            self.seconds += time.perf_counter() - start
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+        self._say(f"{self.part} runs plain, not compiled: {reason}.")
+
+    def trace(self, function: Traceable, arguments: Sequence[Tensor]) -> Graph:
+        if any(tensor.device.type != "cpu" for tensor in arguments):
+            raise Untraceable("only the CPU has a compiled path")
+        return trace(function, arguments, self._decisions)
+
+    def build(self, graph: Graph, check: Callable[[Program], None]) -> Program:
+        """`check` raises `Untraceable` when a program disagrees with the plain code."""
+        is_new = graph.digest not in self._trusted
+        if is_new and len(self._trusted) == MAX_GRAPHS:
+            raise Untraceable("a Python value that it reads keeps changing")
+        if is_new:
+            check(Program(graph, graph.interpreted()))
+        library = CachedLibrary(graph, self._vectorise)
+        if not library.path.exists():
+            self._say(f"{self.part} is being compiled: about half a minute, once.")
+            library.build()
+        program = Program(graph, library.load())
+        if is_new:
+            check(program)
+            self._trusted.append(graph.digest)
+        return program
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "refusal": self.refusal,
+            "decisions": dict(self._decisions),
+            "trusted": list(self._trusted),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._decisions = dict(state["decisions"])
+        self._trusted = list(state["trusted"])
+        if self.active and state["refusal"] is not None:
+            self.refuse(state["refusal"])

@@ -1,0 +1,225 @@
+"""A graph of Python objects as plain data and tensors, and the way back.
+
+The same description serves a simulator's snapshot and the inputs of its traced step.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import types
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size}
+_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType)
+_SEQUENCES = {"list": list, "set": set, "deque": collections.deque}
+
+# A value is plain, or a tuple that starts with its kind. A node, which is something
+# mutable that several values may refer to, is (kind, class name, entries).
+Node = tuple[str, str, list]
+
+
+class ObjectGraph:
+    """All that is reachable from `roots` now.
+
+    Attributes named in `skip`, and objects that `is_opaque` accepts, are left alone.
+    The roots are what stays the same object in another process, so references between
+    them survive a restore.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        skip: Collection[str] = (),
+        is_opaque: Callable[[type], bool] = lambda _: False,
+    ):
+        self.nodes: list[Node] = []
+        self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []
+        self.opaque: list[Any] = []
+        self._n_roots = len(roots)
+        self._skip = skip
+        self._is_opaque = is_opaque
+        self._codes: dict[int, tuple] = {}
+        self._enums: set[type[enum.Enum]] = set()
+        self._tensors_met = 0
+        self._holders: list[tuple[Any, Any, Any]] = []
+        for root in roots:
+            self._encode(root)
+        for value in self.objects:  # Grows while it is read.
+            self.nodes.append(self._expand(value))
+
+    def rebind(self, tensors: Sequence[Tensor]) -> None:
+        """Put `tensors` in the places that `self.tensors` had."""
+        decoder = _Decoder(self.nodes, tensors, dict(enumerate(self.objects)), {})
+        for container, key, code in self._holders:
+            container[key] = decoder.value(code, container[key])
+
+    def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
+        """Make the objects what another graph of the same program described.
+
+        Only attributes are set. No class is used that the objects do not have already.
+        """
+        classes = {cls.__qualname__: cls for cls in {*map(type, self.objects), *self._enums}}
+        decoder = _Decoder(nodes, tensors, dict(enumerate(self.objects[: self._n_roots])), classes)
+        for index, (kind, _, entries) in enumerate(nodes):
+            target = decoder.bound[index]
+            if kind in _SEQUENCES:
+                items = decoder.values(entries, list(target))
+                target.clear()
+                (target.update if kind == "set" else target.extend)(items)
+                continue
+            mapping = target if kind == "dict" else vars(target)
+            before = dict(mapping)
+            mapping.clear()
+            keys = decoder.values([key for key, _ in entries], list(before))
+            for key, (_, code) in zip(keys, entries, strict=True):
+                if code != ("opaque",) or key in before:
+                    mapping[key] = decoder.value(code, before.get(key))
+            if kind == "object":
+                mapping.update({key: before[key] for key in self._skip if key in before})
+
+    def first_difference(self, other: ObjectGraph) -> str:
+        """The name of an attribute in which `other` differs."""
+        for (kind, name, entries), (_, _, others) in zip(self.nodes, other.nodes, strict=False):
+            for entry in others:
+                if entry not in entries:
+                    return f"{name}.{entry[0]}" if kind == "object" else f"a {kind}"
+        return "a tensor's shape"
+
+    def _encode(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            self._tensors_met += 1
+            return self._number("tensor", value, self.tensors)
+        if isinstance(value, enum.Enum):
+            self._enums.add(type(value))
+            return ("enum", type(value).__qualname__, value.name)
+        if isinstance(value, tuple | frozenset):
+            kind = "tuple" if isinstance(value, tuple) else "frozenset"
+            return (kind, [self._encode(item) for item in _in_order(value)])
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return ("numpy", value.dtype.str, shape, value.tobytes())
+        if isinstance(value, np.random.Generator):
+            return ("numpy_generator", self._encode(value.bit_generator.state))
+        if isinstance(value, torch.Generator):
+            return ("torch_generator", self._encode(value.get_state().numpy()))
+        if isinstance(value, list | dict | set | collections.deque) or (
+            hasattr(value, "__dict__")
+            and not isinstance(value, _CODE)
+            and not self._is_opaque(type(value))
+        ):
+            return self._number("node", value, self.objects)
+        self.opaque.append(value)
+        return ("opaque",)
+
+    def _number(self, kind: str, value: Any, table: list) -> tuple:
+        code = self._codes.get(id(value))
+        if code is None:
+            code = self._codes[id(value)] = (kind, len(table))
+            table.append(value)
+        return code
+
+    def _expand(self, value: Any) -> Node:
+        name = type(value).__qualname__
+        for kind, cls in _SEQUENCES.items():
+            if isinstance(value, cls):
+                items = enumerate(_in_order(value))
+                return (kind, name, [self._entry(value, i, item) for i, item in items])
+        kind, mapping = ("dict", value) if isinstance(value, dict) else ("object", vars(value))
+        entries = [
+            (self._encode(key), self._entry(mapping, key, item))
+            for key, item in mapping.items()
+            if kind == "dict" or key not in self._skip
+        ]
+        return (kind, name, entries)
+
+    def _entry(self, container: Any, key: Any, value: Any) -> Any:
+        met = self._tensors_met
+        code = self._encode(value)
+        if self._tensors_met > met:
+            self._holders.append((container, key, code))
+        return code
+
+
+def _in_order(items: Any) -> Any:
+    # A set's own order changes from process to process.
+    return sorted(items, key=str) if isinstance(items, set | frozenset) else items
+
+
+class _Decoder:
+    """Turns codes into values. `current` is what stands in that place now."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        tensors: Sequence[Tensor],
+        bound: dict[int, Any],
+        classes: dict[str, Any],
+    ):
+        self.nodes = nodes
+        self.tensors = tensors
+        self.bound = bound
+        self.classes = classes
+        self._taken = set(map(id, bound.values()))
+
+    def values(self, codes: list, current: Sequence) -> list:
+        return [
+            self.value(c, current[i] if i < len(current) else None) for i, c in enumerate(codes)
+        ]
+
+    def value(self, code: Any, current: Any) -> Any:
+        if type(code) is not tuple:
+            return code
+        match code:
+            case ("tensor", index):
+                return self.tensors[index]
+            case ("node", index):
+                return self._node(index, current)
+            case ("tuple", codes):
+                items = self.values(codes, current if isinstance(current, tuple) else ())
+                return current._make(items) if hasattr(current, "_make") else tuple(items)
+            case ("frozenset", codes):
+                present = _in_order(current) if isinstance(current, frozenset) else ()
+                return frozenset(self.values(codes, present))
+            case ("enum", name, member):
+                return self._class(name)[member]
+            case ("numpy", dtype, shape, data):
+                array = np.frombuffer(data, dtype).copy()
+                return array[0] if shape is None else array.reshape(shape)
+            case ("numpy_generator", state):
+                current.bit_generator.state = self._fresh(state)
+            case ("torch_generator", state):
+                current.set_state(torch.from_numpy(self.value(state, None)))
+        return current
+
+    def _fresh(self, code: Any) -> Any:
+        """A nested dict that is needed whole, now."""
+        if type(code) is tuple and code[0] == "node":
+            self._node(code[1], None)
+            return {key: self._fresh(item) for key, item in self.nodes[code[1]][2]}
+        return self.value(code, None)
+
+    def _node(self, index: int, current: Any) -> Any:
+        if index not in self.bound:
+            kind, name, _ = self.nodes[index]
+            if type(current).__qualname__ != name or id(current) in self._taken:
+                if kind == "object":
+                    current = object.__new__(self._class(name))
+                else:
+                    current = {**_SEQUENCES, "dict": dict}[kind]()
+            self.bound[index] = current
+            self._taken.add(id(current))
+        return self.bound[index]
+
+    def _class(self, name: str) -> Any:
+        if name not in self.classes:
+            raise ValueError(f"the saved state holds a {name}, and the new one has no such class")
+        return self.classes[name]

@@ -1,0 +1,31 @@
+"""Tasks, and the simulators behind them."""
+
+import dataclasses
+from collections import UserDict
+
+from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.vmas.common import VmasClass, VmasTask
+
+__all__ = ["Task", "TaskClass", "VmasClass", "VmasTask", "task_config_registry", "tasks"]
+
+tasks: list[type[Task]] = [VmasTask]
+
+task_config_registry: dict[str, Task] = {
+    f"{family.env_name()}/{task.name.lower()}": task for family in tasks for task in family
+}
+
+
+class _TaskSchemas(UserDict):
+    """A dataclass for each task, made from its YAML when it is first asked for."""
+
+    def __getitem__(self, name: str) -> type:
+        entry = self.data[name]
+        if isinstance(entry, Task):
+            fields = [(k, type(v), v) for k, v in entry.get_from_yaml().config.items()]
+            entry = self.data[name] = dataclasses.make_dataclass("TaskConfig", fields)
+        return entry
+
+
+_task_class_registry = _TaskSchemas(
+    {name.replace("/", "_"): task for name, task in task_config_registry.items()}
+)

@@ -1,0 +1,80 @@
+"""From a task to a batch of environments with their transforms."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, TransformedEnv, VmasWrapper
+
+from benchmarl.environments.common import TaskClass
+from benchmarl.environments.simulator import Simulator
+from benchmarl.environments.vmas.simulator import VmasRandomness, VmasSimulator
+from benchmarl.errors import ConfigError
+from benchmarl.utils import RandomStream, derive_seed
+
+EnvFactory = Callable[[], EnvBase]
+
+
+@dataclasses.dataclass
+class EnvBuilder:
+    """Builds the environments of one run. Each `role` has its own seed."""
+
+    task: TaskClass
+    continuous_actions: bool
+    device: str
+    seed: int
+    parallel: bool
+    process_env_fun: Callable[[EnvFactory], EnvFactory] = dataclasses.field(default=lambda f: f)
+
+    def env_fun(self, n_envs: int, role: str) -> EnvFactory:
+        """A factory of `n_envs` environments, or of one if the task is unbatched."""
+        seed = derive_seed(self.seed, role)
+        make = self.task.get_env_fun(n_envs, self.continuous_actions, seed, self.device)
+        return self.process_env_fun(functools.partial(_with_transforms, self.task, make))
+
+    @contextlib.contextmanager
+    def sample(self) -> Iterator[EnvBase]:
+        """An environment to read the task's specs from."""
+        with RandomStream(self.seed, "sample").active(), VmasRandomness().active():
+            env = self.env_fun(1, "sample")()
+            try:
+                yield env
+            finally:
+                env.close(raise_if_closed=False)
+
+    def build(self, n_envs: int, role: str) -> Simulator:
+        make = self.env_fun(n_envs, role)
+        randomness = VmasRandomness()
+        with RandomStream(self.seed, role).active(), randomness.active():
+            env = make()
+            if not env.batch_size:
+                env.close(raise_if_closed=False)
+                env = (ParallelEnv if self.parallel else SerialEnv)(n_envs, make)
+                env.set_seed(derive_seed(self.seed, role))  # Gives each copy its own.
+        if not isinstance(env, TransformedEnv):
+            env = TransformedEnv(env)
+        if isinstance(env.base_env, VmasWrapper):
+            return VmasSimulator(env, randomness)
+        return Simulator(env)
+
+
+def _with_transforms(task: TaskClass, make: EnvFactory) -> EnvBase:
+    env = make()
+    transforms = [*task.get_env_transforms(env), task.get_reward_sum_transform(env)]
+    return TransformedEnv(env, Compose(*transforms), auto_unwrap=True)
+
+
+def check_observations(env: EnvBase) -> None:
+    """Reset `env`, and compare what it returns with what it declares."""
+    first = env.reset()
+    for key, spec in env.observation_spec.items(True, True):
+        value = first.get(key, None)
+        if value is None or value.shape != spec.shape:
+            found = "missing" if value is None else f"of shape {list(value.shape)}"
+            raise ConfigError(
+                f"The task's observation {key} is {found}, but its spec has shape "
+                f"{list(spec.shape)}. Correct the spec or the environment."
+            )

@@ -1,0 +1,70 @@
+"""A running environment, and what can be saved of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torchrl.envs import TransformedEnv
+
+from benchmarl.compilation.objects import ObjectGraph
+from benchmarl.compilation.tracing import Tracer
+
+
+class Simulator:
+    """An environment whose inside is unknown, so that a restore restarts its episodes."""
+
+    def __init__(self, env: TransformedEnv):
+        self.env = env
+
+    def active(self) -> contextlib.AbstractContextManager:
+        """Entered around all use of the environment."""
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"transforms": copy.deepcopy(self.env.transform.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.env.transform.load_state_dict(state["transforms"])
+
+
+class TensorSimulator(Simulator):
+    """An environment made of Python objects and tensors. It can be saved and traced."""
+
+    def objects(self) -> ObjectGraph:
+        raise NotImplementedError
+
+    def traced(self, tracer: Tracer) -> contextlib.AbstractContextManager:
+        """Entered around a step that is being traced."""
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        graph = self.objects()
+        return {
+            **super().state_dict(),
+            "objects": graph.nodes,
+            # One deep copy keeps views on the same memory, as in-place writes need.
+            "tensors": copy.deepcopy(graph.tensors),
+            "on_device": [tensor.device.type == self.env.device.type for tensor in graph.tensors],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        tensors = [
+            tensor.to(self.env.device if on_device else "cpu")
+            for tensor, on_device in zip(
+                copy.deepcopy(state["tensors"]), state["on_device"], strict=True
+            )
+        ]
+        self.objects().load(state["objects"], tensors)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Undo, afterwards, whatever happens to the environment."""
+        state = self.state_dict()
+        try:
+            yield
+        finally:
+            self.load_state_dict(state)

@@ -1,0 +1,156 @@
+"""The VMAS tasks."""
+
+from __future__ import annotations
+
+import copy
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, VmasEnv
+
+from benchmarl.environments.common import Task, TaskClass
+from benchmarl.errors import ConfigError, nearest
+from benchmarl.options import checked
+from benchmarl.utils import DEVICE_TYPING
+
+_SMALLEST = {"max_steps": 1, "n_agents": 1}
+
+
+class VmasClass(TaskClass):
+    """A scenario of VMAS. The config is `max_steps` and the scenario's keywords."""
+
+    def get_env_fun(
+        self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
+    ) -> Callable[[], EnvBase]:
+        config = copy.deepcopy(self.config)
+
+        def make() -> EnvBase:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Scenario kwargs")
+                try:
+                    return VmasEnv(
+                        scenario=self.name.lower(),
+                        num_envs=num_envs,
+                        continuous_actions=continuous_actions,
+                        seed=seed,
+                        device=device,
+                        categorical_actions=True,
+                        clamp_actions=True,
+                        **config,
+                    )
+                except Exception as error:
+                    raise self._refusal(error) from error
+
+        return make
+
+    def check_config(self) -> None:
+        defaults = self._defaults()
+        if defaults and "max_steps" not in self.config:
+            raise ConfigError("task.max_steps is missing. Give the length of an episode.")
+        for name in defaults.keys() & self.config.keys():
+            kind = type(defaults[name])
+            rules = {"at_least": _SMALLEST.get(name, 0)} if kind is int else {}
+            self.config[name] = checked(f"task.{name}", self.config[name], kind, rules)
+
+    def _defaults(self) -> dict[str, Any]:
+        member = VmasTask.__members__.get(self.name)
+        return {} if member is None else member.get_from_yaml().config
+
+    def _refusal(self, error: Exception) -> ConfigError:
+        defaults = self._defaults()
+        task = f"vmas/{self.name.lower()}"
+        if isinstance(error, UserWarning):
+            name = next(name for name in self.config if f"{name!r}:" in str(error))
+            return ConfigError(f"The task {task} has no key {name!r}. {nearest(name, defaults)}")
+        changed = [f"task.{k}={v!r}" for k, v in self.config.items() if defaults.get(k) != v]
+        reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        return ConfigError(
+            f"VMAS cannot build {task} with {', '.join(changed) or 'its defaults'} "
+            f"({type(error).__name__}: {reason}). Choose other values."
+        )
+
+    def supports_continuous_actions(self) -> bool:
+        return True
+
+    def supports_discrete_actions(self) -> bool:
+        return True
+
+    def has_render(self, env: EnvBase) -> bool:
+        return True
+
+    def max_steps(self, env: EnvBase) -> int:
+        return self.config["max_steps"]
+
+    def group_map(self, env: EnvBase) -> dict[str, list[str]]:
+        return env.group_map
+
+    def observation_spec(self, env: EnvBase) -> Composite:
+        return self._of_groups(env, "observation")
+
+    def info_spec(self, env: EnvBase) -> Composite | None:
+        spec = self._of_groups(env, "info")
+        return None if spec.is_empty() else spec
+
+    def _of_groups(self, env: EnvBase, key: str) -> Composite:
+        spec = env.full_observation_spec_unbatched
+        return Composite(
+            {
+                group: Composite({key: spec[group, key].clone()}, shape=spec[group].shape)
+                for group in self.group_map(env)
+                if key in spec[group]
+            },
+            device=spec.device,
+        )
+
+    def action_spec(self, env: EnvBase) -> Composite:
+        return env.full_action_spec_unbatched
+
+    def state_spec(self, env: EnvBase) -> Composite | None:
+        return None
+
+    def action_mask_spec(self, env: EnvBase) -> Composite | None:
+        return None
+
+    @staticmethod
+    def env_name() -> str:
+        return "vmas"
+
+
+class VmasTask(Task):
+    """The scenarios. Their defaults are in `conf/task/vmas`."""
+
+    BALANCE = None
+    BALL_PASSAGE = None
+    BALL_TRAJECTORY = None
+    BUZZ_WIRE = None
+    DISCOVERY = None
+    DISPERSION = None
+    DROPOUT = None
+    FLOCKING = None
+    FOOTBALL = None
+    GIVE_WAY = None
+    JOINT_PASSAGE = None
+    JOINT_PASSAGE_SIZE = None
+    MULTI_GIVE_WAY = None
+    NAVIGATION = None
+    PASSAGE = None
+    REVERSE_TRANSPORT = None
+    SAMPLING = None
+    SIMPLE_ADVERSARY = None
+    SIMPLE_CRYPTO = None
+    SIMPLE_PUSH = None
+    SIMPLE_REFERENCE = None
+    SIMPLE_SPEAKER_LISTENER = None
+    SIMPLE_SPREAD = None
+    SIMPLE_TAG = None
+    SIMPLE_WORLD_COMM = None
+    TRANSPORT = None
+    WHEEL = None
+    WIND_FLOCKING = None
+
+    @staticmethod
+    def associated_class() -> type[TaskClass]:
+        return VmasClass

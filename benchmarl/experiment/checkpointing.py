@@ -1,0 +1,140 @@
+"""A checkpoint is the union of the parts' states."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarl.experiment import compatibility, settings
+from benchmarl.experiment.console import say
+from benchmarl.experiment.origin import Origin
+from benchmarl.storage.checkpoint import is_storable
+from benchmarl.storage.migrations import FORMAT_VERSION
+from benchmarl.utils import crossed
+
+_PROGRESS = ("total_time", "total_frames", "n_iters_performed", "mean_return")
+
+
+class Checkpointer:
+    """Also keeps what was settled when the run began: its seed, threads and compile mode."""
+
+    def __init__(self, experiment: Any, origin: Origin, checkpoint: dict[str, Any] | None):
+        self._experiment = experiment
+        self._origin = origin
+        self._saved_at = time.monotonic()
+        config = experiment.config
+        threads, repaid = torch.get_num_threads(), config.compile_is_repaid(experiment.on_policy)
+        if checkpoint is not None:
+            self._changes(checkpoint)
+            saved_seed, platform = checkpoint["run_config"]["seed"], checkpoint["run"]["platform"]
+            threads, repaid = platform["threads"], platform["compiled"]
+            if saved_seed != experiment.seed:
+                say(
+                    f"The restored run keeps its seed, {saved_seed}, in place of {experiment.seed}."
+                )
+                experiment.seed = saved_seed
+        self.threads: int = config.num_threads or threads
+        self.compiled: bool = repaid if config.compile == "auto" else config.compile == "always"
+
+    def is_due(self, frames_before: int) -> bool:
+        run, config = self._experiment, self._experiment.config
+        seconds = config.checkpoint_seconds
+        return bool(
+            (config.checkpoint_at_end and not run.frames_left)
+            or crossed(config.checkpoint_interval, frames_before, run.total_frames)
+            or (seconds and time.monotonic() - self._saved_at >= seconds)
+        )
+
+    def save(self) -> Path:
+        run = self._experiment
+        state = run.state_dict()
+        for key in [key for key, value in state.items() if not is_storable(value)]:
+            del state[key]  # Losing the whole checkpoint over it would be worse.
+            warnings.warn(
+                f"The checkpoint leaves out its entry {key!r}. "
+                "Save tensors, NumPy arrays and plain data in on_state_dict, not objects.",
+                stacklevel=1,
+            )
+        path = self._origin.folder.save(state, run.total_frames, run.config.keep_checkpoints_num)
+        self._saved_at = time.monotonic()
+        return path
+
+    def gather(self) -> dict[str, Any]:
+        run = self._experiment
+        state = {
+            "format_version": FORMAT_VERSION,
+            "run_config": settings.to_plain(run),
+            "run": self._describe(),
+            "state": {name: getattr(run, name) for name in _PROGRESS},
+            "collector": run.collector.state_dict(),
+            "evaluator": run.evaluator.state_dict(),
+            "logger": run.logger.state_dict(),
+            "random_streams": {role: s.state_dict() for role, s in run._streams.items()},
+            "trained_groups": list(run.train_group_map),
+        }
+        for group, learner in run.learners.items():
+            state[f"learner_{group}"] = learner.state_dict()
+            state[f"loss_{group}"] = state[f"learner_{group}"].pop("loss")
+            state[f"buffer_{group}"] = None
+        return state
+
+    def check(self, state: dict[str, Any]) -> compatibility.Changes:
+        """Refuse a state that does not fit. Returns the config fields that differ."""
+        changes = self._changes(state)
+        compatibility.check_shapes(state["run"]["shapes"], self._shapes(), changes)
+        return changes
+
+    def scatter(self, state: dict[str, Any]) -> None:
+        run = self._experiment
+        changes = self.check(state)
+        compatibility.report_changes(state["run"], self._describe(), changes)
+        for name in _PROGRESS:
+            setattr(run, name, state["state"][name])
+        for group, learner in run.learners.items():
+            learner.load_state_dict({**state[f"learner_{group}"], "loss": state[f"loss_{group}"]})
+        # A simulator's state holds its task's values too, and would undo a change to them.
+        same_task = not any(name.startswith("task.") for name in changes)
+        same_envs = (
+            same_task and len(state["collector"]["episode_ids"]) == run.collector.env.batch_size[0]
+        )
+        if not run.collector.load_state_dict(state["collector"], same_environments=same_envs):
+            cause = (
+                "this simulator cannot be saved" if same_envs else "the environments have changed"
+            )
+            say(f"Episodes restart, since {cause}. Results will differ from an unbroken run's.")
+        same_tests = same_task and "experiment.evaluation_episodes" not in changes
+        run.evaluator.load_state_dict(state["evaluator"], same_environments=same_tests)
+        run.logger.load_state_dict(state["logger"])
+        for role, stream in run._streams.items():
+            stream.load_state_dict(state["random_streams"][role])
+        run.train_group_map = {g: list(run.group_map[g]) for g in state["trained_groups"]}
+
+    def _changes(self, state: dict[str, Any]) -> compatibility.Changes:
+        now = settings.to_plain(self._experiment)
+        return compatibility.check_config(state["run_config"], now, by_name=self._origin.by_name)
+
+    def _describe(self) -> dict[str, Any]:
+        run = self._experiment
+        devices = run.config.sampling_device, run.config.train_device
+        return {
+            "name": run.name,
+            "id": self._origin.run_id,
+            "callbacks": [type(callback).__name__ for callback in run.callbacks],
+            "platform": compatibility.platform(
+                threads=self.threads, compiled=self.compiled, devices=devices
+            ),
+            "shapes": self._shapes(),
+        }
+
+    def _shapes(self) -> dict[str, list[int]]:
+        run = self._experiment
+        shapes = {}
+        for specs in (run.observation_spec, run.action_spec):
+            shapes |= {".".join(key): list(spec.shape) for key, spec in specs.items(True, True)}
+        for group, loss in run.losses.items():
+            shapes |= {f"{group}.{name}": list(p.shape) for name, p in loss.named_parameters()}
+        return shapes

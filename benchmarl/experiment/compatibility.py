@@ -1,0 +1,91 @@
+"""Whether a checkpoint fits the experiment that loads it, and whether bits are promised."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+import benchmarl
+from benchmarl.compilation.cache import processor
+from benchmarl.errors import ConfigError
+from benchmarl.experiment.console import say
+from benchmarl.experiment.settings import differences, is_incidental
+
+Changes = dict[str, tuple[Any, Any]]
+
+_IDENTITY = ("task", "algorithm", "model", "critic_model")
+# A network's layers, and what it is built for.
+_SHAPING = (
+    "task.",
+    "model.",
+    "critic_model.",
+    "algorithm.share_",
+    "experiment.share_",
+    "experiment.prefer_",
+)
+
+
+def platform(*, threads: int, compiled: bool, devices: tuple[str, str]) -> dict[str, Any]:
+    """All but the config and the seed that decides a run's bits."""
+    packages = ("torch", "torchrl", "tensordict", "vmas", "numpy")
+    return {
+        "benchmarl": benchmarl.__version__,
+        **{package: metadata.version(package) for package in packages},
+        "processor": processor(),
+        "threads": threads,
+        "compiled": compiled,
+        "devices": ", ".join(devices),
+    }
+
+
+def check_config(saved: Mapping[str, Any], now: Mapping[str, Any], *, by_name: bool) -> Changes:
+    """Refuse a checkpoint of another experiment. Returns the fields that differ."""
+    changes = differences(saved, now)
+    other = {name: pair for name, pair in changes.items() if name in _IDENTITY}
+    if by_name and (learning := other or _of_learning(changes)):
+        raise ConfigError(
+            f"experiment.run_name names a run with other settings: {_describe(learning)}. Choose "
+            "another name, or set experiment.restore_file to that run to continue it with changes."
+        )
+    if other:
+        raise _refusal(other, "it is another experiment")
+    return changes
+
+
+def check_shapes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:
+    for name in {**saved, **now}:
+        if saved.get(name) != now.get(name):
+            causes = {key: pair for key, pair in changes.items() if key.startswith(_SHAPING)}
+            raise _refusal(causes, f"{name} had shape {saved.get(name)}, and now {now.get(name)}")
+
+
+def report_changes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:
+    """`saved` and `now` are the checkpoint's and the experiment's `run` entries."""
+    if learning := _of_learning(changes):
+        say(f"Continuing with changes: {_describe(learning)}.")
+    before, after = saved["platform"], now["platform"]
+    if moved := {k: (before[k], v) for k, v in after.items() if before.get(k, v) != v}:
+        say(f"Results may differ from an unbroken run's: {_describe(moved)}.")
+    if missing := [name for name in saved["callbacks"] if name not in now["callbacks"]]:
+        warnings.warn(
+            f"The checkpoint's run had the callbacks {', '.join(missing)}, and this one has not. "
+            "Pass them as callbacks= to go on as before.",
+            stacklevel=2,
+        )
+
+
+def _of_learning(changes: Changes) -> Changes:
+    return {name: pair for name, pair in changes.items() if not is_incidental(name)}
+
+
+def _describe(changes: Changes) -> str:
+    return "; ".join(f"{name} was {old}, and is now {new}" for name, (old, new) in changes.items())
+
+
+def _refusal(causes: Changes, effect: str) -> ConfigError:
+    return ConfigError(
+        f"The checkpoint does not fit this config: {_describe(causes) or 'the code has changed'} "
+        f"({effect}). Use the saved values, as `benchmarl resume` does, or start a new run."
+    )

@@ -1,0 +1,230 @@
+"""The settings of a run that belong to no algorithm, task or model."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from benchmarl.errors import ConfigError, require
+from benchmarl.options import Config, PathLike, option, read_yaml
+from benchmarl.storage.run_folder import is_folder_name
+
+LOGGERS = ("csv", "tensorboard", "wandb", "mlflow")
+
+# `compile=auto` compiles from this many steps and updates on. Each takes about 5 ms less
+# when compiled, and compiling takes about a minute.
+COMPILE_REPAID_AT = 15_000
+
+
+def _incidental(default: Any, meaning: str, **rules: Any) -> Any:
+    """A field that may differ between two commands that mean the same run."""
+    return option(default, meaning, incidental=True, **rules)
+
+
+@dataclass
+class ExperimentConfig(Config):
+    """A frame is one step of one environment."""
+
+    sampling_device: str = _incidental("cpu", "Device of the environments and of acting.")
+    train_device: str = _incidental("cpu", "Device of the networks and their updates.")
+    buffer_device: str = _incidental("cpu", "Device of off-policy replay.")
+    share_policy_params: bool = option(True, "Whether a group's agents share one policy.")
+    prefer_continuous_actions: bool = option(True, "The action type, where both would work.")
+    collect_with_grad: bool = option(False, "Differentiable rollouts. Must be false.")
+    parallel_collection: bool = _incidental(False, "One process for each unbatched environment.")
+
+    gamma: float = option(0.99, "Discount for each step.", at_least=0, at_most=1)
+    lr: float = option(5e-5, "Adam's step size.", at_least=0)
+    adam_eps: float = option(1e-6, "Adam's epsilon.", above=0)
+    adam_extra_kwargs: dict[str, Any] = option({}, "Further keywords of Adam.")
+    clip_grad_norm: bool = option(True, "Clip gradients by norm; if false, by value.")
+    clip_grad_val: float | None = option(5.0, "Where gradients are clipped; null: never.", above=0)
+    soft_target_update: bool = option(True, "Polyak targets; if false, periodic copies.")
+    polyak_tau: float = option(0.005, "Polyak's rate for each update.", above=0, at_most=1)
+    hard_target_update_frequency: int = option(5, "Updates between copies.", at_least=1)
+    exploration_eps_init: float = option(0.8, "Off-policy: first epsilon or sigma.", at_least=0)
+    exploration_eps_end: float = option(0.01, "Off-policy: last epsilon or sigma.", at_least=0)
+    exploration_anneal_frames: int | None = option(
+        None, "Off-policy: frames from first to last; null: a third of the budget.", at_least=1
+    )
+
+    max_n_iters: int | None = _incidental(None, "Budget in iterations.", at_least=0)
+    max_n_frames: int | None = _incidental(
+        3_000_000, "Budget in frames. The smaller budget wins.", at_least=0
+    )
+
+    on_policy_collected_frames_per_batch: int = option(6000, "Frames an iteration.", at_least=1)
+    on_policy_n_envs_per_worker: int = option(10, "Environments side by side.", at_least=1)
+    on_policy_n_minibatch_iters: int = option(45, "Epochs over each batch.", at_least=1)
+    on_policy_minibatch_size: int = option(400, "Frames an update.", at_least=1)
+
+    off_policy_collected_frames_per_batch: int = option(6000, "Frames an iteration.", at_least=1)
+    off_policy_n_envs_per_worker: int = option(10, "Environments side by side.", at_least=1)
+    off_policy_n_optimizer_steps: int = option(1000, "Updates an iteration.", at_least=1)
+    off_policy_train_batch_size: int = option(128, "Frames an update.", at_least=1)
+    off_policy_memory_size: int = option(1_000_000, "Frames that replay holds.", at_least=1)
+    off_policy_init_random_frames: int = option(0, "Frames of random warm-up.", at_least=0)
+    off_policy_use_prioritized_replay_buffer: bool = option(False, "Prioritised replay.")
+    off_policy_prb_alpha: float = option(0.6, "Exponent of the priorities.", at_least=0)
+    off_policy_prb_beta: float = option(0.4, "Exponent of the importance weights.", at_least=0)
+
+    evaluation: bool = _incidental(True, "Whether to evaluate while training.")
+    render: bool = _incidental(True, "Whether to film an evaluation's first episode.")
+    evaluation_interval: int = _incidental(120_000, "Frames between evaluations.", at_least=1)
+    evaluation_episodes: int = _incidental(10, "Whole episodes an evaluation.", at_least=1)
+    evaluation_deterministic_actions: bool = _incidental(
+        True, "Evaluate without exploration; if false, act as in collection."
+    )
+    evaluation_static: bool = _incidental(False, "The same episodes at every evaluation.")
+
+    loggers: list[str] = _incidental(["csv"], "Where metrics go.", choices=LOGGERS)
+    project_name: str = _incidental("benchmarl", "The wandb project and MLflow experiment.")
+    wandb_extra_kwargs: dict[str, Any] = _incidental({}, "Further keywords of the wandb logger.")
+    create_json: bool = _incidental(True, "Whether to write evaluations in marl-eval's format.")
+
+    save_folder: str | None = _incidental(None, "The folder that holds the run's folder.")
+    restore_file: str | None = _incidental(None, "A checkpoint or run folder to continue from.")
+    restore_map_location: Any = _incidental(None, "torch.load's map_location; null: the CPU.")
+    checkpoint_interval: int = _incidental(0, "Frames between checkpoints; 0: off.", at_least=0)
+    checkpoint_at_end: bool = _incidental(True, "Whether to save when the budget is spent.")
+    keep_checkpoints_num: int | None = _incidental(
+        3, "How many of the newest checkpoints are kept; null: all.", at_least=1
+    )
+    exclude_buffer_from_checkpoint: bool = _incidental(False, "Leave off-policy replay out.")
+
+    run_name: str | None = _incidental(
+        None, "A fixed name for the run's folder. The same command then resumes the run."
+    )
+    checkpoint_seconds: float | None = _incidental(
+        600.0, "Seconds between checkpoints; 0 or null: off.", at_least=0
+    )
+    log_interval: int = _incidental(
+        0, "Frames between logged iterations; 0: all of them.", at_least=0
+    )
+    compile: str = _incidental(
+        "auto",
+        "Compile collection and updates. auto: when the budget repays it.",
+        choices=("auto", "always", "never"),
+    )
+    num_threads: int | None = _incidental(
+        None, "torch's CPU threads; null: the restored run's, or else torch's choice.", at_least=1
+    )
+
+    @classmethod
+    def get_from_yaml(cls, path: PathLike | None = None) -> Self:
+        return cls.from_mapping(read_yaml(path, "experiment/base_experiment"), "experiment")
+
+    def collected_frames_per_batch(self, on_policy: bool) -> int:
+        if on_policy:
+            return self.on_policy_collected_frames_per_batch
+        return self.off_policy_collected_frames_per_batch
+
+    def n_envs_per_worker(self, on_policy: bool) -> int:
+        return self.on_policy_n_envs_per_worker if on_policy else self.off_policy_n_envs_per_worker
+
+    def steps_per_batch(self, on_policy: bool) -> int:
+        """A batch that does not divide among the environments is rounded up."""
+        return math.ceil(
+            self.collected_frames_per_batch(on_policy) / self.n_envs_per_worker(on_policy)
+        )
+
+    def train_batch_size(self, on_policy: bool) -> int:
+        return (
+            self.collected_frames_per_batch(True) if on_policy else self.off_policy_train_batch_size
+        )
+
+    def train_minibatch_size(self, on_policy: bool) -> int:
+        return self.on_policy_minibatch_size if on_policy else self.off_policy_train_batch_size
+
+    def n_optimizer_steps(self, on_policy: bool) -> int:
+        return self.on_policy_n_minibatch_iters if on_policy else self.off_policy_n_optimizer_steps
+
+    def updates_per_iteration(self, on_policy: bool) -> int:
+        minibatches = self.train_batch_size(on_policy) / self.train_minibatch_size(on_policy)
+        return self.n_optimizer_steps(on_policy) * math.ceil(minibatches)
+
+    def replay_buffer_memory_size(self, on_policy: bool) -> int:
+        return self.collected_frames_per_batch(True) if on_policy else self.off_policy_memory_size
+
+    def get_max_n_frames(self, on_policy: bool) -> int:
+        budgets = [] if self.max_n_frames is None else [self.max_n_frames]
+        if self.max_n_iters is not None:
+            budgets.append(self.max_n_iters * self.collected_frames_per_batch(on_policy))
+        if not budgets:
+            raise ConfigError(
+                "experiment.max_n_frames and experiment.max_n_iters are both null. Set one of them."
+            )
+        return min(budgets)
+
+    def get_max_n_iters(self, on_policy: bool) -> int:
+        return math.ceil(
+            self.get_max_n_frames(on_policy) / self.collected_frames_per_batch(on_policy)
+        )
+
+    def get_exploration_anneal_frames(self, on_policy: bool) -> int:
+        return self.exploration_anneal_frames or self.get_max_n_frames(on_policy) // 3
+
+    def compile_is_repaid(self, on_policy: bool) -> bool:
+        calls = self.steps_per_batch(on_policy) + self.updates_per_iteration(on_policy)
+        return self.get_max_n_iters(on_policy) * calls >= COMPILE_REPAID_AT
+
+    def check_fields(self, where: str) -> None:
+        for name in ("save_folder", "restore_file"):
+            if isinstance(getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(getattr(self, name)))
+        for name in ("sampling_device", "train_device", "buffer_device"):
+            device = getattr(self, name)
+            setattr(self, name, f"cuda:{device}" if type(device) is int else str(device).lower())
+        super().check_fields(where)
+
+    def validate(self, on_policy: bool) -> None:
+        """Raise `ConfigError` if a run cannot start with this config on this machine."""
+        self.check_fields("experiment")
+        self.get_max_n_frames(on_policy)
+        if self.collect_with_grad or not on_policy:
+            raise ConfigError(
+                "This release trains on-policy algorithms, with experiment.collect_with_grad=false."
+            )
+        for name in ("sampling_device", "train_device"):
+            _check_device(f"experiment.{name}", getattr(self, name))
+        self._check_adam()
+        if self.run_name is not None and not is_folder_name(self.run_name):
+            raise ConfigError(
+                f"experiment.run_name is {self.run_name!r}, but must be one folder's name. "
+                "Put the rest of the path in experiment.save_folder."
+            )
+        if self.wandb_extra_kwargs.get("project", self.project_name) != self.project_name:
+            raise ConfigError(
+                f"experiment.wandb_extra_kwargs.project is {self.wandb_extra_kwargs['project']!r}, "
+                f"but experiment.project_name is {self.project_name!r}. Set only the second."
+            )
+        for logger in self.loggers:
+            if logger != "csv":
+                require(logger, f"experiment.loggers=[{logger}]")
+
+    def make_optimizer(self, parameters: list[torch.Tensor]) -> torch.optim.Adam:
+        extra = self.adam_extra_kwargs
+        # The fused kernel is several times as fast, and excludes these.
+        fused = {} if {"foreach", "differentiable", "fused"} & extra.keys() else {"fused": True}
+        return torch.optim.Adam(parameters, lr=self.lr, eps=self.adam_eps, **fused, **extra)
+
+    def _check_adam(self) -> None:
+        try:
+            self.make_optimizer([torch.zeros(1)])
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            raise ConfigError(
+                f"experiment.adam_extra_kwargs is {self.adam_extra_kwargs}, which Adam refuses "
+                f"({error}). See torch.optim.Adam for its keywords."
+            ) from error
+
+
+def _check_device(name: str, device: str) -> None:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # Each backend fails in its own way.
+        raise ConfigError(
+            f"{name} is {device!r}, and this machine has no such device "
+            f"({str(error).splitlines()[0].partition('. ')[0]}). Set {name}=cpu."
+        ) from error

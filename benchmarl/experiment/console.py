@@ -1,0 +1,68 @@
+"""What a run prints."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from tqdm import tqdm
+
+# TorchRL reports these on every run, and nothing is wrong.
+_CHATTER = ("Initialized LazyTensorStorage", "Entropy not implemented for")
+logging.getLogger("torchrl").addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
+logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
+
+
+def say(message: str) -> None:
+    """One line on standard error, above the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def announce_stop(signal_name: str) -> None:
+    # A signal handler must not touch a buffered stream that it may have interrupted.
+    os.write(2, f"\n{signal_name}: finishing the iteration to save. Again: stop now.\n".encode())
+
+
+def describe_returns(returns: Mapping[str, float]) -> str:
+    """Groups may be opponents, so their mean is never shown."""
+    if len(returns) == 1:
+        return f"{next(iter(returns.values())):.2f}"
+    return ", ".join(f"{group} {value:.2f}" for group, value in returns.items())
+
+
+def resume_command(folder: Path, *, has_callbacks: bool) -> str:
+    if has_callbacks:
+        return f"Experiment.reload_from_file({str(folder)!r}, callbacks=[...]).run()"
+    on_path = shutil.which("benchmarl")
+    is_ours = on_path is not None and Path(on_path).parent == Path(sys.executable).parent
+    program = ["benchmarl"] if is_ours else [sys.executable, "-m", "benchmarl"]
+    return shlex.join([*program, "resume", str(folder)])
+
+
+def _status(returns: Mapping[str, float]) -> str:
+    return f"return {describe_returns(returns)}" if returns else "no episode has ended yet"
+
+
+class ProgressBar(tqdm):
+    def __init__(self, done: int, total: int, returns: Mapping[str, float]):
+        super().__init__(
+            desc=_status(returns),
+            initial=done,
+            total=total,
+            unit=" frames",
+            unit_scale=True,
+            dynamic_ncols=True,
+            # A log file keeps every refresh.
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+            bar_format="{desc} |{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left",
+        )
+
+    def show(self, frames: int, returns: Mapping[str, float]) -> None:
+        self.set_description_str(_status(returns), refresh=False)
+        self.total = max(self.total, frames)
+        self.update(frames - self.n)

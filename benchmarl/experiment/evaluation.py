@@ -1,0 +1,164 @@
+"""Playing whole episodes with a policy, apart from training."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from benchmarl.environments.building import EnvBuilder
+from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.experiment.config import ExperimentConfig
+from benchmarl.experiment.metrics import group_value, over_groups
+from benchmarl.utils import RandomStream, derive_seed
+
+# The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
+ABSOLUTE_FACTOR = 10
+
+
+@dataclasses.dataclass
+class Evaluation:
+    """One value for each episode. A group's return is the mean over its agents."""
+
+    returns: dict[str, Tensor]
+    lengths: Tensor
+    rollouts: list[TensorDictBase]
+
+    @property
+    def mean_returns(self) -> dict[str, float]:
+        return {group: values.mean().item() for group, values in self.returns.items()}
+
+    @property
+    def mean_return(self) -> float:
+        return over_groups(self.returns).mean().item()
+
+
+class Evaluator:
+    """Each environment plays one episode to its end, so short ones are not favoured.
+
+    An evaluation's randomness follows from the seed and the frame count alone.
+    """
+
+    def __init__(
+        self, builder: EnvBuilder, config: ExperimentConfig, groups: list[str], max_steps: int
+    ):
+        self.simulator = builder.build(config.evaluation_episodes, "evaluation")
+        self.best_return = -math.inf
+        self._best_weights: dict[str, Tensor] | None = None
+        self._builder = builder
+        self._config = config
+        self._groups = groups
+        self._max_steps = max_steps
+
+    def play(
+        self,
+        policy: nn.Module,
+        frames: int,
+        film: Callable[[TensorDictBase], None] | None = None,
+    ) -> Evaluation:
+        """`film` is called at each step of the first episode."""
+        occasion = 0 if self._config.evaluation_static else frames
+        return self._episodes(self.simulator, policy, occasion, film, keep=True)
+
+    def keep_if_best(self, policy: nn.Module, evaluation: Evaluation) -> None:
+        if self._best_weights is None or evaluation.mean_return > self.best_return:
+            self.best_return = evaluation.mean_return
+            self._best_weights = copy.deepcopy(policy.state_dict())
+
+    def play_best(self, policy: nn.Module) -> dict[str, Tensor]:
+        """The returns of the best evaluated weights, on episodes that did not choose them."""
+        assert self._best_weights is not None
+        # Tensors make ten times the environments cost little more than one time.
+        rounds = 1 if isinstance(self.simulator, TensorSimulator) else ABSOLUTE_FACTOR
+        n_envs = self._config.evaluation_episodes * ABSOLUTE_FACTOR // rounds
+        simulator = self._builder.build(n_envs, "absolute")
+        present = copy.deepcopy(policy.state_dict())
+        policy.load_state_dict(self._best_weights)
+        try:
+            played = [
+                self._episodes(simulator, policy, f"absolute {i}", None, keep=False).returns
+                for i in range(rounds)
+            ]
+        finally:
+            policy.load_state_dict(present)
+            simulator.env.close(raise_if_closed=False)
+        return {group: torch.cat([returns[group] for returns in played]) for group in self._groups}
+
+    def _episodes(
+        self,
+        simulator: Simulator,
+        policy: nn.Module,
+        occasion: object,
+        film: Callable[[TensorDictBase], None] | None,
+        *,
+        keep: bool,
+    ) -> Evaluation:
+        env, seed = simulator.env, self._builder.seed
+        deterministic = self._config.evaluation_deterministic_actions
+        running = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
+        lengths = torch.zeros_like(running, dtype=torch.long)
+        returns = {g: torch.zeros(env.batch_size, device=env.device) for g in self._groups}
+        rows = []
+        with (
+            RandomStream(seed, "evaluation actions", occasion).active(),
+            simulator.active(),
+            _eval_mode(policy),
+            torch.no_grad(),
+            set_exploration_type(
+                ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
+            ),
+        ):
+            env.set_seed(derive_seed(seed, "evaluation", occasion))
+            current = env.reset()
+            for _ in range(self._max_steps):
+                row = env.step(policy(current))
+                if keep:
+                    rows.append(row.copy())
+                if film is not None and running[0]:
+                    film(row)
+                for group, total in returns.items():
+                    total += torch.where(running, group_value(row, group, "reward"), 0.0)
+                lengths += running
+                running &= ~row["next", "done"].squeeze(-1)
+                if not running.any():
+                    break
+                current = env.step_mdp(row)
+                if not isinstance(simulator, TensorSimulator):  # Those may step past their end.
+                    current = env.maybe_reset(current)
+        rollouts = []
+        if keep:
+            episodes = torch.stack(rows, dim=1).refine_names(..., "time").unbind(0)
+            rollouts = [e[:n] for e, n in zip(episodes, lengths.tolist(), strict=True)]
+        return Evaluation(returns, lengths, rollouts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best_return": self.best_return,
+            "best_weights": self._best_weights,
+            # A scenario may carry values from one episode to the next.
+            "simulator": self.simulator.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, same_environments: bool = True) -> None:
+        self.best_return, self._best_weights = state["best_return"], state["best_weights"]
+        if same_environments:
+            self.simulator.load_state_dict(state["simulator"])
+
+
+@contextlib.contextmanager
+def _eval_mode(policy: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,79 @@
+"""From a minibatch to clipped gradients. The compiled update is the trace of this."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from benchmarl.algorithms import Algorithm
+from benchmarl.experiment.config import ExperimentConfig
+from benchmarl.experiment.leaves import Leaves, leaves_of
+
+
+class Gradients(NamedTuple):
+    values: Leaves  # What is logged.
+    gradients: list[Tensor | None]  # For each optimiser's parameters in turn.
+    finite: Tensor  # For each optimiser.
+
+
+class Objective:
+    """Each optimiser minimises the entry of the loss that has its name."""
+
+    def __init__(
+        self,
+        group: str,
+        algorithm: Algorithm,
+        config: ExperimentConfig,
+        optimizers: dict[str, torch.optim.Adam],
+    ):
+        self.loss, _ = algorithm.get_loss_and_updater(group)
+        self._group = group
+        self._algorithm = algorithm
+        self._config = config
+        self._optimizers = optimizers
+
+    def parameters(self, name: str) -> list[Tensor]:
+        groups = self._optimizers[name].param_groups
+        return [p for group in groups for p in group["params"] if p.requires_grad]
+
+    def __call__(self, minibatch: TensorDictBase) -> Gradients:
+        with torch.enable_grad():
+            losses = self._algorithm.process_loss_vals(self._group, self.loss(minibatch))
+        values = leaves_of(losses.detach())
+        clipped: list[Tensor | None] = []
+        finite = []
+        for name in self._optimizers:
+            parameters = self.parameters(name)
+            gradients = parameters and list(
+                torch.autograd.grad(losses[name], parameters, retain_graph=True, allow_unused=True)
+            )
+            used = [gradient for gradient in gradients if gradient is not None]
+            norm = torch.nn.utils.get_total_norm(used, foreach=False).to(values[name].device)
+            clipped += [g if g is None else self._clip(g, norm).contiguous() for g in gradients]
+            values[f"grad_norm_{name}"] = norm
+            finite.append((values[name].sum() + norm).isfinite())
+        return Gradients(values, clipped, torch.stack(finite))
+
+    def _clip(self, gradient: Tensor, norm: Tensor) -> Tensor:
+        limit = self._config.clip_grad_val
+        if limit is None:
+            return gradient
+        if self._config.clip_grad_norm:
+            return gradient * (limit / (norm + 1e-6)).clamp(max=1)
+        return gradient.clamp(-limit, limit)
+
+    def reads(self) -> list[Any]:
+        """The Python objects on which a call depends."""
+        hook = self._algorithm.process_loss_vals
+        # A user's hook may read anything of the algorithm, and through it of the experiment.
+        is_ours = hook.__module__.startswith("benchmarl.")
+        return [
+            self.loss,
+            None if is_ours else hook,
+            self._config.clip_grad_val,
+            self._config.clip_grad_norm,
+            [[id(parameter) for parameter in self.parameters(name)] for name in self._optimizers],
+        ]

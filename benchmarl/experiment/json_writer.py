@@ -1,0 +1,49 @@
+"""Evaluations in marl-eval's format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from benchmarl.experiment.metrics import over_groups
+from benchmarl.storage.files import write_text
+
+
+def episode_lists(returns: Mapping[str, Tensor]) -> dict[str, list[float]]:
+    lists = {f"{group}_return": values.tolist() for group, values in returns.items()}
+    return {**lists, "return": over_groups(returns).tolist()}
+
+
+class JsonWriter:
+    """The file nests environment, task, algorithm and seed, and then `run_data`."""
+
+    def __init__(
+        self,
+        folder: str | Path,
+        name: str,
+        algorithm_name: str,
+        task_name: str,
+        environment_name: str,
+        seed: int,
+    ):
+        self.path = Path(folder, name)
+        self.run_data: dict[str, Any] = {}
+        self.data = {
+            environment_name: {task_name: {algorithm_name: {f"seed_{seed}": self.run_data}}}
+        }
+
+    def add_evaluation(self, step: int, frames: int, returns: Mapping[str, Tensor]) -> None:
+        """A step that has a point keeps it."""
+        self.run_data.setdefault(f"step_{step}", {"step_count": frames, **episode_lists(returns)})
+        self.write()
+
+    def add_absolute(self, returns: Mapping[str, Tensor]) -> None:
+        self.run_data["absolute_metrics"] = episode_lists(returns)
+        self.write()
+
+    def write(self) -> None:
+        write_text(self.path, json.dumps(self.data, indent=2) + "\n")

@@ -1,0 +1,59 @@
+"""The names and values of what is logged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+Metrics = dict[str, float]
+
+
+def group_value(data: TensorDictBase, group: str, name: str) -> Tensor:
+    """A step's reward or return for a group: the mean over its agents, or else the root's."""
+    value = data.get(("next", group, name), None)
+    return (data["next", name] if value is None else value.mean(-2)).squeeze(-1)
+
+
+def over_groups(values: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack(list(values.values())).mean(0)
+
+
+def ended_returns(batch: TensorDictBase, groups: Iterable[str]) -> dict[str, Tensor]:
+    """The returns of the episodes that end in `batch`. Empty if none does."""
+    ended = batch["next", "done"].squeeze(-1)
+    if not ended.any():
+        return {}
+    return {group: group_value(batch, group, "episode_reward")[ended] for group in groups}
+
+
+def return_metrics(prefix: str, returns: Mapping[str, Tensor]) -> Metrics:
+    metrics = _spread(f"{prefix}/reward/episode_reward", over_groups(returns)) if returns else {}
+    for group, values in returns.items():
+        metrics |= _spread(f"{prefix}/{group}/reward/episode_reward", values)
+    return metrics
+
+
+def collection_metrics(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
+    rewards = {group: group_value(batch, group, "reward") for group in groups}
+    metrics = _spread("collection/reward/reward", over_groups(rewards))
+    for key in [*((group, "info") for group in groups), ("info",)]:
+        info = batch.get(("next", *key), None)
+        if info is not None:
+            metrics |= mean_metrics("/".join(("collection", *key)), info)
+    return metrics
+
+
+def mean_metrics(prefix: str, values: TensorDictBase) -> Metrics:
+    flat = values.flatten_keys("/")
+    return {f"{prefix}/{key}": value.float().mean().item() for key, value in flat.items()}
+
+
+def _spread(name: str, values: Tensor) -> Metrics:
+    return {
+        f"{name}_min": values.min().item(),
+        f"{name}_mean": values.mean().item(),
+        f"{name}_max": values.max().item(),
+    }

@@ -1,0 +1,115 @@
+"""Where a run lives, and which checkpoint it starts from."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.hydra_config import HydraConfig
+
+from benchmarl.errors import CheckpointError, ConfigError
+from benchmarl.experiment.config import ExperimentConfig
+from benchmarl.experiment.console import say
+from benchmarl.options import read_yaml
+from benchmarl.storage.files import write_text
+from benchmarl.storage.migrations import FORMAT_VERSION
+from benchmarl.storage.run_folder import RunFolder, is_folder_name, open_checkpoint
+
+
+@dataclasses.dataclass
+class Origin:
+    name: str
+    folder: RunFolder
+    run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    path: Path | None = None  # Of the checkpoint.
+    earlier_logs: Path | None = None
+    by_name: bool = False  # Whether `run_name` alone asked for the restore.
+
+    def occupy(self, frames: int, settings: dict[str, Any]) -> None:
+        """Make the folder that of a run at `frames`, losing nothing that it holds."""
+        self.folder.claim()
+        root = self.folder.path
+        later = [path for at, path in self.folder.checkpoints().items() if at > frames]
+        if later or (frames == 0 and (root / "config.yaml").exists()):
+            # Left in place, later checkpoints would pass for the newest.
+            aside = Path(tempfile.mkdtemp(prefix="superseded_", dir=root))
+            shutil.copymode(root, aside)
+            left_out = shutil.ignore_patterns("checkpoints", "superseded_*", "wandb", ".*")
+            shutil.copytree(root, aside, ignore=left_out, dirs_exist_ok=True)
+            (aside / "checkpoints").mkdir()
+            for path in later:
+                path.rename(aside / "checkpoints" / path.name)
+            say(f"The folder held a run past frame {frames:,}. That is kept in {aside}.")
+        (root / CURVE).unlink(missing_ok=True)
+        header = {"format_version": FORMAT_VERSION, "name": self.name, "run_id": self.run_id}
+        text = yaml.safe_dump({**header, **settings}, sort_keys=False, allow_unicode=True)
+        write_text(root / "config.yaml", text)
+
+    def is_concluded(self, frames: int) -> bool:
+        """Whether the folder holds the end of a run that got at least this far."""
+        has_later = max(self.folder.checkpoints(), default=0) > frames
+        return has_later or (self.folder.path / CURVE).exists()
+
+
+CURVE = "learning_curve.png"
+
+
+def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, Any] | None]:
+    """The origin and its checkpoint, if any. `stem` begins a new run's name. Writes nothing."""
+    parent = None if config.save_folder is None else _absolute(config.save_folder)
+    source = None if config.restore_file is None else _absolute(config.restore_file)
+    named, by_name = None, False
+    if config.run_name is not None:
+        # Not Hydra's folder, which is new for every command.
+        named = RunFolder((parent or _launch_folder()) / config.run_name)
+        if named.checkpoints() and not (source and source.is_relative_to(named.path)):
+            source, by_name = named.path, True
+        elif not named.is_free_or_a_run():
+            raise ConfigError(
+                f"experiment.run_name is {config.run_name!r}, but {named.path} holds other "
+                "files. Choose another name, or another experiment.save_folder."
+            )
+    if source is None:
+        if named is not None:
+            return Origin(named.path.name, named), None
+        now = datetime.datetime.now().strftime("%y_%m_%d-%H_%M_%S")
+        name = f"{stem}__{uuid.uuid4().hex[:8]}_{now}"
+        return Origin(name, RunFolder((parent or _output_folder()) / name)), None
+
+    path, checkpoint = open_checkpoint(source, config.restore_map_location, say)
+    name, run_id = checkpoint["run"]["name"], checkpoint["run"]["id"]
+    if not is_folder_name(name):
+        raise CheckpointError(f"{path} names its run {name!r}, which is not a folder's name.")
+    home = path.parents[1] if path.parent.name == "checkpoints" else path.parent / name
+    origin = Origin(name, RunFolder(home), run_id, path, home / name, by_name)
+    if named is not None and named.path != home:
+        origin.name, origin.folder = named.path.name, named
+    elif named is None and parent is not None and parent != home.parent:
+        origin.folder = RunFolder(parent / name)
+    described = origin.folder.path / "config.yaml"
+    if described.exists() and named is None and read_yaml(described).get("run_id") != run_id:
+        raise ConfigError(
+            f"{path} would continue in {origin.folder.path}, which holds another run. "
+            "Set experiment.save_folder to another folder."
+        )
+    return origin, checkpoint
+
+
+def _absolute(path: str) -> Path:
+    return (_launch_folder() / Path(path).expanduser()).resolve()
+
+
+def _launch_folder() -> Path:
+    return Path(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else ".").resolve()
+
+
+def _output_folder() -> Path:
+    return Path(
+        HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else "."
+    ).resolve()

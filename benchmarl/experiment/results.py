@@ -1,0 +1,167 @@
+"""What a run reports: its returns in collection and evaluation, its videos, and its end."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from benchmarl.experiment import metrics, settings
+from benchmarl.experiment.console import describe_returns, say
+from benchmarl.experiment.curve import draw_curve
+from benchmarl.experiment.evaluation import Evaluation
+from benchmarl.experiment.json_writer import episode_lists
+from benchmarl.experiment.origin import CURVE
+from benchmarl.experiment.video import Camera
+from benchmarl.storage.files import replacing, write_text
+from benchmarl.utils import RandomStream
+
+
+class Results:
+    def __init__(self, experiment: Any, *, has_render: bool):
+        self.last_evaluation: Evaluation | None = None
+        self._evaluated_at: int | None = None
+        self._experiment = run = experiment
+        self._camera = Camera(
+            lambda data: run.task.render_callback(run, run.test_env, data),
+            enabled=run.config.render and has_render and bool(run.config.loggers),
+        )
+        # Trouble with the display or the encoder is best heard of now.
+        if self._camera.enabled and self.are_evaluated:
+            with run.evaluator.simulator.active(), self._camera.filming() as (film, _):
+                assert film is not None
+                film(run.test_env.reset())
+
+    @property
+    def are_evaluated(self) -> bool:
+        config = self._experiment.config
+        return config.evaluation and bool(config.loggers or config.create_json)
+
+    @property
+    def latest_returns(self) -> dict[str, float]:
+        """Of the last batch in which an episode ended."""
+        curves = self._experiment.logger.history["collection"]
+        return {group: points[-1][1] for group, points in curves.items()}
+
+    def log_settings(self) -> None:
+        run = self._experiment
+        plain = settings.to_plain(run)
+        sections = ("task", "algorithm", "model", "critic_model", "experiment")
+        names = ("environment", "task", "algorithm", "model", "critic_model")
+        run.logger.log_hparams(
+            **{f"{section}_config": plain[section]["fields"] for section in sections},
+            **{f"{name}_name": getattr(run, f"{name}_name") for name in names},
+            seed=run.seed,
+            on_policy=run.on_policy,
+            continuous_actions=run.continuous_actions,
+        )
+
+    def of_collection(self, batch: TensorDictBase) -> metrics.Metrics:
+        run = self._experiment
+        returns = metrics.ended_returns(batch, run.group_map)
+        if returns:
+            run.mean_return = metrics.over_groups(returns).mean().item()
+            means = {group: values.mean().item() for group, values in returns.items()}
+            run.logger.remember("collection", run.total_frames, means)
+        return {
+            **metrics.collection_metrics(batch, run.group_map),
+            **metrics.return_metrics("collection", returns),
+            **run.task.log_info(batch),
+        }
+
+    def evaluate_in_training(self) -> None:
+        run = self._experiment
+        evaluation = self._evaluate_and_log()
+        run.evaluator.keep_if_best(run.collector.policy, evaluation)
+        run.logger.remember("evaluation", run.total_frames, evaluation.mean_returns)
+
+    def evaluate_on_request(self) -> None:
+        run = self._experiment
+        if run.logger.is_writing:
+            evaluation = self._evaluate_and_log()
+            run.logger.commit()
+        else:
+            evaluation, video = self._play()
+            self._tell_callbacks(evaluation)
+            self._save_apart(evaluation, video)
+        print(f"Return at {run.total_frames:,} frames: {_describe(evaluation)}")
+
+    def conclude(self) -> None:
+        """Nothing here is state: a run that is extended goes on as if it had not ended."""
+        run = self._experiment
+        history = run.logger.state_dict()["history"]
+        if self.are_evaluated:
+            if self._evaluated_at != run.total_frames:
+                self._play(with_video=False)
+            final = self.last_evaluation
+            assert final is not None
+            for group, value in final.mean_returns.items():
+                points = history["evaluation"].setdefault(group, [])
+                if not points or points[-1][0] != run.total_frames:
+                    points.append((run.total_frames, value))
+            summary = _describe(final)
+            if run.logger.json_writer is not None:
+                run.evaluator.keep_if_best(run.collector.policy, final)
+                run.logger.json_writer.add_absolute(run.evaluator.play_best(run.collector.policy))
+        elif self.latest_returns:
+            summary = f"{describe_returns(self.latest_returns)} (in collection, while exploring)"
+        else:
+            summary = "no episode has ended"
+        title = f"{run.algorithm_name} on {run.environment_name}/{run.task_name}, seed {run.seed}"
+        draw_curve(history, title, run.folder_name / CURVE)
+        print(f"Final return:   {summary}")
+        print(f"Run folder:     {run.folder_name}")
+        print(f"Learning curve: {run.folder_name / CURVE}")
+
+    def _play(self, *, with_video: bool = True) -> tuple[Evaluation, bytes]:
+        run = self._experiment
+        run.collector.update_policy_weights_()
+        with self._camera.filming(with_video) as (film, video):
+            evaluation = run.evaluator.play(run.collector.policy, run.total_frames, film)
+        self.last_evaluation, self._evaluated_at = evaluation, run.total_frames
+        return evaluation, video.getvalue()
+
+    def _evaluate_and_log(self) -> Evaluation:
+        run, start = self._experiment, time.perf_counter()
+        evaluation, video = self._play()
+        logged = {
+            **metrics.return_metrics("eval", evaluation.returns),
+            "eval/reward/episode_len_mean": evaluation.lengths.float().mean().item(),
+            "timers/evaluation_time": time.perf_counter() - start,
+        }
+        run.logger.log(logged, step=run.n_iters_performed)
+        if video:
+            run.logger.log_video(video, run.n_iters_performed)
+        if run.logger.json_writer is not None:
+            step = run.total_frames // run.config.evaluation_interval
+            run.logger.json_writer.add_evaluation(step, run.total_frames, evaluation.returns)
+        self._tell_callbacks(evaluation)
+        return evaluation
+
+    def _tell_callbacks(self, evaluation: Evaluation) -> None:
+        run = self._experiment
+        with RandomStream(run.seed, "after evaluation", run.total_frames).active():
+            run._notify("on_evaluation_end", evaluation.rollouts)
+
+    def _save_apart(self, evaluation: Evaluation, video: bytes) -> None:
+        run = self._experiment
+        # Not .json, which tools that gather marl-eval files would pick up.
+        path = run.folder_name / "evaluations" / f"evaluation_{run.total_frames}.jsonl"
+        record = {"step_count": run.total_frames, **episode_lists(evaluation.returns)}
+        try:
+            earlier = path.read_text() if path.exists() else ""
+            write_text(path, f"{earlier}{json.dumps(record)}\n")
+            if video:
+                with replacing(path.with_suffix(".mp4")) as file:
+                    file.write(video)
+        except OSError as error:
+            say(f"The evaluation is not saved: {error}.")
+        else:
+            say(f"The evaluation is saved in {path.parent}.")
+
+
+def _describe(evaluation: Evaluation) -> str:
+    episodes = len(evaluation.lengths)
+    return f"{describe_returns(evaluation.mean_returns)} (mean of {episodes} evaluation episodes)"

@@ -1,0 +1,147 @@
+"""The configs and the seed of a run as plain data, and back. Nothing is pickled."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.environments import TaskClass
+from benchmarl.errors import CheckpointError
+from benchmarl.experiment.config import ExperimentConfig
+from benchmarl.models import ModelConfig
+from benchmarl.options import Config
+
+# Section of the saved config -> argument of Experiment, and what it must be.
+_SECTIONS: dict[str, tuple[str, type[Config]]] = {
+    "algorithm": ("algorithm_config", AlgorithmConfig),
+    "model": ("model_config", ModelConfig),
+    "critic_model": ("critic_model_config", ModelConfig),
+    "experiment": ("config", ExperimentConfig),
+}
+
+
+def to_plain(experiment: Any) -> dict[str, Any]:
+    """What `config.yaml` and each checkpoint hold."""
+    task = experiment.task
+    return {
+        "seed": experiment.seed,
+        "task": {"class": class_name(type(task)), "name": task.name, "fields": _plain(task.config)},
+        **{key: _plain(getattr(experiment, name)) for key, (name, _) in _SECTIONS.items()},
+    }
+
+
+def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `Experiment`."""
+    experiment = saved["experiment"]
+    kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
+    saved = {**saved, "experiment": {**experiment, "fields": kept}}
+    arguments = {
+        name: _config(saved[key], base, key, experiment_patch if key == "experiment" else {})
+        for key, (name, base) in _SECTIONS.items()
+    }
+    task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
+    task = task_class(saved["task"]["name"], _value(saved["task"]["fields"], "task"))
+    return {**arguments, "task": task, "seed": saved["seed"]}
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the old and the new value. A config field that is new is no change."""
+    old, new = _by_name(saved), _by_name(now)
+    names = [n for n in {**old, **new} if n.startswith("task.") or (n in old and n in new)]
+    return {
+        name: (old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)
+    }
+
+
+def is_incidental(name: str) -> bool:
+    section, _, field = name.partition(".")
+    declared = ExperimentConfig.__dataclass_fields__.get(field)
+    return section == "experiment" and declared is not None and "incidental" in declared.metadata
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {"seed": settings["seed"]}
+    for section in ("task", *_SECTIONS):
+        node = settings[section]
+        # The name alone: a script's classes are in __main__ or not, by how it is started.
+        flat[section] = node.get("name", node["class"].partition(":")[2])
+        for key, value in node["fields"].items():
+            is_class = isinstance(value, dict) and value.keys() == {"class"}
+            flat[f"{section}.{key}"] = value["class"].partition(":")[2] if is_class else value
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (type(None), bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, type):
+        return {"class": class_name(value)}
+    if isinstance(value, Config):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"class": class_name(type(value)), "fields": _plain(fields)}
+    if isinstance(value, Mapping):
+        return {
+            _plain(key) if isinstance(key, int) else str(key): _plain(v) for key, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return {"unsaved": type(value).__name__}
+
+
+def _value(plain: Any, where: str) -> Any:
+    if isinstance(plain, list):
+        return [_value(item, where) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    if plain.keys() == {"unsaved"}:
+        raise CheckpointError(
+            f"{where} was a {plain['unsaved']}, which a checkpoint cannot hold. Build the "
+            "Experiment as the run's script did, with config.restore_file set."
+        )
+    if plain.keys() == {"class"}:
+        return _loaded_class(plain["class"], nn.Module, where)
+    if plain.keys() == {"class", "fields"}:
+        return _config(plain, Config, where, {})
+    return {key: _value(item, f"{where}.{key}") for key, item in plain.items()}
+
+
+def _config(node: Mapping[str, Any], base: type, where: str, patch: Mapping[str, Any]) -> Any:
+    cls = _loaded_class(node["class"], base, where)
+    fields = {key: _value(value, f"{where}.{key}") for key, value in node["fields"].items()}
+    for field in dataclasses.fields(cls):
+        # Checking the config would import a path that is given as text.
+        if "subclass_of" in field.metadata and isinstance(fields.get(field.name), str):
+            raise CheckpointError(f"The checkpoint's {where}.{field.name} is not a class.")
+    return cls.from_mapping({**fields, **patch}, where)
+
+
+def _loaded_class(name: str, base: type, where: str) -> Any:
+    """Imports nothing, since importing what a file names would run its author's choice of code."""
+    module, _, path = name.partition(":")
+    try:
+        found = functools.reduce(lambda o, key: vars(o)[key], path.split("."), sys.modules[module])
+    except (KeyError, TypeError):
+        how = "Define it" if module == "__main__" else f"Import {module} (--import {module})"
+        raise CheckpointError(
+            f"The checkpoint's {where} is the class {name}, which is not loaded. {how} first, "
+            "if you trust it, or run the run's own script with config.restore_file set."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise CheckpointError(f"The checkpoint's {where} is {name}, which is no {base.__name__}.")
+    return found

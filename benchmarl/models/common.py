@@ -1,0 +1,166 @@
+"""What a model is: a TensorDict module with one output, built from specs by its config."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torchrl.data import Composite, TensorSpec
+
+from benchmarl.options import Config, PathLike, read_yaml
+from benchmarl.utils import DEVICE_TYPING
+
+
+def output_has_agent_dim(share_params: bool, centralised: bool) -> bool:
+    """One network that sees all agents gives one output for all of them."""
+    return not (share_params and centralised)
+
+
+def parse_model_config(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's YAML as keywords of its config: without `name`, and with classes imported."""
+    return {
+        key: pkgutil.resolve_name(value)
+        if key.endswith("class") and isinstance(value, str)
+        else value
+        for key, value in cfg.items()
+        if key != "name"
+    }
+
+
+class Model(TensorDictModuleBase, abc.ABC):
+    """Reads the leaves of `input_spec`, and writes the one leaf of `output_spec`.
+
+    Args:
+        input_has_agent_dim: whether inputs are shaped [..., n_agents, features].
+        centralised: whether each output sees all agents' inputs.
+        share_params: whether the agents have one set of weights.
+        model_index: the model's place in a sequence.
+    """
+
+    def __init__(
+        self,
+        input_spec: Composite,
+        output_spec: Composite,
+        agent_group: str,
+        input_has_agent_dim: bool,
+        n_agents: int,
+        centralised: bool,
+        share_params: bool,
+        device: DEVICE_TYPING,
+        action_spec: Composite,
+        model_index: int,
+        is_critic: bool,
+    ):
+        super().__init__()
+        self.input_spec = input_spec
+        self.output_spec = output_spec
+        self.agent_group = agent_group
+        self.input_has_agent_dim = input_has_agent_dim
+        self.n_agents = n_agents
+        self.centralised = centralised
+        self.share_params = share_params
+        self.device = device
+        self.action_spec = action_spec
+        self.model_index = model_index
+        self.is_critic = is_critic
+
+        self.in_keys = list(input_spec.keys(True, True))
+        self.out_keys = list(output_spec.keys(True, True))
+        self.out_key = self.out_keys[0]
+        self.output_leaf_spec = output_spec[self.out_key]
+        self._perform_checks()
+
+    @property
+    def output_has_agent_dim(self) -> bool:
+        return output_has_agent_dim(self.share_params, self.centralised)
+
+    @property
+    def in_key(self) -> NestedKey:
+        if len(self.in_keys) != 1:
+            raise ValueError(f"The model has several inputs: {self.in_keys}. Use in_keys.")
+        return self.in_keys[0]
+
+    @property
+    def input_leaf_spec(self) -> TensorSpec:
+        return self.input_spec[self.in_key]
+
+    def _perform_checks(self) -> None:
+        if not self.input_has_agent_dim and not self.centralised:
+            raise ValueError("A model whose input has no agent dimension must be centralised.")
+        if len(self.out_keys) != 1:
+            raise ValueError(f"A model has one output, not {self.out_keys}.")
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._forward(tensordict)
+
+    @abc.abstractmethod
+    def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write `self.out_key` into `tensordict`, and return it."""
+
+    def share_params_with(self, other_model: Model) -> None:
+        """Make `other_model` use this model's parameters."""
+        TensorDict.from_module(self).to_module(other_model, preserve_module_state=False)
+
+
+@dataclasses.dataclass
+class ModelConfig(Config, abc.ABC):
+    """A model's own fields. They reach its constructor as keywords."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def associated_class() -> type[Model]: ...
+
+    @property
+    def is_rnn(self) -> bool:
+        return False
+
+    @property
+    def is_critic(self) -> bool:
+        return getattr(self, "_is_critic", False)
+
+    @is_critic.setter
+    def is_critic(self, value: bool) -> None:
+        self._is_critic = value
+
+    def get_model_state_spec(self, model_index: int = 0) -> Composite:
+        """One agent's recurrent state."""
+        return Composite()
+
+    def get_model(
+        self,
+        input_spec: Composite,
+        output_spec: Composite,
+        agent_group: str,
+        input_has_agent_dim: bool,
+        n_agents: int,
+        centralised: bool,
+        share_params: bool,
+        device: DEVICE_TYPING,
+        action_spec: Composite,
+        model_index: int = 0,
+    ) -> Model:
+        return self.associated_class()(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
+            input_spec=input_spec,
+            output_spec=output_spec,
+            agent_group=agent_group,
+            input_has_agent_dim=input_has_agent_dim,
+            n_agents=n_agents,
+            centralised=centralised,
+            share_params=share_params,
+            device=device,
+            action_spec=action_spec,
+            model_index=model_index,
+            is_critic=self.is_critic,
+        )
+
+    @classmethod
+    def get_from_yaml(cls, path: PathLike | None = None) -> Self:
+        values = read_yaml(path, f"model/layers/{cls.associated_class().__name__.lower()}")
+        values.pop("name", None)
+        return cls.from_mapping(values, "model")

@@ -1,0 +1,95 @@
+"""A multi-layer perceptron."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.modules import MLP
+
+from benchmarl.errors import ConfigError
+from benchmarl.models.common import Model, ModelConfig
+from benchmarl.models.sharing import AgentNetworks
+from benchmarl.options import option
+
+
+class Mlp(Model):
+    """Concatenates its inputs, and all agents' inputs when it is centralised."""
+
+    def __init__(
+        self,
+        num_cells: Sequence[int],
+        layer_class: type[nn.Module] = nn.Linear,
+        activation_class: type[nn.Module] = nn.Tanh,
+        activation_kwargs: dict[str, Any] | None = None,
+        norm_class: type[nn.Module] | None = None,
+        norm_kwargs: dict[str, Any] | None = None,
+        num_feature_dims: int = 1,
+        **kwargs: Any,
+    ):
+        self.num_feature_dims = num_feature_dims
+        super().__init__(**kwargs)
+        specs = self.input_spec.values(True, True)
+        self.input_features = sum(math.prod(spec.shape[-num_feature_dims:]) for spec in specs)
+        self.output_features = self.output_leaf_spec.shape[-1]
+        self._joins_agents = self.centralised and self.input_has_agent_dim
+
+        def make() -> nn.Module:
+            try:
+                return MLP(
+                    in_features=self.input_features * (self.n_agents if self._joins_agents else 1),
+                    out_features=self.output_features,
+                    num_cells=list(num_cells),
+                    layer_class=layer_class,
+                    activation_class=activation_class,
+                    activation_kwargs=activation_kwargs,
+                    norm_class=norm_class,
+                    norm_kwargs=norm_kwargs,
+                ).to(self.device)
+            except TypeError as error:
+                raise ConfigError(
+                    f"A layer of the {'critic_model' if self.is_critic else 'model'} cannot be "
+                    f"built: {error}. Check activation_kwargs={activation_kwargs} and "
+                    f"norm_kwargs={norm_kwargs} against their classes."
+                ) from error
+
+        self.mlp = AgentNetworks(make, n_agents=self.n_agents, share_params=self.share_params)
+
+    def _perform_checks(self) -> None:
+        super()._perform_checks()
+        for key, spec in self.input_spec.items(True, True):
+            feature_dims = len(spec.shape) - self.input_has_agent_dim
+            if feature_dims != self.num_feature_dims:
+                raise ConfigError(
+                    f"The MLP's num_feature_dims is {self.num_feature_dims}, but its input {key} "
+                    f"has shape {list(spec.shape)}. Set num_feature_dims={feature_dims}."
+                )
+
+    def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs = [tensordict.get(key).flatten(-self.num_feature_dims) for key in self.in_keys]
+        features = torch.cat(inputs, dim=-1).to(torch.get_default_dtype())
+        if self._joins_agents:
+            features = features.flatten(-2)
+        return tensordict.set(self.out_key, self.mlp(features, has_agent_dim=not self.centralised))
+
+
+@dataclass
+class MlpConfig(ModelConfig):
+    num_cells: list[int] = option([256, 256], "Units in each hidden layer.", at_least=1)
+    layer_class: type[nn.Module] = option(nn.Linear, "Class of a layer.", subclass_of=nn.Module)
+    activation_class: type[nn.Module] = option(
+        nn.Tanh, "Class of the activation after each hidden layer.", subclass_of=nn.Module
+    )
+    activation_kwargs: dict[str, Any] | None = option(None, "Keywords of the activation.")
+    norm_class: type[nn.Module] | None = option(
+        None, "Class of the normalisation after each hidden layer.", subclass_of=nn.Module
+    )
+    norm_kwargs: dict[str, Any] | None = option(None, "Keywords of the normalisation.")
+    num_feature_dims: int = option(1, "Trailing input dimensions that are flattened.", at_least=1)
+
+    @staticmethod
+    def associated_class() -> type[Model]:
+        return Mlp

@@ -1,0 +1,175 @@
+"""Config fields: declared once, with type, default, meaning and range, and checked."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import pkgutil
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from benchmarl.catalog import conf_folder
+from benchmarl.errors import ConfigError, UnknownFieldError, nearest
+
+ConfigT = TypeVar("ConfigT", bound="Config")
+PathLike = str | os.PathLike[str]
+
+_BOUNDS = {
+    "above": operator.gt,
+    "below": operator.lt,
+    "at_least": operator.ge,
+    "at_most": operator.le,
+}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    dict: "a mapping",
+    list: "a list",
+}
+
+
+def option(default: Any, meaning: str, **rules: Any) -> Any:
+    """A dataclass field. Rules: `above`, `below`, `at_least`, `at_most`, `choices`, `subclass_of`.
+
+    A list's rules hold for each item.
+    """
+    metadata = {"meaning": meaning, **rules}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass
+class Config:
+    """Base of the config dataclasses."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A user's own config class may keep further attributes.
+        ours = type(self).__module__.startswith("benchmarl.")
+        known = name in self.__dataclass_fields__ or hasattr(type(self), name)
+        if ours and not known and not name.startswith("_"):
+            raise _unknown_field(type(self), name, type(self).__name__)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_mapping(cls: type[ConfigT], values: Mapping[str, Any], where: str) -> ConfigT:
+        """Fields that `values` lacks take their defaults. `where` names it in errors."""
+        for name in values:
+            if name not in cls.__dataclass_fields__:
+                raise _unknown_field(cls, str(name), where)
+        try:
+            config = cls(**values)
+        except TypeError as error:
+            raise ConfigError(f"{where}: {error}") from error
+        config.check_fields(where)
+        return config
+
+    def check_fields(self, where: str) -> None:
+        """Check each field made by `option`, and give it its declared type."""
+        for field in dataclasses.fields(self):
+            if "meaning" in field.metadata:
+                owner = next(c for c in type(self).__mro__ if field.name in _annotations(c))
+                kind = _annotations(owner)[field.name]
+                name = f"{where}.{field.name}"
+                setattr(
+                    self, field.name, checked(name, getattr(self, field.name), kind, field.metadata)
+                )
+
+
+def _annotations(cls: type) -> dict[str, Any]:
+    # Configs are declared without `from __future__ import annotations`, as Hydra prefers.
+    return vars(cls).get("__annotations__", {})
+
+
+def _unknown_field(cls: type[Config], name: str, where: str) -> UnknownFieldError:
+    return UnknownFieldError(
+        f"{where} has no field {name!r}. {nearest(name, cls.__dataclass_fields__)}"
+    )
+
+
+def checked(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
+    """`value` as a `kind`, or an error that names the field."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        if value is None and type(None) in typing.get_args(kind):
+            return None
+        kind = typing.get_args(kind)[0]
+    if "subclass_of" in rules:
+        return _checked_class(name, value, rules["subclass_of"])
+    base = typing.get_origin(kind) or kind
+    if base not in _KINDS:
+        return value
+    result = _converted(value, base)
+    if result is None:
+        raise ConfigError(f"{name} is {value!r}, but must be {_KINDS[base]}.")
+    if base is list:
+        items = [
+            checked(f"An item of {name}", item, typing.get_args(kind)[0], rules) for item in result
+        ]
+        return list(dict.fromkeys(items)) if "choices" in rules else items
+    if "choices" in rules:
+        result = result.lower()
+        if result not in rules["choices"]:
+            raise ConfigError(f"{name} is {value!r}. {nearest(result, rules['choices'])}")
+    for rule, holds in _BOUNDS.items():
+        if rule in rules and not holds(result, rules[rule]):
+            bound = f"{rule.replace('_', ' ')} {rules[rule]}"
+            raise ConfigError(f"{name} is {value!r}, but must be {bound}.")
+    return result
+
+
+def _converted(value: Any, kind: type) -> Any:
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    if kind in (int, float):
+        if isinstance(value, str):  # PyYAML reads 1e-4 as text.
+            with contextlib.suppress(ValueError):
+                value = float(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            return None
+        return kind(value) if math.isfinite(value) and (kind is float or value % 1 == 0) else None
+    if kind is list and isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return value if isinstance(value, kind) else None
+
+
+def _checked_class(name: str, value: Any, base: type) -> type:
+    found = value
+    if isinstance(value, str):
+        try:
+            found = pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(
+                f"{name} is {value!r}, which cannot be imported ({error}). "
+                "Give a class by its dotted path, such as torch.nn.ReLU."
+            ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ConfigError(f"{name} is {value!r}, but must be a subclass of {base.__name__}.")
+    return found
+
+
+def read_yaml(path: PathLike | None, packaged: str = "") -> dict[str, Any]:
+    """The mapping in `path`, or else in `conf/<packaged>.yaml`, less Hydra's `defaults`."""
+    path = conf_folder() / f"{packaged}.yaml" if path is None else path
+    try:
+        with open(path, "rb") as file:  # From bytes, YAML finds the encoding itself.
+            content = OmegaConf.load(file)
+        values: Any = OmegaConf.to_container(content, resolve=False)
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(f"{path} cannot be read as YAML: {error}") from error
+    if not isinstance(content, DictConfig):
+        raise ConfigError(f"{path} must hold `name: value` lines, not a list.")
+    values.pop("defaults", None)
+    return values

@@ -1,0 +1,31 @@
+"""Train: `python benchmarl/run.py algorithm=mappo task=vmas/balance`."""
+
+from __future__ import annotations
+
+import sys
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+
+@hydra.main(version_base=None, config_path="pkg://benchmarl.conf", config_name="config")
+def hydra_experiment(cfg: DictConfig) -> float | None:
+    """Returns the final evaluation's return, if there was one."""
+    from benchmarl.hydra_config import load_experiment_from_hydra  # Imports torch.
+
+    experiment = load_experiment_from_hydra(cfg, HydraConfig.get().runtime.choices["task"])
+    print(
+        f"{experiment.algorithm_name} on {experiment.environment_name}/{experiment.task_name}, "
+        f"seed {experiment.seed}, in {experiment.folder_name}",
+        flush=True,
+    )
+    experiment.run()
+    evaluation = experiment.results.last_evaluation
+    return None if evaluation is None else evaluation.mean_return
+
+
+if __name__ == "__main__":
+    from benchmarl.cli import main
+
+    main(["run", *sys.argv[1:]])

@@ -1,0 +1,138 @@
+"""One checkpoint file: tensors and plain data, with a checksum."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import pickle
+import warnings
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarl.errors import CheckpointError
+from benchmarl.storage.files import replacing
+from benchmarl.storage.migrations import migrate
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_TAG = "__benchmarl__"
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The file is not what was written."""
+
+
+def write_checkpoint(state: dict[str, Any], path: Path) -> None:
+    content = _pack(state)
+    content["checksum"] = _checksum(content)
+    try:
+        with replacing(path) as file:
+            torch.save(content, file)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(
+            f"{path} could not be written ({cause}). Earlier checkpoints are intact: "
+            "make room, or mend the folder's permissions, and resume."
+        ) from error
+
+
+def read_checkpoint(path: Path, map_location: Any = None) -> dict[str, Any]:
+    """The state in `path`, in today's format. Runs no code from the file."""
+    foreign = CheckpointError(
+        f"{path} is not a checkpoint of this package. Give a checkpoints/checkpoint_<frames>.pt "
+        "that it wrote, or a run folder. BenchMARL's own checkpoints cannot be restored."
+    )
+    damaged = DamagedCheckpointError(
+        f"{path} is cut short, damaged or no checkpoint at all. Give an earlier checkpoint, "
+        "or the run folder, whose newest good one is then taken."
+    )
+    try:
+        with path.open("rb") as file:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    content = torch.load(file, map_location or "cpu", weights_only=True)
+            except Exception as error:  # Broken bytes raise errors of many kinds.
+                holds_objects = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+                raise (foreign if holds_objects else damaged) from error
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    if not isinstance(content, dict) or not {"format_version", "checksum"} & content.keys():
+        raise foreign
+    if content.pop("checksum", None) != _checksum(content):
+        raise damaged
+    return migrate(_unpack(content), str(path))
+
+
+def is_storable(value: Any) -> bool:
+    try:
+        _pack(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _pack(value: Any) -> Any:
+    """`value` in the types that `torch.load(weights_only=True)` opens."""
+    if type(value) in _PLAIN or type(value) in (torch.Tensor, torch.nn.Parameter):
+        return value
+    if isinstance(value, dict):
+        packed = {_pack(key): _pack(item) for key, item in value.items()}
+        if hasattr(value, "_metadata"):  # A module's state carries its versions there.
+            return {_TAG: "module", "items": packed, "metadata": _pack(value._metadata)}
+        return packed
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_pack, value))
+    if isinstance(value, set):
+        return {_TAG: "set", "items": _pack(sorted(value, key=repr))}
+    if isinstance(value, collections.deque):
+        return {_TAG: "deque", "items": _pack(list(value)), "maxlen": value.maxlen}
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {_TAG: "numpy", "dtype": value.dtype.str, "shape": shape, "data": value.tobytes()}
+    if isinstance(value, PurePath):
+        return {_TAG: "path", "text": str(value)}
+    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
+
+
+def _unpack(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_unpack, value))
+    if not isinstance(value, dict):
+        return value
+    value = {key: _unpack(item) for key, item in value.items()}
+    match value.get(_TAG):
+        case "module":
+            state: Any = collections.OrderedDict(value["items"])
+            state._metadata = value["metadata"]
+            return state
+        case "set":
+            return set(value["items"])
+        case "deque":
+            return collections.deque(value["items"], value["maxlen"])
+        case "numpy":
+            array = np.frombuffer(value["data"], value["dtype"]).copy()
+            return array[0] if value["shape"] is None else array.reshape(value["shape"])
+        case "path":
+            return Path(value["text"])
+    return value
+
+
+def _checksum(content: Any) -> str:
+    digest = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            digest.update(f"{value.dtype}{list(value.shape)}".encode())
+            dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+            digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
+        elif isinstance(value, dict | list | tuple):
+            digest.update(f"[{len(value)}".encode())
+            for item in value.items() if isinstance(value, dict) else value:
+                add(item)
+        else:
+            digest.update(f"{value!a},".encode())
+
+    add(content)
+    return digest.hexdigest()

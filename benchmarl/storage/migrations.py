@@ -1,0 +1,27 @@
+"""The format's version, and the one place that brings older files up to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from benchmarl.errors import CheckpointError
+
+FORMAT_VERSION = 1
+
+# MIGRATIONS[n] turns a checkpoint of version n, its config included, into one of version
+# n + 1. A new config field needs none: it takes its default. Each released version has
+# a checkpoint in test/fixtures.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+
+def migrate(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
+    version = checkpoint["format_version"]
+    if version != FORMAT_VERSION and version not in MIGRATIONS:
+        raise CheckpointError(
+            f"{name} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Install a newer release."
+        )
+    for step in range(version, FORMAT_VERSION):
+        checkpoint = {**MIGRATIONS[step](checkpoint), "format_version": step + 1}
+    return checkpoint

@@ -1,0 +1,111 @@
+"""A run's folder: its lock and its checkpoints."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from benchmarl.errors import CheckpointError, ConfigError
+from benchmarl.storage.checkpoint import DamagedCheckpointError, read_checkpoint, write_checkpoint
+
+_CHECKPOINT = re.compile(r"checkpoint_(\d+)\.pt")
+
+
+class RunFolder:
+    def __init__(self, path: Path):
+        self.path = path
+        self.checkpoint_folder = path / "checkpoints"
+        self._lock: filelock.BaseFileLock | None = None
+
+    def claim(self) -> None:
+        """Create the folder, and keep other processes from writing to it."""
+        if self._lock is not None:
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+            # The system frees the lock when its process dies, however that happens.
+            lock = filelock.FileLock(self.path / ".lock", thread_local=False, is_singleton=True)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"Another process is training in {self.path}. "
+                "Stop it first, or choose another experiment.run_name or experiment.save_folder."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"The run folder {self.path} cannot be written ({error.strerror}). "
+                "Set experiment.save_folder to a folder that can."
+            ) from error
+        self._lock = lock
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By frames, oldest first."""
+        return _checkpoints_in(self.checkpoint_folder)
+
+    def save(self, state: dict[str, Any], frames: int, keep: int | None) -> Path:
+        path = self.checkpoint_folder / f"checkpoint_{frames}.pt"
+        write_checkpoint(state, path)
+        if keep is not None:
+            for old in list(self.checkpoints().values())[:-keep]:
+                old.unlink()
+        return path
+
+    def is_free_or_a_run(self) -> bool:
+        if not self.path.is_dir():
+            return True
+        return (
+            (self.path / ".lock").exists()
+            or bool(self.checkpoints())
+            or not any(self.path.iterdir())
+        )
+
+
+def is_folder_name(name: str) -> bool:
+    return name.strip(". ") != "" and not {"/", "\\"} & set(name)
+
+
+def _checkpoints_in(folder: Path) -> dict[int, Path]:
+    matches = (_CHECKPOINT.fullmatch(path.name) for path in folder.glob("checkpoint_*.pt"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def open_checkpoint(
+    source: Path, map_location: Any, say: Callable[[str], None]
+) -> tuple[Path, dict[str, Any]]:
+    """A checkpoint file, or the newest good one of a run folder, with its content."""
+    if not source.exists():
+        raise CheckpointError(f"{source} does not exist. Give a checkpoint or a run folder.")
+    if not source.is_dir():
+        return source, read_checkpoint(source, map_location)
+    found = RunFolder(source).checkpoints() or _checkpoints_in(source)
+    damaged: list[str] = []
+    for path in reversed(found.values()):
+        try:
+            content = read_checkpoint(path, map_location)
+        except DamagedCheckpointError:
+            damaged.append(path.name)
+            continue
+        if damaged:
+            say(f"Damaged: {', '.join(damaged)}. Stepping back to {path}.")
+        return path, content
+    if damaged:
+        raise CheckpointError(
+            f"Every checkpoint in {source} is damaged: {', '.join(damaged)}. "
+            "Restore one from a copy, or start a new run in another folder."
+        )
+    inside = sorted({path.parent for path in source.glob("*/checkpoints")})
+    raise CheckpointError(
+        f"{source} holds no checkpoint. Give a run folder or a checkpoint file"
+        + (f", such as {inside[-1]}." if inside else ".")
+    )

@@ -1,0 +1,22 @@
+defaults:
+  - ippo_config
+  - _self_
+
+# Whether a group's agents share one critic.
+share_param_critic: true
+# How far the probability ratio may leave 1 and still be rewarded.
+clip_epsilon: 0.2
+# Weight of the entropy bonus.
+entropy_coef: 0.0
+# Weight of the critic's loss.
+critic_coef: 1.0
+# The critic's loss.
+loss_critic_type: l2
+# GAE's lambda.
+lmbda: 0.9
+# Makes a standard deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.
+scale_mapping: biased_softplus_1.0
+# Whether tanh squashes actions into their bounds.
+use_tanh_normal: true
+# Whether GAE runs in chunks, to save memory.
+minibatch_advantage: false

@@ -1,0 +1,116 @@
+defaults:
+  - experiment_config
+  - _self_
+
+# Device of the environments and of acting.
+sampling_device: cpu
+# Device of the networks and their updates.
+train_device: cpu
+# Device of off-policy replay.
+buffer_device: cpu
+# Whether a group's agents share one policy.
+share_policy_params: true
+# The action type, where both would work.
+prefer_continuous_actions: true
+# Differentiable rollouts. Must be false.
+collect_with_grad: false
+# One process for each unbatched environment.
+parallel_collection: false
+# Discount for each step.
+gamma: 0.99
+# Adam's step size.
+lr: 5.0e-05
+# Adam's epsilon.
+adam_eps: 1.0e-06
+# Further keywords of Adam.
+adam_extra_kwargs: {}
+# Clip gradients by norm; if false, by value.
+clip_grad_norm: true
+# Where gradients are clipped; null: never.
+clip_grad_val: 5.0
+# Polyak targets; if false, periodic copies.
+soft_target_update: true
+# Polyak's rate for each update.
+polyak_tau: 0.005
+# Updates between copies.
+hard_target_update_frequency: 5
+# Off-policy: first epsilon or sigma.
+exploration_eps_init: 0.8
+# Off-policy: last epsilon or sigma.
+exploration_eps_end: 0.01
+# Off-policy: frames from first to last; null: a third of the budget.
+exploration_anneal_frames: null
+# Budget in iterations.
+max_n_iters: null
+# Budget in frames. The smaller budget wins.
+max_n_frames: 3000000
+# Frames an iteration.
+on_policy_collected_frames_per_batch: 6000
+# Environments side by side.
+on_policy_n_envs_per_worker: 10
+# Epochs over each batch.
+on_policy_n_minibatch_iters: 45
+# Frames an update.
+on_policy_minibatch_size: 400
+# Frames an iteration.
+off_policy_collected_frames_per_batch: 6000
+# Environments side by side.
+off_policy_n_envs_per_worker: 10
+# Updates an iteration.
+off_policy_n_optimizer_steps: 1000
+# Frames an update.
+off_policy_train_batch_size: 128
+# Frames that replay holds.
+off_policy_memory_size: 1000000
+# Frames of random warm-up.
+off_policy_init_random_frames: 0
+# Prioritised replay.
+off_policy_use_prioritized_replay_buffer: false
+# Exponent of the priorities.
+off_policy_prb_alpha: 0.6
+# Exponent of the importance weights.
+off_policy_prb_beta: 0.4
+# Whether to evaluate while training.
+evaluation: true
+# Whether to film an evaluation's first episode.
+render: true
+# Frames between evaluations.
+evaluation_interval: 120000
+# Whole episodes an evaluation.
+evaluation_episodes: 10
+# Evaluate without exploration; if false, act as in collection.
+evaluation_deterministic_actions: true
+# The same episodes at every evaluation.
+evaluation_static: false
+# Where metrics go.
+loggers: [csv]
+# The wandb project and MLflow experiment.
+project_name: benchmarl
+# Further keywords of the wandb logger.
+wandb_extra_kwargs: {}
+# Whether to write evaluations in marl-eval's format.
+create_json: true
+# The folder that holds the run's folder.
+save_folder: null
+# A checkpoint or run folder to continue from.
+restore_file: null
+# torch.load's map_location; null: the CPU.
+restore_map_location: null
+# Frames between checkpoints; 0: off.
+checkpoint_interval: 0
+# Whether to save when the budget is spent.
+checkpoint_at_end: true
+# How many of the newest checkpoints are kept; null: all.
+keep_checkpoints_num: 3
+# Leave off-policy replay out.
+exclude_buffer_from_checkpoint: false
+# A fixed name for the run's folder. The same command then resumes the run.
+run_name: null
+# Seconds between checkpoints; 0 or null: off.
+checkpoint_seconds: 600.0
+# Frames between logged iterations; 0: all of them.
+log_interval: 0
+# Compile collection and updates. auto: when the budget repays it.
+compile: auto
+# torch's CPU threads; null: the restored run's, or else torch's choice.
+num_threads: null

@@ -1,0 +1,2 @@
+max_steps: 100
+joints: true

@@ -1,0 +1,3 @@
+max_steps: 100
+random_start_angle: true
+collision_reward: -10.0

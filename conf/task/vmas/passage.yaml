@@ -1,0 +1,3 @@
+max_steps: 500
+n_passages: 1
+shared_reward: true

@@ -1,0 +1,3 @@
+max_steps: 100
+n_agents: 3
+n_adversaries: 1

@@ -1,0 +1,1 @@
+"""Tuned settings, installed as `benchmarl.fine_tuned`."""
