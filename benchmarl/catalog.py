@@ -47,4 +47,6 @@ def register_schemas() -> None:
         names = (name.replace("/", "_") for name in choices(group))
         schemas += [_LazySchema(group, name, module, registry, True) for name in names]
     for schema in schemas:
-        ConfigStore.instance().repo.setdefault(str(schema.group), {}).setdefault(schema.name, schema)
+        ConfigStore.instance().repo.setdefault(str(schema.group), {}).setdefault(
+            schema.name, schema
+        )

@@ -109,9 +109,7 @@ def _evaluate(parsed: argparse.Namespace) -> None:
 
 def _list(_: argparse.Namespace) -> None:
     def section(title: str, names: Sequence[str]) -> None:
-        print(
-            f"{title}\n{textwrap.fill(' '.join(names), 88, initial_indent='  ', subsequent_indent='  ')}\n"
-        )
+        print(title, textwrap.indent(textwrap.fill(" ".join(names), 86), "  "), "", sep="\n")
 
     def status(package: str) -> str:
         return "installed" if is_installed(package) else f"not installed: pip install {package}"

@@ -130,14 +130,14 @@ def checked(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
     return result
 
 
-def _converted(value: Any, kind: type) -> Any:
+def _converted(value: Any, kind: Any) -> Any:
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=True)
     if kind in (int, float):
         if isinstance(value, str):  # PyYAML reads 1e-4 as text.
             with contextlib.suppress(ValueError):
                 value = float(value)
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
             return None
         return kind(value) if math.isfinite(value) and (kind is float or value % 1 == 0) else None
     if kind is list and isinstance(value, Sequence) and not isinstance(value, str):

@@ -34,7 +34,7 @@ class PpoConfig(AlgorithmConfig):
     lmbda: float = option(0.9, "GAE's lambda.", at_least=0, at_most=1)
     scale_mapping: str = option(
         "biased_softplus_1.0",
-        "Makes a standard deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.",
+        "Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.",
     )
     use_tanh_normal: bool = option(True, "Whether tanh squashes actions into their bounds.")
     minibatch_advantage: bool = option(False, "Whether GAE runs in chunks, to save memory.")

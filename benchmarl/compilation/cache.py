@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -36,10 +38,18 @@ def processor() -> str:
     return f"{features.get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()}, {digest})"
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns a graph's buffers to the system after each call, at a quarter of its time."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_threshold, 16 << 20)
+
+
 class CachedLibrary:
     """The compiled form of one graph, for this torch, processor and thread count."""
 
-    def __init__(self, graph: Graph, vectorise: bool):
+    def __init__(self, graph: Graph):
         layouts = [
             (shape, stride, str(dtype).removeprefix("torch."))
             for shape, stride, dtype in graph.layouts
@@ -48,7 +58,7 @@ class CachedLibrary:
             {
                 "source": graph.source,
                 "layouts": layouts,
-                "options": _OPTIONS if vectorise else {**_OPTIONS, "cpp.simdlen": 1},
+                "options": _OPTIONS,
                 "threads": torch.get_num_threads(),
             }
         )
@@ -86,6 +96,7 @@ class CachedLibrary:
             raise Untraceable(f"Inductor failed; its output is in {log}")
 
     def load(self) -> Kernel:
+        _keep_freed_memory()
         try:
             return torch._C._aoti.AOTIModelContainerRunnerCpu(str(self.path), 1).run
         except RuntimeError as error:

@@ -25,12 +25,11 @@ class Compiler:
     a restored run has to make the same ones.
     """
 
-    def __init__(self, part: str, *, enabled: bool, vectorise: bool, say: Callable[[str], None]):
+    def __init__(self, part: str, *, enabled: bool, say: Callable[[str], None]):
         self.part = part
         self.enabled = enabled
         self.refusal: str | None = None
         self.seconds = 0.0
-        self._vectorise = vectorise
         self._say = say
         self._decisions: dict[str, Scalar] = {}
         self._trusted: list[str] = []
@@ -66,9 +65,9 @@ class Compiler:
             raise Untraceable("a Python value that it reads keeps changing")
         if is_new:
             check(Program(graph, graph.interpreted()))
-        library = CachedLibrary(graph, self._vectorise)
+        library = CachedLibrary(graph)
         if not library.path.exists():
-            self._say(f"{self.part} is being compiled: about half a minute, once.")
+            self._say(f"{self.part} is being compiled: under a minute, once.")
             library.build()
         program = Program(graph, library.load())
         if is_new:

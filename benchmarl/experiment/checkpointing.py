@@ -132,7 +132,7 @@ class Checkpointer:
 
     def _shapes(self) -> dict[str, list[int]]:
         run = self._experiment
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for specs in (run.observation_spec, run.action_spec):
             shapes |= {".".join(key): list(spec.shape) for key, spec in specs.items(True, True)}
         for group, loss in run.losses.items():

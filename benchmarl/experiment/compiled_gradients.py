@@ -13,7 +13,7 @@ from benchmarl.compilation.graph import Program
 from benchmarl.compilation.recorder import Untraceable
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.compilation.watching import fingerprint, refuse_hooks
-from benchmarl.experiment.gradients import Gradients, Objective
+from benchmarl.experiment.gradients import Gradients, Minibatch, Objective
 from benchmarl.experiment.leaves import leaves_of, with_leaves
 
 # Of the gradient's norm. Rounding gives 1e-6; a sample that it moves across PPO's
@@ -29,7 +29,9 @@ class CompiledGradients:
         self._compiler = compiler
         self._watched: list = []
         self._program: Program | None = None
-        self._input_keys: list[Any] = []
+        self._data: TensorDictBase | None = None
+        self._columns: list[Tensor] = []
+        self._layout: list[Any] = []
         self._value_keys: list[Any] = []
         self._has_gradient: list[bool] = []
 
@@ -38,22 +40,25 @@ class CompiledGradients:
         if self._program is not None and self._watch() != self._watched:
             self._program = None
 
-    def __call__(self, minibatch: TensorDictBase) -> Gradients | None:
+    def __call__(self, minibatch: Minibatch) -> Gradients | None:
         if not self._compiler.active:
             return None
-        leaves = leaves_of(minibatch)
-        input_keys = [(key, tensor.shape, tensor.dtype) for key, tensor in leaves.items()]
-        if self._program is None or input_keys != self._input_keys:
-            self._program, self._input_keys = None, input_keys
+        if minibatch.data is not self._data:
+            leaves = leaves_of(minibatch.data)
+            self._data, self._columns = minibatch.data, [t.contiguous() for t in leaves.values()]
+            layout = [(key, tensor.shape, tensor.dtype) for key, tensor in leaves.items()]
+            if layout != self._layout:
+                self._program, self._layout = None, layout
+        if self._program is None:
             with self._compiler.attempt():
                 self._program = self._compile(minibatch)
-        return self._program and self._run(self._program, list(leaves.values()))
+        return None if self._program is None else self._run(self._program, minibatch.rows)
 
     def _watch(self) -> list:
         return fingerprint(self._objective.reads())
 
-    def _run(self, program: Program, inputs: list[Tensor]) -> Gradients | None:
-        results = program([tensor.contiguous() for tensor in inputs])
+    def _run(self, program: Program, rows: Tensor) -> Gradients | None:
+        results = program([*self._columns, rows])
         if results is None:
             return None
         rest = iter(results)
@@ -61,30 +66,31 @@ class CompiledGradients:
         gradients = [next(rest) if used else None for used in self._has_gradient]
         return Gradients(values, gradients, next(rest))
 
-    def _compile(self, minibatch: TensorDictBase) -> Program:
+    def _compile(self, minibatch: Minibatch) -> Program:
         refuse_hooks(self._objective.loss)
-        leaves = leaves_of(minibatch)
+        keys, arguments = leaves_of(minibatch.data), [*self._columns, minibatch.rows]
 
         def gradients(_: Tracer, inputs: list[Tensor]) -> list[Tensor]:
-            result = self._objective(with_leaves(minibatch, dict(zip(leaves, inputs, strict=True))))
+            data = with_leaves(minibatch.data, dict(zip(keys, inputs[:-1], strict=True)))
+            result = self._objective(Minibatch(data, inputs[-1]))
             self._value_keys = list(result.values)
             self._has_gradient = [gradient is not None for gradient in result.gradients]
             used = [gradient for gradient in result.gradients if gradient is not None]
             return [*result.values.values(), *used, result.finite]
 
         # The first call fills the loss's caches, so it is the second that must change nothing.
-        self._compiler.trace(gradients, list(leaves.values()))
+        self._compiler.trace(gradients, arguments)
         self._watched = self._watch()
-        graph = self._compiler.trace(gradients, list(leaves.values()))
+        graph = self._compiler.trace(gradients, arguments)
         if self._watch() != self._watched:
             raise Untraceable("each call changes a Python value of the loss or a model")
         return self._compiler.build(graph, lambda program: self._try_out(program, minibatch))
 
-    def _try_out(self, program: Program, minibatch: TensorDictBase) -> None:
+    def _try_out(self, program: Program, minibatch: Minibatch) -> None:
         with torch.random.fork_rng(devices=[]):
-            traced = self._run(program, list(leaves_of(minibatch).values()))
+            traced = self._run(program, minibatch.rows)
         with torch.random.fork_rng(devices=[]):
-            plain = self._objective(minibatch.copy())
+            plain = self._objective(minibatch)
         if traced is None:
             raise Untraceable(f"{program.failed_line} branches on a tensor's value")
         for ours, theirs in zip(traced.gradients, plain.gradients, strict=True):

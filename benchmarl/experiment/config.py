@@ -207,7 +207,9 @@ class ExperimentConfig(Config):
     def make_optimizer(self, parameters: list[torch.Tensor]) -> torch.optim.Adam:
         extra = self.adam_extra_kwargs
         # The fused kernel is several times as fast, and excludes these.
-        fused = {} if {"foreach", "differentiable", "fused"} & extra.keys() else {"fused": True}
+        fused: dict[str, Any] = (
+            {} if {"foreach", "differentiable", "fused"} & extra.keys() else {"fused": True}
+        )
         return torch.optim.Adam(parameters, lr=self.lr, eps=self.adam_eps, **fused, **extra)
 
     def _check_adam(self) -> None:

@@ -64,5 +64,4 @@ class ProgressBar(tqdm):
 
     def show(self, frames: int, returns: Mapping[str, float]) -> None:
         self.set_description_str(_status(returns), refresh=False)
-        self.total = max(self.total, frames)
         self.update(frames - self.n)

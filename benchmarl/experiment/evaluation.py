@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensordict
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -135,7 +136,7 @@ class Evaluator:
                     current = env.maybe_reset(current)
         rollouts = []
         if keep:
-            episodes = torch.stack(rows, dim=1).refine_names(..., "time").unbind(0)
+            episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)
             rollouts = [e[:n] for e, n in zip(episodes, lengths.tolist(), strict=True)]
         return Evaluation(returns, lengths, rollouts)
 

@@ -333,12 +333,13 @@ class Experiment(CallbackNotifier):
         self.results = Results(self, has_render=has_render)
 
     def _compiler(self, part: str) -> Compiler:
-        return Compiler(part, enabled=self._checkpointer.compiled, vectorise=True, say=say)
+        return Compiler(part, enabled=self._checkpointer.compiled, say=say)
 
     def _start_writing(self) -> None:
         if self._is_closed:
             raise BenchmarlError(
-                f"This experiment is closed. Go on with Experiment.reload_from_file({str(self.folder_name)!r})."
+                "This experiment is closed. Go on with "
+                f"Experiment.reload_from_file({str(self.folder_name)!r})."
             )
         if not self.logger.is_writing:
             self._origin.occupy(self.total_frames, settings.to_plain(self))

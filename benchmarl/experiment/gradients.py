@@ -13,6 +13,16 @@ from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.leaves import Leaves, leaves_of
 
 
+class Minibatch(NamedTuple):
+    """Rows of `data`. They are gathered late, so that a graph gathers only what it reads."""
+
+    data: TensorDictBase
+    rows: Tensor
+
+    def gather(self) -> TensorDictBase:
+        return self.data[self.rows]
+
+
 class Gradients(NamedTuple):
     values: Leaves  # What is logged.
     gradients: list[Tensor | None]  # For each optimiser's parameters in turn.
@@ -39,9 +49,9 @@ class Objective:
         groups = self._optimizers[name].param_groups
         return [p for group in groups for p in group["params"] if p.requires_grad]
 
-    def __call__(self, minibatch: TensorDictBase) -> Gradients:
+    def __call__(self, minibatch: Minibatch) -> Gradients:
         with torch.enable_grad():
-            losses = self._algorithm.process_loss_vals(self._group, self.loss(minibatch))
+            losses = self._algorithm.process_loss_vals(self._group, self.loss(minibatch.gather()))
         values = leaves_of(losses.detach())
         clipped: list[Tensor | None] = []
         finite = []

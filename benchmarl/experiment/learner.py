@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from benchmarl.compilation.compiler import Compiler
 from benchmarl.errors import DivergedError
 from benchmarl.experiment.compiled_gradients import CompiledGradients
 from benchmarl.experiment.config import ExperimentConfig
-from benchmarl.experiment.gradients import Gradients, Objective
+from benchmarl.experiment.gradients import Gradients, Minibatch, Objective
+from benchmarl.experiment.leaves import Leaves, leaves_of
 
 AfterUpdate = Callable[[TensorDictBase], Iterable[TensorDictBase | None]]
 
@@ -48,31 +49,45 @@ class Learner:
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
-        unused = [group for group in self._algorithm.group_map if group != self.group]
+        unused: list[Any] = [group for group in self._algorithm.group_map if group != self.group]
         unused += ["info", (self.group, "info")]
         batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
         batch = self._algorithm.process_batch(self.group, batch.to(self._config.train_device))
         self.buffer.empty()
         self.buffer.extend(batch.reshape(-1))
 
-        rows = []
+        n_updates = self._config.updates_per_iteration(self._algorithm.on_policy)
+        # Keeping each update's small tensors would fragment the heap between large ones.
+        columns: Leaves = {}
         self._compiled.look_for_changes()
-        for _ in range(self._config.updates_per_iteration(self._algorithm.on_policy)):
-            minibatch = self.buffer.sample()
+        for update, minibatch in zip(range(n_updates), self._minibatches(), strict=False):
             # A short last minibatch is not worth a compile of its own.
-            is_whole = len(minibatch) == self.buffer.batch_size
+            is_whole = len(minibatch.rows) == self.buffer.batch_size
             result = (is_whole and self._compiled(minibatch)) or self._objective(minibatch)
             self._apply(result)
-            rows.append(result.values)
             if after_update is not None:
-                for extra in after_update(minibatch):
-                    result.values.update({} if extra is None else extra.detach().items(True, True))
+                for extra in after_update(minibatch.gather()):
+                    result.values.update({} if extra is None else leaves_of(extra.detach()))
                 self._compiled.look_for_changes()
-        # A callback may return an entry after some updates only.
-        common = [key for key in rows[0] if all(key in row for row in rows)]
-        return TensorDict(
-            {key: torch.stack([row[key] for row in rows]) for key in common}, len(rows)
-        )
+            for key, value in result.values.items():
+                if key not in columns:  # NaN stays where a callback returns nothing.
+                    columns[key] = torch.full(
+                        (n_updates, *value.shape), torch.nan, device=value.device
+                    )
+                # An entry for each frame has another shape in a short minibatch.
+                fits = value.shape == columns[key].shape[1:]
+                columns[key][update] = value if fits else value.float().mean()
+        return TensorDict(columns, n_updates)
+
+    def _minibatches(self) -> Iterator[Minibatch]:
+        buffer = self.buffer
+        stored = buffer.storage[: len(buffer)]
+        while True:
+            if len(buffer.transform):
+                sample = buffer.sample()
+                yield Minibatch(sample, torch.arange(len(sample)))
+            else:
+                yield Minibatch(stored, buffer.sampler.sample(buffer.storage, buffer.batch_size)[0])
 
     def _apply(self, result: Gradients) -> None:
         for name, is_finite in zip(self.optimizers, result.finite.tolist(), strict=True):

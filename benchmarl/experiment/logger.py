@@ -73,7 +73,7 @@ class Logger:
         return self._backends
 
     def start(self, earlier_logs: Path | None = None) -> None:
-        """Cut the files back to the loaded state. `earlier_logs` is where they were, if not here."""
+        """Cut the files back to the loaded state. `earlier_logs` is where they were."""
         if earlier_logs is not None and earlier_logs != self._log_folder:
             for key, path in _growing_files(earlier_logs).items():
                 (self._log_folder / key).parent.mkdir(parents=True, exist_ok=True)

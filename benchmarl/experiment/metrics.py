@@ -48,7 +48,7 @@ def collection_metrics(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
 
 def mean_metrics(prefix: str, values: TensorDictBase) -> Metrics:
     flat = values.flatten_keys("/")
-    return {f"{prefix}/{key}": value.float().mean().item() for key, value in flat.items()}
+    return {f"{prefix}/{key}": value.float().nanmean().item() for key, value in flat.items()}
 
 
 def _spread(name: str, values: Tensor) -> Metrics:

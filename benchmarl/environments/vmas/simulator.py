@@ -77,14 +77,22 @@ class VmasSimulator(TensorSimulator):
 
     @contextlib.contextmanager
     def traced(self, tracer: Tracer) -> Iterator[None]:
-        draws, streams = len(tracer.recorder.draws), pickle.dumps(self._randomness.state[1:])
-        with _Contacts(self._vmas.world, tracer).patched():
-            yield
-        if (len(tracer.recorder.draws), pickle.dumps(self._randomness.state[1:])) != (
-            draws,
-            streams,
+        def randomness() -> Any:
+            return len(tracer.recorder.draws), pickle.dumps(self._randomness.state[1:])
+
+        def step(actions: Any) -> Any:
+            before = randomness()
+            result = plain_step(actions)
+            if randomness() != before:  # A graph's draws would not come from VMAS's stream.
+                raise Untraceable("the scenario draws random numbers in a step")
+            return result
+
+        plain_step = self._vmas.step
+        with (
+            _Contacts(self._vmas.world, tracer).patched(),
+            mock.patch.object(self._vmas, "step", step),
         ):
-            raise Untraceable("the scenario draws random numbers in a step")
+            yield
 
 
 class _Contacts:

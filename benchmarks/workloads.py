@@ -1,0 +1,34 @@
+"""The workloads, as Hydra overrides that we and BenchMARL 1.5.2 both take."""
+
+_SMALL_NETWORKS = ["model.num_cells=[64,64]", "critic_model.num_cells=[64,64]"]
+
+
+def _sizes(envs: int, frames: int, epochs: int, minibatch: int) -> list[str]:
+    return [
+        f"experiment.on_policy_n_envs_per_worker={envs}",
+        f"experiment.on_policy_collected_frames_per_batch={frames}",
+        f"experiment.on_policy_n_minibatch_iters={epochs}",
+        f"experiment.on_policy_minibatch_size={minibatch}",
+    ]
+
+
+WORKLOADS = {
+    "default": ["algorithm=mappo", "task=vmas/balance"],
+    "small": [
+        "algorithm=ippo",
+        "task=vmas/simple_spread",
+        "experiment.prefer_continuous_actions=false",
+        *_SMALL_NETWORKS,
+        *_sizes(envs=16, frames=2048, epochs=4, minibatch=512),
+    ],
+    "wide": [
+        "algorithm=mappo",
+        "task=vmas/navigation",
+        *_SMALL_NETWORKS,
+        *_sizes(envs=600, frames=60_000, epochs=4, minibatch=4096),
+    ],
+}
+
+# Timed iterations in each process, after those of warm-up.
+ITERATIONS = {"default": 3, "small": 25, "wide": 4}
+WARM_UP = 2
