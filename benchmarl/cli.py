@@ -31,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 parsed.action(parsed)
     except BenchmarlError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free space.")
     except KeyboardInterrupt:
         sys.exit(130)
 

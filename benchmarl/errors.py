@@ -34,7 +34,8 @@ class DivergedError(BenchmarlError, FloatingPointError):
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests what was meant by `name`."""
     by_lower_case = {choice.lower(): choice for choice in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+    close = [choice for choice in by_lower_case if choice.endswith(f"/{name.lower()}")]
+    close = close or difflib.get_close_matches(name.lower(), by_lower_case, n=3)
     if close:
         return f"Did you mean {' or '.join(by_lower_case[match] for match in close)}?"
     return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."

@@ -68,7 +68,12 @@ class Compiler:
         library = CachedLibrary(graph)
         if not library.path.exists():
             self._say(f"{self.part} is being compiled: under a minute, once.")
-            library.build()
+            try:
+                library.build()
+            except Untraceable:
+                if not is_new:
+                    self._say("Results will differ from an unbroken run's, which stays compiled.")
+                raise
         program = Program(graph, library.load())
         if is_new:
             check(program)

@@ -344,6 +344,7 @@ class Experiment(CallbackNotifier):
         if not self.logger.is_writing:
             self._origin.occupy(self.total_frames, settings.to_plain(self))
             self.logger.start(self._origin.earlier_logs)
+            self._origin.earlier_logs = None
             self.results.log_settings()
 
     def _train(self, group: str, batch: TensorDictBase) -> metrics.Metrics:

@@ -78,10 +78,7 @@ def _pack(value: Any) -> Any:
     if type(value) in _PLAIN or type(value) in (torch.Tensor, torch.nn.Parameter):
         return value
     if isinstance(value, dict):
-        packed = {_pack(key): _pack(item) for key, item in value.items()}
-        if hasattr(value, "_metadata"):  # A module's state carries its versions there.
-            return {_TAG: "module", "items": packed, "metadata": _pack(value._metadata)}
-        return packed
+        return _like(value, {_pack(key): _pack(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_pack, value))
     if isinstance(value, set):
@@ -96,17 +93,22 @@ def _pack(value: Any) -> Any:
     raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
 
 
+def _like(original: dict, items: dict) -> dict:
+    """A module's state carries its layers' versions in an attribute."""
+    if not hasattr(original, "_metadata"):
+        return items
+    state: Any = collections.OrderedDict(items)
+    state._metadata = original._metadata
+    return state
+
+
 def _unpack(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_unpack, value))
     if not isinstance(value, dict):
         return value
-    value = {key: _unpack(item) for key, item in value.items()}
+    value = _like(value, {key: _unpack(item) for key, item in value.items()})
     match value.get(_TAG):
-        case "module":
-            state: Any = collections.OrderedDict(value["items"])
-            state._metadata = value["metadata"]
-            return state
         case "set":
             return set(value["items"])
         case "deque":

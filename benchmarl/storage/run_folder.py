@@ -55,6 +55,8 @@ class RunFolder:
 
     def save(self, state: dict[str, Any], frames: int, keep: int | None) -> Path:
         path = self.checkpoint_folder / f"checkpoint_{frames}.pt"
+        for left_by_a_kill in self.checkpoint_folder.glob(".*.partial"):
+            left_by_a_kill.unlink()
         write_checkpoint(state, path)
         if keep is not None:
             for old in list(self.checkpoints().values())[:-keep]:

@@ -14,7 +14,7 @@ critic_coef: 1.0
 loss_critic_type: l2
 # GAE's lambda.
 lmbda: 0.9
-# Makes a standard deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.
+# Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.
 scale_mapping: biased_softplus_1.0
 # Whether tanh squashes actions into their bounds.
 use_tanh_normal: true

@@ -1,0 +1,22 @@
+"""Two algorithms by two seeds. Run it again, and it skips what is done."""
+
+from benchmarl.algorithms import IppoConfig, MappoConfig
+from benchmarl.benchmark import Benchmark
+from benchmarl.environments import VmasTask
+from benchmarl.experiment import ExperimentConfig
+from benchmarl.models import MlpConfig
+
+Benchmark(
+    algorithm_configs=[MappoConfig(), IppoConfig()],
+    model_config=MlpConfig(num_cells=[64, 64]),
+    tasks=[VmasTask.SIMPLE_SPREAD.get_task({"max_steps": 25, "n_agents": 3})],
+    seeds=[0, 1],
+    experiment_config=ExperimentConfig(
+        max_n_frames=6000,
+        on_policy_n_envs_per_worker=240,
+        on_policy_n_minibatch_iters=2,
+        render=False,
+        save_folder="outputs",
+        run_name="example",
+    ),
+).run_sequential()

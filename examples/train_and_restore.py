@@ -1,0 +1,42 @@
+"""Train with a callback, stop, and go on from the checkpoint."""
+
+from benchmarl.algorithms import MappoConfig
+from benchmarl.environments import VmasTask
+from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.models import MlpConfig
+
+
+class CountEpisodes(Callback):
+    episodes = 0
+
+    def on_batch_collected(self, batch):
+        self.episodes += batch["next", "done"].sum().item()
+        self.experiment.logger.log({"episodes": self.episodes}, self.experiment.n_iters_performed)
+
+    def on_state_dict(self, state_dict):
+        state_dict["episodes"] = self.episodes
+
+    def on_load_state_dict(self, state_dict):
+        self.episodes = state_dict["episodes"]
+
+
+task = VmasTask.BALANCE.get_from_yaml()
+task.config["max_steps"] = 50
+config = ExperimentConfig(
+    max_n_iters=1,
+    on_policy_n_envs_per_worker=100,
+    on_policy_n_minibatch_iters=2,
+    render=False,
+    save_folder="outputs",
+)
+experiment = Experiment(
+    task,
+    MappoConfig(),
+    MlpConfig(num_cells=[64, 64]),
+    seed=0,
+    config=config,
+    callbacks=[CountEpisodes()],
+)
+experiment.run()
+
+Experiment.reload_from_file(experiment.folder_name, {"max_n_iters": 2}, [CountEpisodes()]).run()

@@ -1,0 +1,31 @@
+import os
+import types
+
+# Before torch is imported. Tests run two at a time, and nothing may leave the machine.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Traced graphs run without Inductor, which takes half a minute for each."""
+
+    def library(graph):
+        return types.SimpleNamespace(
+            path=types.SimpleNamespace(exists=lambda: True), load=graph.interpreted
+        )
+
+    monkeypatch.setattr("benchmarl.compilation.compiler.CachedLibrary", library)

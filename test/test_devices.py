@@ -1,0 +1,51 @@
+"""Runs that use a GPU."""
+
+import pytest
+import torch
+from helpers import assert_same, outcome, python, tiny, trained
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("continuous", [True, False])
+@pytest.mark.parametrize(
+    ("sampling", "training"), [("cpu", "cuda"), ("cuda", "cuda"), ("cuda", "cpu")]
+)
+def test_a_run_restores_exactly_on_its_devices_and_continues_without_them(
+    sampling, training, continuous
+):
+    settings = {
+        "sampling_device": sampling,
+        "train_device": training,
+        "prefer_continuous_actions": continuous,
+    }
+    straight, half = trained(**settings), trained(**settings, max_n_iters=2)
+    command = ["-m", "benchmarl", "resume", half.folder_name, "experiment.max_n_iters=4"]
+    python(*command)
+    assert_same(outcome(straight.folder_name), outcome(half.folder_name))
+    assert next(straight.policy.parameters()).device.type == training
+    assert next(straight.collector.policy.parameters()).device.type == sampling
+
+    if continuous:
+        no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+        assert "_device=cpu" in python(*command, env=no_gpu, check=False).stderr
+        changes = [
+            "experiment.max_n_iters=5",
+            "experiment.train_device=cpu",
+            "experiment.sampling_device=cpu",
+        ]
+        assert "devices was" in python(*command, *changes, env=no_gpu).stderr
+        assert outcome(half.folder_name)["checkpoint"]["state"]["n_iters_performed"] == 5
+
+
+def test_collection_on_another_device_follows_the_weights():
+    run = tiny(train_device="cuda", prefer_continuous_actions=False)
+    run.step()
+    *_, bias = run.policy.parameters()
+    bias.data[4] = 100
+    assert (run.collector.collect()["agents", "action"] == 4).all()
+
+
+def test_compile_on_a_gpu_runs_plain_and_says_so(capsys):
+    trained(sampling_device="cuda", train_device="cuda", compile="always")
+    assert capsys.readouterr().err.count("only the CPU has a compiled path") == 2

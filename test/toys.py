@@ -1,0 +1,133 @@
+"""Small tasks whose right answers are known."""
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase, VmasEnv
+from vmas.simulator.core import Agent, Landmark, World
+from vmas.simulator.scenario import BaseScenario
+
+from benchmarl.environments import TaskClass, VmasClass
+
+
+class Reach(BaseScenario):
+    """Each agent is paid for pushing towards the goal."""
+
+    def make_world(self, batch_dim, device, n_agents=2):
+        world = World(batch_dim, device)
+        for i in range(n_agents):
+            world.add_agent(Agent(f"agent_{i}", collide=False))
+        self.goal = Landmark("goal", collide=False)
+        world.add_landmark(self.goal)
+        self.scale = 1.0
+        return world
+
+    def reset_world_at(self, env_index=None):
+        for entity in self.world.entities:
+            rows = self.world.batch_dim if env_index is None else 1
+            entity.set_pos(torch.rand(rows, 2) * 2 - 1, batch_index=env_index)
+
+    def observation(self, agent):
+        return torch.nn.functional.normalize(self.goal.state.pos - agent.state.pos, dim=-1)
+
+    def reward(self, agent):
+        return self.scale * (agent.action.u * self.observation(agent)).sum(-1)
+
+
+class ScenarioTask(VmasClass):
+    """A user's scenario, wrapped as users of BenchMARL do."""
+
+    def __init__(self, scenario, max_steps=8, **config):
+        super().__init__("TOY", {"max_steps": max_steps, **config})
+        self.scenario = scenario
+
+    def get_env_fun(self, num_envs, continuous_actions, seed, device):
+        return lambda: VmasEnv(
+            self.scenario(),
+            num_envs=num_envs,
+            continuous_actions=continuous_actions,
+            seed=seed,
+            device=device,
+            clamp_actions=True,
+            **self.config,
+        )
+
+
+class Doors(EnvBase):
+    """Unbatched, with a state and one reward for all. The third door pays most, and is masked."""
+
+    def __init__(self, declared_size=3):
+        super().__init__()
+        agents = Composite(
+            observation=Unbounded((2, declared_size)),
+            action_mask=Bounded(0, 1, (2, 3), dtype=torch.bool),
+            shape=(2,),
+        )
+        self.observation_spec = Composite(agents=agents, state=Unbounded(5))
+        self.action_spec = Composite(agents=Composite(action=Categorical(3, (2,)), shape=(2,)))
+        self.reward_spec = Unbounded(1)
+        self.generator = torch.Generator()
+
+    def _set_seed(self, seed):
+        self.generator.manual_seed(seed)
+
+    def _observe(self):
+        mask = torch.tensor([[True, True, False]] * 2)
+        agents = TensorDict(
+            observation=torch.rand(2, 3, generator=self.generator), action_mask=mask, batch_size=2
+        )
+        return TensorDict(agents=agents, state=torch.ones(5), done=torch.tensor([self.steps == 4]))
+
+    def _reset(self, tensordict):
+        self.steps = 0
+        return self._observe()
+
+    def _step(self, tensordict):
+        assert self.steps < 4, "stepped past its end"
+        self.steps += 1
+        return self._observe().set("reward", tensordict["agents", "action"].float().mean().view(1))
+
+
+class DoorsTask(TaskClass):
+    def __init__(self, name="DOORS", config=None):
+        super().__init__(name, config)
+
+    def get_env_fun(self, num_envs, continuous_actions, seed, device):
+        return lambda: Doors(**self.config)
+
+    def supports_continuous_actions(self):
+        return False
+
+    def supports_discrete_actions(self):
+        return True
+
+    def max_steps(self, env):
+        return 4
+
+    def has_render(self, env):
+        return False
+
+    def group_map(self, env):
+        return {"agents": ["a", "b"]}
+
+    def _of_agents(self, env, key):
+        return Composite(agents=Composite({key: env.observation_spec["agents", key]}, shape=(2,)))
+
+    def observation_spec(self, env):
+        return self._of_agents(env, "observation")
+
+    def action_mask_spec(self, env):
+        return self._of_agents(env, "action_mask")
+
+    def action_spec(self, env):
+        return env.full_action_spec
+
+    def state_spec(self, env):
+        return Composite(state=env.observation_spec["state"])
+
+    def info_spec(self, env):
+        return None
+
+    @staticmethod
+    def env_name():
+        return "toys"
