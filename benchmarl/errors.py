@@ -15,8 +15,8 @@ class ConfigError(BenchmarlError, ValueError):
     """A field, name or file that the user gave cannot be used."""
 
 
-class UnknownFieldError(ConfigError, AttributeError):
-    """An attribute was set that the config does not have."""
+class UnknownFieldError(ConfigError, AttributeError, TypeError):
+    """An attribute or keyword was given that the config does not have."""
 
 
 class CheckpointError(BenchmarlError, ValueError):

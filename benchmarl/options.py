@@ -56,6 +56,12 @@ def option(default: Any, meaning: str, **rules: Any) -> Any:
 class Config:
     """Base of the config dataclasses."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() - cls.__dataclass_fields__.keys():
+            if cls.__module__.startswith("benchmarl."):
+                raise _unknown_field(cls, name, cls.__name__)
+        return super().__new__(cls)
+
     def __setattr__(self, name: str, value: Any) -> None:
         # A user's own config class may keep further attributes.
         ours = type(self).__module__.startswith("benchmarl.")

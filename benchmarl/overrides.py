@@ -49,7 +49,7 @@ def experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
         if not re.fullmatch(r"experiment\.\w+=.*", argument, re.DOTALL):
             raise ConfigError(
                 f"{argument!r} is not of the form experiment.FIELD=VALUE. To change anything "
-                "else, repeat the run's command with experiment.restore_file=CHECKPOINT."
+                "else in training, repeat the run's command with experiment.restore_file=RUN."
             )
         try:
             override = OverridesParser.create().parse_override(_as_meant(argument, False))
@@ -68,6 +68,7 @@ def check_sweep(arguments: Sequence[str]) -> None:
     from benchmarl.hydra_config import experiment_arguments
 
     axes = []
+    folders: list[tuple] = []
     for override in OverridesParser.create().parse_overrides(
         [a for a in arguments if a not in flags]
     ):
@@ -83,6 +84,13 @@ def check_sweep(arguments: Sequence[str]) -> None:
             # Such a value may refer to the job's number, which is not known yet.
             if "${hydra" not in " ".join(job):
                 check_configs(**experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]))
+                folder = cfg.experiment.save_folder, cfg.experiment.run_name
+                if cfg.experiment.run_name is not None and folder in folders:
+                    raise ConfigError(
+                        f"experiment.run_name is {cfg.experiment.run_name!r} for several runs of "
+                        "the sweep. Number them: 'experiment.run_name=run${hydra:job.num}'."
+                    )
+                folders.append(folder)
 
 
 def _one_at_a_time(axes: list[list[str]]) -> Iterator[list[str]]:
@@ -108,6 +116,8 @@ def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
         )
     if match := re.search(r"Could not override '([^']+)'", text):
         key = match[1]
+        if "_kwargs." in key:
+            return ConfigError(f"{key} is not set yet. To add it, write +{key}=...")
         hint = f" To pass a further keyword, write +{key}=..." if key.startswith("task.") else ""
         return ConfigError(f"There is no key {key!r}. {_nearest_key(key, given)}{hint}")
     if isinstance(error, OverrideParseException):
@@ -119,7 +129,10 @@ def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     while not isinstance(cause, OmegaConfBaseException) and isinstance(cause.__cause__, Exception):
         cause = cause.__cause__
     if isinstance(cause, ValidationError) and cause.full_key:
-        reason = str(cause).splitlines()[0]
+        reason = str(cause).splitlines()[0].rstrip(".")
+        if "ListConfig" in reason:
+            value = given.get(str(cause.full_key))
+            reason = f"{value!r} is not a list; write [{value}]"
         return ConfigError(f"{cause.full_key} has the wrong type: {reason}.")
     lines = dict.fromkeys([*text.splitlines(), str(cause).splitlines()[0]])
     return ConfigError(" ".join(line.strip() for line in lines))

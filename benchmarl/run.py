@@ -6,12 +6,24 @@ import sys
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
+
+from benchmarl.errors import BenchmarlError
 
 
 @hydra.main(version_base=None, config_path="pkg://benchmarl.conf", config_name="config")
 def hydra_experiment(cfg: DictConfig) -> float | None:
     """Returns the final evaluation's return, if there was one."""
+    try:
+        return _train(cfg)
+    except BenchmarlError as error:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise  # Hydra goes on with the other jobs.
+        sys.exit(f"Error: {error}")  # Hydra would first list every override.
+
+
+def _train(cfg: DictConfig) -> float | None:
     from benchmarl.hydra_config import load_experiment_from_hydra  # Imports torch.
 
     experiment = load_experiment_from_hydra(cfg, HydraConfig.get().runtime.choices["task"])

@@ -42,11 +42,14 @@ def crossed(interval: int, before: int, after: int) -> bool:
 
 
 class RandomStream:
-    """One role's randomness. While it is active, the global generators draw from it."""
+    """One role's randomness. While it is active, the global generators draw from it.
+
+    Without a role, it is the stream of `seed_everything(seed)`.
+    """
 
     def __init__(self, seed: int, *role: object):
         with local_seed():
-            seed_everything(derive_seed(seed, *role))
+            seed_everything(derive_seed(seed, *role) if role else seed % 2**32)
             self._state = GlobalRNGState().state_dict()
 
     @contextlib.contextmanager

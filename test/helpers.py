@@ -58,7 +58,8 @@ def trained(*args, **kwargs):
 
 def python(*arguments, check=True, **kwargs):
     """A new process, which can import the tests' modules."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "test"), **kwargs.pop("env", {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, **kwargs.pop("env", {})}
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, **kwargs)
     assert not check or result.returncode == 0, result.stdout + result.stderr
@@ -118,7 +119,8 @@ def json_points(folder):
 def outcome(folder):
     """All that a finished run leaves, less its name and its clock."""
     state = read_checkpoint(newest_checkpoint(folder))
-    del state["run"], state["run_config"], state["state"]["total_time"], state["logger"]["sizes"]
+    own = state["benchmarl"]
+    del own["name"], own["id"], own["config"], own["logger"]["sizes"], state["state"]["total_time"]
     logs = {
         name: [step for step, _ in points] if name.startswith("timers") else points
         for name, points in scalars(folder).items()

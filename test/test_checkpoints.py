@@ -15,6 +15,7 @@ from helpers import (
     assert_differ,
     assert_same,
     contents,
+    json_points,
     newest_checkpoint,
     scalars,
     tiny,
@@ -24,7 +25,7 @@ from helpers import (
 from toys import DoorsTask
 
 from benchmarl.algorithms import MappoConfig
-from benchmarl.errors import CheckpointError, ConfigError
+from benchmarl.errors import BenchmarlError, CheckpointError, ConfigError
 from benchmarl.experiment import Callback, Experiment
 from benchmarl.models import MlpConfig
 from benchmarl.storage import migrations
@@ -65,7 +66,7 @@ def test_the_checkpoint_of_each_released_format_opens_and_trains(version):
     run = Experiment.reload_from_file("run", {"max_n_iters": 4})
     assert (run.n_iters_performed, run.task.config["max_steps"]) == (2, 8)
     state = run.state_dict()
-    assert_same(saved["learner_agents"]["optimizers"], state["learner_agents"]["optimizers"])
+    assert_same(saved["benchmarl"]["learners"], state["benchmarl"]["learners"])
     assert_same(
         saved["collector"]["env_state_dict"]["tensors"],
         state["collector"]["env_state_dict"]["tensors"],
@@ -89,7 +90,7 @@ def test_migrations_run_in_order_and_newer_formats_are_refused(monkeypatch):
 def test_a_field_that_an_older_config_lacks_takes_its_default():
     path = newest_checkpoint(trained(log_interval=5).folder_name)
     state = read_checkpoint(path)
-    del state["run_config"]["experiment"]["fields"]["log_interval"]
+    del state["benchmarl"]["config"]["experiment"]["fields"]["log_interval"]
     write_checkpoint(state, path)
     assert Experiment.reload_from_file(path).config.log_interval == 0
 
@@ -153,7 +154,7 @@ def test_opening_a_checkpoint_runs_none_of_its_authors_code(tmp_path, monkeypatc
     path = newest_checkpoint(trained().folder_name)
     state = read_checkpoint(path)
     for value in ({"class": "stowaway:Tanh"}, "stowaway.Tanh", {"class": "pathlib:Path"}):
-        state["run_config"]["model"]["fields"]["activation_class"] = value
+        state["benchmarl"]["config"]["model"]["fields"]["activation_class"] = value
         write_checkpoint(state, path)
         with pytest.raises(CheckpointError, match=r"model\.activation_class"):
             Experiment.reload_from_file(path)
@@ -279,3 +280,51 @@ def test_a_callbacks_entries_come_back_and_an_object_does_not_cost_the_checkpoin
     assert array.tolist() == [0, 1, 2]
     assert rest == [np.float32(2), collections.deque([1]), {2}, Path("a")]
     assert rest[1].maxlen == 4
+
+
+def test_two_callbacks_with_one_key_are_warned_of():
+    class Keeper(Callback):
+        def on_state_dict(self, state_dict):
+            state_dict["mine"] = [id(self)]
+
+    with pytest.warns(UserWarning, match="overwrites the checkpoint's entry 'mine'"):
+        tiny(callbacks=[Keeper(), Keeper()]).state_dict()
+
+
+def test_an_object_among_our_own_entries_costs_no_earlier_checkpoint():
+    class Spoiler(Callback):
+        def on_state_dict(self, state_dict):
+            if self.experiment.total_frames > 12:
+                state_dict["state"]["me"] = self
+
+    run = tiny(callbacks=[Spoiler()], checkpoint_interval=12, keep_checkpoints_num=1)
+    with pytest.raises(CheckpointError, match="cannot hold a Spoiler"):
+        run.run()
+    assert saved_frames(run) == [12]
+
+
+def test_a_fork_keeps_the_results_of_the_run_that_had_its_name():
+    results = scalars(trained(run_name="b", seed=1, checkpoint_at_end=False).folder_name)
+    trained(run_name="b", restore_file=trained(max_n_iters=2).folder_name)
+    (kept,) = Path("b").glob("superseded_*")
+    assert scalars(kept) == results
+
+
+def test_the_newer_of_two_experiments_takes_over_a_folder():
+    first = tiny(run_name="job", checkpoint_interval=12)
+    first.step()
+    second = tiny(run_name="job")
+    second.step()
+    with pytest.raises(BenchmarlError, match="taken over"):
+        first.step()
+    first.close()
+    second.run()
+    assert [step for step, _ in scalars("job")["counters_iter"]] == [0, 1, 2, 3]
+
+
+def test_the_json_keeps_its_points_through_changes_of_its_settings():
+    folder = trained(evaluation_interval=12, max_n_iters=3).folder_name
+    trained(restore_file=folder, create_json=False)
+    trained(restore_file=folder, evaluation_interval=36, max_n_iters=6)
+    frames = [point.get("step_count") for point in json_points(folder).values()]
+    assert frames == [12, 24, 36, 72, None]

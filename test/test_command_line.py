@@ -62,9 +62,10 @@ def test_a_sweep_makes_a_folder_for_each_run(tmp_path):
             "algorithm=MAPPO,ippo",
             "seed=0,1",
             "experiment.max_n_iters=1",
+            "experiment.run_name=run${hydra:job.num}",
         ]
     )
-    folders = [file.parent for file in tmp_path.glob("multirun/*/*/*/*/*.json")]
+    folders = [file.parent for file in tmp_path.glob("run?/*.json")]
     losses = {scalars(folder)["train_agents_loss_critic"][0] for folder in folders}
     assert len(losses) == len(folders) == 4
 
@@ -93,7 +94,9 @@ def test_paths_and_numbers_are_taken_as_people_type_them():
         ("run @ task.n_agent=3", "Did you mean n_agents"),
         ("run @ +model.num_cell=3", "Did you mean num_cells"),
         ("run @ experiment.lr=fast", "experiment.lr has the wrong type: Value 'fast'"),
-        ("run @ experiment.loggers=csv", "experiment.loggers"),
+        ("run @ experiment.loggers=csv", "'csv' is not a list; write [csv]"),
+        ("run @ experiment.adam_extra_kwargs.amsgrad=true", "write +experiment.adam_extra"),
+        ("run -m @ seed=0,1 experiment.run_name=same", "for several runs"),
         ("run @ experiment.gamma=2", "experiment.gamma is 2.0, but must be at most 1"),
         ("run @ experiment.lr", "'experiment.lr' cannot be read"),
         ("run @ seed=0,1", "--multirun"),

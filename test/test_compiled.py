@@ -86,7 +86,7 @@ def test_compiled_agrees_with_plain_and_restores_in_a_new_process(task):
 
     # With no compiler at hand, so that it has to find the cached code.
     said = python("-c", RESUME_ALL, half.folder_name, env={"CXX": "none"}).stderr
-    assert "compiled" not in said
+    assert "runs plain" not in said
     assert_same(outcome(straight.folder_name), outcome(half.folder_name))
 
     check_gradients_agree(straight)

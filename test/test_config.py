@@ -15,7 +15,7 @@ from benchmarl.algorithms import MappoConfig, algorithm_config_registry
 from benchmarl.catalog import choices, conf_folder
 from benchmarl.environments import VmasTask, _task_class_registry, task_config_registry
 from benchmarl.errors import ConfigError, MissingPackageError
-from benchmarl.experiment import ExperimentConfig
+from benchmarl.experiment import Callback, ExperimentConfig
 from benchmarl.models import MlpConfig, model_config_registry
 
 CONFIGS = {
@@ -154,6 +154,11 @@ def test_a_mistyped_attribute_is_refused_with_the_nearest_name(config, typo, mea
         ({"run_name": "a/b"}, "experiment.run_name is 'a/b'"),
         ({"save_folder": "/dev/null/runs"}, "/dev/null/runs"),
         ({"wandb_extra_kwargs": {"project": "other"}}, "experiment.project_name"),
+        ({"callbacks": [Callback]}, "must be like [MyCallback()]"),
+        ({"callbacks": Callback()}, "must be like [MyCallback()]"),
+        ({"task_config": {"package_mass": 0}}, "task.package_mass is 0, but must be above 0"),
+        ({"task": "simple_tag", "task_config": {"num_adversaries": 0}}, "task.num_adversaries=0"),
+        ({"max_n_frame": 3}, "Did you mean max_n_frames"),
         ({"seed": "one"}, "seed is 'one'"),
         ({"algorithm": MappoConfig(scale_mapping="x")}, "algorithm.scale_mapping is 'x'"),
         ({"model": MlpConfig([0])}, "model.num_cells is 0, but must be at least 1"),

@@ -184,6 +184,8 @@ class Meddler(Callback):
         run = self.experiment
         if run.n_iters_performed == 1:
             del run.train_group_map["adversary"]
+            run.config.clip_grad_val = 0.01
+            run.config.lr = 0.5  # Too late to matter, and a restore must not make it.
             run.optimizers["agent"]["loss_critic"].param_groups[0]["lr"] = 0.1
             run.losses["agent"].entropy_coeff.fill_(0.5)
             for env in (run.collector.env, run.test_env):
@@ -215,6 +217,7 @@ class Restless(Reach):
     def make_world(self, batch_dim, device):
         self.resets, self.past = 0, []
         self.generator = np.random.default_rng(0)
+        self.others = np.random.RandomState(0), random.Random(0)
         self.totals = torch.zeros(batch_dim, 2)
         self.first_total = self.totals[:, 0]
         return super().make_world(batch_dim, device)
@@ -225,7 +228,7 @@ class Restless(Reach):
         self.favourite = random.choice(self.world.agents)
 
     def reward(self, agent):
-        self.totals += 0.1
+        self.totals += self.others[0].rand() + self.others[1].random()
         self.past.append((np.float32(self.generator.random()), np.random.rand(2)))
         extra = (
             self.resets
@@ -255,6 +258,32 @@ def test_unusual_parts_restore(make):
     straight, half = trained(**make()), trained(**make(), max_n_iters=2)
     trained(**make(), restore_file=half.folder_name)
     assert_same(outcome(straight.folder_name), outcome(half.folder_name))
+
+
+def test_a_save_from_a_callback_waits_for_the_end_of_the_iteration():
+    class SaveOnEvaluation(Callback):
+        def on_evaluation_end(self, rollouts):
+            self.path = self.experiment.save_checkpoint()
+
+    saver = SaveOnEvaluation()
+    straight = trained(callbacks=[saver])
+    assert saver.path.name == "checkpoint_36.pt"
+    resumed = trained(callbacks=[SaveOnEvaluation()], restore_file=saver.path, save_folder="other")
+    assert_same(outcome(straight.folder_name), outcome(resumed.folder_name))
+
+
+def test_an_attribute_that_newer_code_adds_survives_a_restore():
+    class Reach2(Reach):
+        def make_world(self, batch_dim, device):
+            self.bonus = 0.0
+            return super().make_world(batch_dim, device)
+
+        def reward(self, agent):
+            return super().reward(agent) + self.bonus
+
+    half = trained(ScenarioTask(Reach), max_n_iters=2)
+    resumed = trained(ScenarioTask(Reach2), restore_file=half.folder_name)
+    assert_same(weights(trained(ScenarioTask(Reach))), weights(resumed))
 
 
 def test_threads_and_compile_mode_are_those_of_the_start(capsys):

@@ -231,3 +231,21 @@ def test_a_benchmark_finds_its_last_runs_fault_before_its_first_trains(tmp_path)
     with pytest.raises(ConfigError, match=r"algorithm\.lmbda"):
         benchmark([MappoConfig(), IppoConfig(lmbda=2)]).run_sequential()
     assert not any(tmp_path.iterdir())
+
+
+def test_a_misspelt_hook_is_warned_of():
+    class Typo(Callback):
+        def on_batch_colected(self, batch):
+            pass
+
+    with pytest.warns(UserWarning, match="Did you mean on_batch_collected"):
+        tiny(callbacks=[Typo()])
+
+
+def test_an_observation_that_is_not_finite_is_named():
+    class Explodes(Reach):
+        def post_step(self):
+            self.goal.state.pos = self.goal.state.pos / 0
+
+    with pytest.raises(BenchmarlError, match=r"'observation'\) a value that is not finite"):
+        trained(ScenarioTask(Explodes))

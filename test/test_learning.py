@@ -51,6 +51,15 @@ def test_the_quick_start_beats_the_heuristic_of_vmas(tmp_path):
     assert statistics.mean(points["step_1"]["return"]) > 13
 
 
+def test_a_seed_gives_the_first_weights_that_torch_gives_for_it():
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        layers = [torch.nn.Linear(*size) for size in ((16, 8), (8, 4), (64, 8), (8, 1))]
+    assert_same(
+        weights(tiny(seed=7))["agents"], [p for layer in layers for p in layer.parameters()]
+    )
+
+
 @pytest.mark.parametrize("in_chunks", [False, True])
 def test_advantages_and_losses_equal_the_formulas(in_chunks):
     config = MappoConfig(

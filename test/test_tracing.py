@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same, outcome, tiny, trained, weights
@@ -114,6 +115,25 @@ class EndsUnevenly(Reach):
         return self.world.agents[0].state.vel[:, 0] > 0.05
 
 
+class DrawsRarely(Reach):
+    def make_world(self, batch_dim, device):
+        self.chance = np.random.RandomState(0)
+        return super().make_world(batch_dim, device)
+
+    def reward(self, agent):
+        return super().reward(agent) + 100 * (self.chance.rand() < 0.03)
+
+
+class Slots:
+    __slots__ = ("value",)
+
+
+class HoldsSlots(Reach):
+    def make_world(self, batch_dim, device):
+        self.hidden = Slots()
+        return super().make_world(batch_dim, device)
+
+
 class SwapsGoals(Reach):
     def reset_world_at(self, env_index=None):
         super().reset_world_at(env_index)
@@ -127,7 +147,7 @@ class SwapsGoals(Reach):
         (BranchesLate, None),
         (WritesUnderIf, None),
         (EndsUnevenly, None),
-        (CountsInPython, "each step changes CountsInPython.count"),
+        (CountsInPython, "CountsInPython.count keeps changing"),
         (DrawsWithTorch, "draws random numbers"),
         (DrawsWithPython, "draws random numbers"),
         (CallsItem, "test_tracing.py"),
@@ -135,6 +155,8 @@ class SwapsGoals(Reach):
         (RebindsUnderIf, "sets an attribute under"),
         (KeepsAView, "view"),
         (SumsASelection, "size varies"),
+        (DrawsRarely, "keeps changing"),
+        (HoldsSlots, "holds a Slots"),
         (SwapsGoals, "a reset changes SwapsGoals.goal"),
     ],
 )
@@ -216,8 +238,8 @@ def test_a_restore_past_a_flipped_branch_makes_the_same_choices():
     def run(**settings):
         return trained(ScenarioTask(BranchesLate), compile="always", **settings).folder_name
 
-    straight, half = run(max_n_iters=10), run(max_n_iters=8)
-    run(max_n_iters=10, restore_file=half)
+    straight, half = run(max_n_iters=12), run(max_n_iters=8)
+    run(max_n_iters=12, restore_file=half)
     assert_same(outcome(straight), outcome(half))
 
 
@@ -255,7 +277,66 @@ class AnnealedConfig(MappoConfig):
 
 
 def test_a_users_loss_may_read_the_experiment():
-    assert_as_plain(lambda: {"task": ScenarioTask(Reach), "algorithm": AnnealedConfig()})
+    run = assert_as_plain(lambda: {"task": ScenarioTask(Reach), "algorithm": AnnealedConfig()})
+    assert run.learners["agents"].compiler.active
+
+
+def test_a_global_that_a_reset_changes_is_seen():
+    class Levels(ReadsAGlobal):
+        def reset_world_at(self, env_index=None):
+            super().reset_world_at(env_index)
+            if (self.clock > 40).all():
+                BONUS["value"] = 5.0
+
+    class Scenario(Levels, WithClock):
+        pass
+
+    run = tiny(ScenarioTask(Scenario), compile="always", on_policy_collected_frames_per_batch=120)
+    run.collector._compiled._try_out = lambda *_: None  # It would meet the change too.
+    BONUS["value"] = 0.0
+    rewards = run.collector.collect()["next", "agents", "reward"]
+    assert run.collector.compiler.active
+    assert rewards[:, :48].max() < 2 < rewards[:, 48:].min()
+
+
+def test_a_tensor_that_a_callback_holds_stays_the_scenarios():
+    class Holder(Callback):
+        def on_setup(self):
+            scenario = scenario_of(self.experiment)
+            self.extra, self.clock = scenario.extra, scenario.clock
+
+        def on_batch_collected(self, batch):
+            self.extra += self.clock
+
+    def make():
+        return {"task": ScenarioTask(WritesUnderIf), "callbacks": [Holder()]}
+
+    straight = assert_as_plain(make)
+    assert straight.collector.compiler.active
+    half = trained(**make(), compile="always")
+    resumed = trained(**make(), compile="always", max_n_iters=8, restore_file=half.folder_name)
+    assert_same(weights(straight), weights(resumed))
+
+
+def test_a_branch_that_has_flipped_for_good_is_traced_again():
+    run = trained(ScenarioTask(BranchesLate), compile="always", max_n_iters=12)
+    state = run.collector.compiler.state_dict()
+    assert (len(state["trusted"]), state["misses"], state["refusal"]) == (2, 0, None)
+
+
+def test_a_rare_change_of_a_python_value_is_met_alike_after_a_restore():
+    class Promotes(WithClock):
+        def post_step(self):
+            super().post_step()
+            if self.clock[0] == 37:
+                self.scale = 2.0
+
+    def run(**settings):
+        return trained(ScenarioTask(Promotes), compile="always", **settings).folder_name
+
+    straight, half = run(max_n_iters=8), run(max_n_iters=6)
+    run(max_n_iters=8, restore_file=half)
+    assert_same(outcome(straight), outcome(half))
 
 
 def test_a_change_after_each_update_is_seen():

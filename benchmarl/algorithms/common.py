@@ -137,7 +137,7 @@ class Algorithm(abc.ABC):
     ) -> TensorDictReplayBuffer:
         """Holds one batch, and serves it in shuffled minibatches."""
         config = self.experiment_config
-        frames = config.steps_per_batch(self.on_policy) * config.n_envs_per_worker(self.on_policy)
+        frames = config.frames_per_batch(self.on_policy)
         return TensorDictReplayBuffer(
             storage=LazyTensorStorage(frames, device=self.device),
             sampler=SamplerWithoutReplacement(),

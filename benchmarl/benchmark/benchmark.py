@@ -19,7 +19,7 @@ class Benchmark:
     """One experiment for each algorithm, task and seed.
 
     With `experiment_config.run_name`, each run's folder has a fixed name, so that running
-    the benchmark again skips what is done and resumes the rest.
+    the benchmark again goes on from their checkpoints.
     """
 
     def __init__(
@@ -67,6 +67,9 @@ class Benchmark:
         return itertools.product(self.algorithm_configs, self.tasks, self.seeds)
 
     def _check(self) -> None:
+        for name in ("algorithm_configs", "tasks", "seeds"):
+            if not isinstance(getattr(self, name), Collection):
+                raise ConfigError(f"{name} is {getattr(self, name)!r}, but must be a list.")
         for algorithm, task, seed in self._grid():
             task = task.get_from_yaml() if isinstance(task, Task) else task
             check_configs(

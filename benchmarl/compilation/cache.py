@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarl.compilation.graph import Graph, Kernel
-from benchmarl.compilation.recorder import Untraceable
+from benchmarl.compilation.recorder import Unavailable
 
 _BUILDER = Path(__file__).with_name("build.py")
 _OPTIONS = {
@@ -68,11 +68,11 @@ class CachedLibrary:
     def build(self) -> None:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:
-            raise Untraceable(f"there is no C++ compiler ({compiler}); install one or set CXX")
+            raise Unavailable(f"there is no C++ compiler ({compiler}); install one or set CXX")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise Untraceable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
+            raise Unavailable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
         # A process of its own keeps Inductor's memory out of the run. A session of its
         # own keeps Ctrl-C from it, which would turn a compiled run into a plain one.
         # A scheduler signals every process of a job, hence the second attempt.
@@ -92,12 +92,12 @@ class CachedLibrary:
             try:
                 log.write_text(result.stderr)
             except OSError as error:
-                raise Untraceable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
-            raise Untraceable(f"Inductor failed; its output is in {log}")
+                raise Unavailable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
+            raise Unavailable(f"Inductor failed; its output is in {log}")
 
     def load(self) -> Kernel:
         _keep_freed_memory()
         try:
             return torch._C._aoti.AOTIModelContainerRunnerCpu(str(self.path), 1).run
         except RuntimeError as error:
-            raise Untraceable(f"{self.path} does not load; delete it") from error
+            raise Unavailable(f"{self.path} does not load; delete it") from error

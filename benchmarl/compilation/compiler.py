@@ -11,11 +11,13 @@ from torch import Tensor
 
 from benchmarl.compilation.cache import CachedLibrary
 from benchmarl.compilation.graph import Graph, Program
-from benchmarl.compilation.recorder import Scalar, Untraceable
+from benchmarl.compilation.recorder import Scalar, Unavailable, Untraceable
 from benchmarl.compilation.tracing import Traceable, trace
 
 # A value that keeps changing would cost a compile each time.
 MAX_GRAPHS = 3
+# After this many calls in a row have failed a guard, the other branch is traced.
+MAX_MISSES = 20
 
 
 class Compiler:
@@ -25,12 +27,16 @@ class Compiler:
     a restored run has to make the same ones.
     """
 
-    def __init__(self, part: str, *, enabled: bool, say: Callable[[str], None]):
+    def __init__(self, part: str, *, enabled: bool, insist: bool, say: Callable[[str], None]):
+        """With `insist`, a run that could not compile on its last machine tries again."""
         self.part = part
         self.enabled = enabled
         self.refusal: str | None = None
         self.seconds = 0.0
         self._say = say
+        self._insist = insist
+        self._was_unavailable = False
+        self._misses = 0
         self._decisions: dict[str, Scalar] = {}
         self._trusted: list[str] = []
 
@@ -45,6 +51,7 @@ class Compiler:
         try:
             yield
         except Untraceable as error:
+            self._was_unavailable = isinstance(error, Unavailable)
             self.refuse(str(error))
         finally:
             self.seconds += time.perf_counter() - start
@@ -53,9 +60,17 @@ class Compiler:
         self.refusal = reason
         self._say(f"{self.part} runs plain, not compiled: {reason}.")
 
+    def is_stale(self, *, missed: bool) -> bool:
+        """Told of each call. True means: forget the programs, and trace again."""
+        self._misses = self._misses + 1 if missed else 0
+        if self._misses < MAX_MISSES:
+            return False
+        self._misses, self._decisions = 0, {}
+        return True
+
     def trace(self, function: Traceable, arguments: Sequence[Tensor]) -> Graph:
         if any(tensor.device.type != "cpu" for tensor in arguments):
-            raise Untraceable("only the CPU has a compiled path")
+            raise Unavailable("only the CPU has a compiled path")
         return trace(function, arguments, self._decisions)
 
     def build(self, graph: Graph, check: Callable[[Program], None]) -> Program:
@@ -83,6 +98,8 @@ class Compiler:
     def state_dict(self) -> dict[str, Any]:
         return {
             "refusal": self.refusal,
+            "was_unavailable": self._was_unavailable,
+            "misses": self._misses,
             "decisions": dict(self._decisions),
             "trusted": list(self._trusted),
         }
@@ -90,5 +107,9 @@ class Compiler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._decisions = dict(state["decisions"])
         self._trusted = list(state["trusted"])
-        if self.active and state["refusal"] is not None:
+        self._misses = state["misses"]
+        if self._insist and state["was_unavailable"]:
+            self._say(f"{self.part} ran plain so far. If it compiles here, it rounds differently.")
+        elif self.active and state["refusal"] is not None:
+            self._was_unavailable = state["was_unavailable"]
             self.refuse(state["refusal"])

@@ -6,9 +6,13 @@ The same description serves a simulator's snapshot and the inputs of its traced 
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
+import functools
+import pathlib
+import random
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,15 @@ import torch
 from torch import Tensor
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size}
-_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType)
+_CODE = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+    types.ModuleType,
+    functools.partial,
+)
+_UNCHANGING = (torch.device, np.dtype, range, slice, pathlib.PurePath)
 _SEQUENCES = {"list": list, "set": set, "deque": collections.deque}
 
 # A value is plain, or a tuple that starts with its kind. A node, which is something
@@ -42,6 +54,7 @@ class ObjectGraph:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self.opaque: list[Any] = []
+        self.unreadable: list[str] = []  # Classes of objects whose state cannot be seen.
         self._n_roots = len(roots)
         self._skip = skip
         self._is_opaque = is_opaque
@@ -56,17 +69,44 @@ class ObjectGraph:
 
     def rebind(self, tensors: Sequence[Tensor]) -> None:
         """Put `tensors` in the places that `self.tensors` had."""
-        decoder = _Decoder(self.nodes, tensors, dict(enumerate(self.objects)), {})
+        decoder = _Decoder(self.nodes, tensors, dict(enumerate(self.objects)), {}, set())
         for container, key, code in self._holders:
             container[key] = decoder.value(code, container[key])
 
     def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
         """Make the objects what another graph of the same program described.
 
-        Only attributes are set. No class is used that the objects do not have already.
+        Only attributes are set, and no class is used that the objects do not have already.
+        Tensors are filled in place where they can be, since a callback may hold them.
+        An attribute that the description lacks stays: newer code may have added it.
         """
+        shared = sharing_memory(self.tensors)
+        fillable = {id(tensor) for i, tensor in enumerate(self.tensors) if i not in shared}
+        self._load(nodes, tensors, fillable, keep_new=True)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Afterwards the objects are as described, with the same tensors as before."""
+        backups = [(tensor.clone(), tensor._version) for tensor in self.tensors]
+        try:
+            yield
+        finally:
+            for tensor, (backup, version) in zip(self.tensors, backups, strict=True):
+                if tensor._version != version and 0 not in tensor.stride():
+                    tensor.copy_(backup)
+            self._load(self.nodes, self.tensors, set(), keep_new=False)
+
+    def _load(
+        self,
+        nodes: Sequence[Node],
+        tensors: Sequence[Tensor],
+        fillable: set[int],
+        *,
+        keep_new: bool,
+    ) -> None:
         classes = {cls.__qualname__: cls for cls in {*map(type, self.objects), *self._enums}}
-        decoder = _Decoder(nodes, tensors, dict(enumerate(self.objects[: self._n_roots])), classes)
+        known = self.objects if nodes is self.nodes else self.objects[: self._n_roots]
+        decoder = _Decoder(nodes, tensors, dict(enumerate(known)), classes, fillable)
         for index, (kind, _, entries) in enumerate(nodes):
             target = decoder.bound[index]
             if kind in _SEQUENCES:
@@ -81,16 +121,9 @@ class ObjectGraph:
             for key, (_, code) in zip(keys, entries, strict=True):
                 if code != ("opaque",) or key in before:
                     mapping[key] = decoder.value(code, before.get(key))
-            if kind == "object":
-                mapping.update({key: before[key] for key in self._skip if key in before})
-
-    def first_difference(self, other: ObjectGraph) -> str:
-        """The name of an attribute in which `other` differs."""
-        for (kind, name, entries), (_, _, others) in zip(self.nodes, other.nodes, strict=False):
-            for entry in others:
-                if entry not in entries:
-                    return f"{name}.{entry[0]}" if kind == "object" else f"a {kind}"
-        return "a tensor's shape"
+            for key, value in before.items() if kind == "object" else ():
+                if keep_new or key in self._skip:
+                    mapping.setdefault(key, value)
 
     def _encode(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -109,14 +142,18 @@ class ObjectGraph:
             return ("numpy", value.dtype.str, shape, value.tobytes())
         if isinstance(value, np.random.Generator):
             return ("numpy_generator", self._encode(value.bit_generator.state))
+        if isinstance(value, np.random.RandomState):
+            return ("numpy_legacy_generator", self._encode(value.get_state()))
+        if type(value) is random.Random:
+            return ("python_generator", self._encode(value.getstate()))
         if isinstance(value, torch.Generator):
             return ("torch_generator", self._encode(value.get_state().numpy()))
-        if isinstance(value, list | dict | set | collections.deque) or (
-            hasattr(value, "__dict__")
-            and not isinstance(value, _CODE)
-            and not self._is_opaque(type(value))
-        ):
+        if isinstance(value, list | dict | set | collections.deque):
             return self._number("node", value, self.objects)
+        if not (isinstance(value, _CODE + _UNCHANGING) or self._is_opaque(type(value))):
+            if hasattr(value, "__dict__") and not getattr(value, "__slots__", ()):
+                return self._number("node", value, self.objects)
+            self.unreadable.append(type(value).__name__)
         self.opaque.append(value)
         return ("opaque",)
 
@@ -149,6 +186,22 @@ class ObjectGraph:
         return code
 
 
+def first_difference(nodes: Sequence[Node], others: Sequence[Node]) -> str:
+    """The name of an attribute in which two descriptions differ."""
+    for (kind, name, entries), (_, _, other_entries) in zip(nodes, others, strict=False):
+        for entry in other_entries:
+            if entry not in entries:
+                return f"{name}.{entry[0]}" if kind == "object" else f"a {kind}"
+    return "a class attribute, a global or a tensor's shape"
+
+
+def sharing_memory(tensors: Sequence[Tensor]) -> set[int]:
+    """The positions of the tensors that are views of another's memory."""
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    counts = collections.Counter(addresses)
+    return {i for i, address in enumerate(addresses) if address and counts[address] > 1}
+
+
 def _in_order(items: Any) -> Any:
     # A set's own order changes from process to process.
     return sorted(items, key=str) if isinstance(items, set | frozenset) else items
@@ -163,9 +216,12 @@ class _Decoder:
         tensors: Sequence[Tensor],
         bound: dict[int, Any],
         classes: dict[str, Any],
+        fillable: set[int],
     ):
         self.nodes = nodes
-        self.tensors = tensors
+        self.tensors = list(tensors)
+        self._fillable = fillable
+        self._placed = sharing_memory(tensors) if fillable else set()
         self.bound = bound
         self.classes = classes
         self._taken = set(map(id, bound.values()))
@@ -180,7 +236,7 @@ class _Decoder:
             return code
         match code:
             case ("tensor", index):
-                return self.tensors[index]
+                return self._tensor(index, current)
             case ("node", index):
                 return self._node(index, current)
             case ("tuple", codes):
@@ -196,9 +252,23 @@ class _Decoder:
                 return array[0] if shape is None else array.reshape(shape)
             case ("numpy_generator", state):
                 current.bit_generator.state = self._fresh(state)
+            case ("numpy_legacy_generator", state):
+                current.set_state(self.value(state, None))
+            case ("python_generator", state):
+                current.setstate(self.value(state, None))
             case ("torch_generator", state):
                 current.set_state(torch.from_numpy(self.value(state, None)))
         return current
+
+    def _tensor(self, index: int, current: Any) -> Tensor:
+        saved = self.tensors[index]
+        if index not in self._placed and id(current) in self._fillable:
+            layouts = {(t.shape, t.stride(), t.dtype, t.device) for t in (saved, current)}
+            if len(layouts) == 1 and 0 not in saved.stride() and not current.requires_grad:
+                self._fillable.remove(id(current))
+                self.tensors[index] = current.copy_(saved)
+        self._placed.add(index)
+        return self.tensors[index]
 
     def _fresh(self, code: Any) -> Any:
         """A nested dict that is needed whole, now."""

@@ -8,6 +8,7 @@ checks on every call.
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ Scalar = bool | int | float
 # Compile time grows faster than the graph; past this it is many minutes.
 MAX_OPERATIONS = 8000
 
-_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 # Random operations that take only the shape of their first argument.
 _FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_"}
 _LIKES = {"rand_like", "randn_like", "randint_like"}
@@ -32,6 +33,10 @@ _LIKES = {"rand_like", "randn_like", "randint_like"}
 
 class Untraceable(Exception):
     """The code cannot be turned into a graph that always does the same."""
+
+
+class Unavailable(Untraceable):
+    """The code is not at fault: this machine or device cannot compile."""
 
 
 def calling_line() -> str:

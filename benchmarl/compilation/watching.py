@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,8 +15,10 @@ from torch import Tensor, nn
 
 from benchmarl.compilation.recorder import Untraceable
 
-# We trust their code not to be patched, and their helper objects to hold only caches.
-_LIBRARIES = {"abc", "builtins", "numpy", "tensordict", "torch", "torchrl", "typing", "vmas"}
+# We trust their helper objects to hold only caches.
+_LIBRARIES = {"builtins", "numpy", "tensordict", "torch", "torchrl", "typing", "vmas"}
+# We trust their functions and classes not to be patched.
+_FIXED_CODE = {*_LIBRARIES, *sys.stdlib_module_names, "benchmarl"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic)
 _CACHES = {"_cache", "_last_op", "_param_maps"}
 
@@ -43,7 +47,7 @@ def refuse_hooks(module: nn.Module) -> None:
     """A hook is there for its side effects, which a graph would not have."""
     for part in module.modules():
         hooks = (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks)
-        if any(not _from_library(hook) for table in hooks for hook in table.values()):
+        if any(_package(hook) not in _LIBRARIES for table in hooks for hook in table.values()):
             raise Untraceable(f"a {type(part).__name__} has a hook")
 
 
@@ -57,7 +61,10 @@ def _identity(value: Any) -> Any:
 
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
+        yield from value.keys()
         yield from value.values()
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
     elif isinstance(value, list | tuple | set | frozenset | collections.deque):
         yield from value
     elif isinstance(value, types.MethodType):
@@ -67,16 +74,17 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
     elif isinstance(value, types.FunctionType):
-        if not _from_library(value):
+        if _package(value) not in _FIXED_CODE:
             yield from _outside_values(value)
     elif isinstance(value, type):
-        if not _from_library(value):
+        if _package(value) not in _FIXED_CODE:
             yield from value.__bases__
             yield from (item for name, item in vars(value).items() if name != "__annotations__")
-    elif isinstance(value, nn.Module) or not _from_library(type(value)):
+    elif isinstance(value, nn.Module) or _package(type(value)) not in _LIBRARIES:
         yield type(value)
         attributes = getattr(value, "__dict__", {})
         yield from (item for name, item in attributes.items() if name not in _CACHES)
+        yield from (getattr(value, name, None) for name in getattr(type(value), "__slots__", ()))
 
 
 def _outside_values(function: types.FunctionType) -> Iterator[Any]:
@@ -88,7 +96,7 @@ def _outside_values(function: types.FunctionType) -> Iterator[Any]:
         value = function.__globals__.get(name)
         if not isinstance(value, types.ModuleType):
             yield value
-        elif value.__name__.partition(".")[0] not in _LIBRARIES:
+        elif value.__name__.partition(".")[0] not in _FIXED_CODE:
             yield from (vars(value).get(attribute) for attribute in names)
 
 
@@ -99,5 +107,5 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _from_library(code: Any) -> bool:
-    return (getattr(code, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+def _package(code: Any) -> str:
+    return (getattr(code, "__module__", None) or "").partition(".")[0]

@@ -72,6 +72,10 @@ class TaskClass(abc.ABC):
         """Raise `ConfigError` if the config cannot work. Called before anything is built."""
         return
 
+    def check_env(self, env: EnvBase) -> None:
+        """The same, given a spare environment that is neither trained nor evaluated in."""
+        return
+
     @staticmethod
     def log_info(batch: TensorDictBase) -> dict[str, float]:
         """Further metrics of a collected batch."""

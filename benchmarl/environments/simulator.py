@@ -7,10 +7,12 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv
 
 from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.tracing import Tracer
+from benchmarl.errors import CheckpointError, DivergedError
 
 
 class Simulator:
@@ -24,9 +26,15 @@ class Simulator:
         return contextlib.nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"transforms": copy.deepcopy(self.env.transform.state_dict())}
+        return self._outside_objects()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_outside_objects(state)
+
+    def _outside_objects(self) -> dict[str, Any]:
+        return {"transforms": copy.deepcopy(self.env.transform.state_dict())}
+
+    def _load_outside_objects(self, state: dict[str, Any]) -> None:
         self.env.transform.load_state_dict(state["transforms"])
 
 
@@ -58,13 +66,34 @@ class TensorSimulator(Simulator):
                 copy.deepcopy(state["tensors"]), state["on_device"], strict=True
             )
         ]
-        self.objects().load(state["objects"], tensors)
+        try:
+            self.objects().load(state["objects"], tensors)
+        except (AttributeError, KeyError, ValueError) as error:
+            raise CheckpointError(
+                f"The saved simulator does not fit this scenario's code ({error}). "
+                "Use the code and the VMAS version that the run had."
+            ) from error
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Undo, afterwards, whatever happens to the environment."""
-        state = self.state_dict()
+        rest = self._outside_objects()
         try:
-            yield
+            with self.objects().rehearsal():
+                yield
         finally:
-            self.load_state_dict(state)
+            self._load_outside_objects(rest)
+
+
+@contextlib.contextmanager
+def explaining_nan(current: TensorDictBase) -> Iterator[None]:
+    """If acting on `current` fails because a value in it is not finite, say that."""
+    try:
+        yield
+    except (AssertionError, RuntimeError, ValueError) as error:
+        for key, value in current.items(True, True):
+            if "observation" in key and not value.isfinite().all():
+                raise DivergedError(
+                    f"The task gave {key} a value that is not finite. Check the task's settings."
+                ) from error
+        raise

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from tensordict import TensorDictBase
+
+from benchmarl.errors import ConfigError
+from benchmarl.storage.checkpoint import is_storable
 
 
 class Callback:
@@ -39,9 +44,35 @@ class CallbackNotifier:
     """Calls a hook on every callback, in order."""
 
     def __init__(self, experiment: Any, callbacks: Iterable[Callback] | None):
-        self.callbacks = list(callbacks or ())
+        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else []
+        if isinstance(callbacks, Callback | type) or not all(
+            isinstance(c, Callback) for c in self.callbacks
+        ):
+            raise ConfigError(f"callbacks is {callbacks!r}, but must be like [MyCallback()].")
         for callback in self.callbacks:
+            _warn_of_misspelt_hooks(callback)
             callback.experiment = experiment
+
+    def _add_callbacks_entries(self, state: dict[str, Any]) -> None:
+        ours = set(state)
+        for callback in self.callbacks:
+            before = dict(state)
+            callback.on_state_dict(state)
+            for key in before.keys() & state.keys():
+                if state[key] is not before[key]:
+                    warnings.warn(
+                        f"{type(callback).__name__} overwrites the checkpoint's entry {key!r}. "
+                        "Give each callback keys of its own.",
+                        stacklevel=1,
+                    )
+        for key in state.keys() - ours:
+            if not is_storable(state[key]):
+                del state[key]  # Losing the whole checkpoint over it would be worse.
+                warnings.warn(
+                    f"The checkpoint leaves out its entry {key!r}. "
+                    "Save tensors, NumPy arrays and plain data in on_state_dict, not objects.",
+                    stacklevel=1,
+                )
 
     def _notify(self, hook: str, *args: Any) -> list[Any]:
         return [getattr(callback, hook)(*args) for callback in self.callbacks]
@@ -51,3 +82,10 @@ class CallbackNotifier:
         return any(
             getattr(getattr(c, hook), "__func__", None) is not default for c in self.callbacks
         )
+
+
+def _warn_of_misspelt_hooks(callback: Callback) -> None:
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in set(dir(callback)) - set(hooks):
+        if name.startswith("on_") and (close := difflib.get_close_matches(name, hooks, 1, 0.85)):
+            warnings.warn(f"{name} is not a hook. Did you mean {close[0]}?", stacklevel=4)

@@ -11,8 +11,9 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.compilation.compiler import Compiler
-from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.compiled_steps import CompiledSteps
+from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
 from benchmarl.utils import RandomStream
 
@@ -79,7 +80,8 @@ class Collector:
             if self._compiled is not None and self.compiler.active:
                 made, current = self._compiled.run(current, self._steps - len(rows))
             if not made:
-                row, current = self._transition(current)
+                with explaining_nan(current):
+                    row, current = self._transition(current)
                 made = [leaves_of(row)]
             rows += made
             current = self.env.maybe_reset(current)
@@ -124,6 +126,8 @@ class Collector:
             self._episode_ids = torch.arange(len(self._episode_ids)) + first_unused
             return False
         self._episode_ids = state["episode_ids"].cpu()
+        if unsaved := self._simulator.objects().unreadable:
+            say(f"The scenario's {unsaved[0]} cannot be saved, and starts afresh.")
         if state["current"] is not None:
             self._current = from_leaves(state["current"], self.env).clone()
         return True

@@ -62,7 +62,7 @@ def check_shapes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Chan
 
 
 def report_changes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:
-    """`saved` and `now` are the checkpoint's and the experiment's `run` entries."""
+    """`saved` and `now` are what the checkpoint and the experiment say of themselves."""
     if learning := _of_learning(changes):
         say(f"Continuing with changes: {_describe(learning)}.")
     before, after = saved["platform"], now["platform"]

@@ -52,10 +52,15 @@ class CompiledGradients:
         if self._program is None:
             with self._compiler.attempt():
                 self._program = self._compile(minibatch)
-        return None if self._program is None else self._run(self._program, minibatch.rows)
+        if self._program is None:
+            return None
+        result = self._run(self._program, minibatch.rows)
+        if self._compiler.is_stale(missed=result is None):
+            self._program = None
+        return result
 
     def _watch(self) -> list:
-        return fingerprint(self._objective.reads())
+        return fingerprint(self._objective.reads(), known=self._objective.machinery())
 
     def _run(self, program: Program, rows: Tensor) -> Gradients | None:
         results = program([*self._columns, rows])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.compilation.graph import Program
-from benchmarl.compilation.objects import ObjectGraph
+from benchmarl.compilation.objects import Node, ObjectGraph, first_difference, sharing_memory
 from benchmarl.compilation.recorder import Untraceable
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.compilation.watching import fingerprint, refuse_hooks
@@ -33,6 +33,21 @@ TIGHT, LOOSE = 1e-5, 1e-3
 MAX_DISAGREEING = 0.001
 
 
+class _Form(NamedTuple):
+    """All of a step's input but the content of its tensors."""
+
+    nodes: list[Node]
+    keys: list[Any]
+    shapes: list[Any]
+    code: list[Any]  # The scenario's classes and functions, with the globals that they read.
+
+    @classmethod
+    def of(cls, objects: ObjectGraph, leaves: Leaves) -> _Form:
+        shapes = [(tensor.shape, tensor.dtype) for tensor in (*objects.tensors, *leaves.values())]
+        code = [*dict.fromkeys(map(type, objects.objects)), *objects.opaque]
+        return cls(objects.nodes, list(leaves), shapes, fingerprint(code, known=objects.objects))
+
+
 @dataclasses.dataclass
 class _Step:
     """A program's inputs are the simulator's tensors, then the step's input.
@@ -42,6 +57,7 @@ class _Step:
 
     program: Program
     changed: list[int]
+    in_place: set[int]
     row_keys: list[Any]
 
     def __call__(self, inputs: list[Tensor]) -> Leaves | None:
@@ -73,9 +89,9 @@ class CompiledSteps:
         self._transition = transition
         self._compiler = compiler
         self._surroundings: list = []
-        self._forms: list[Any] = []
+        self._forms: list[_Form] = []
         self._steps: list[_Step | None] = []  # One for each form.
-        self._forms_met: list[Any] = []
+        self._forms_met: list[_Form] = []
 
     def begin_batch(self) -> None:
         """Forget the traces if a callback has changed what they froze."""
@@ -90,71 +106,61 @@ class CompiledSteps:
     def run(self, current: TensorDictBase, at_most: int) -> tuple[list[Leaves], TensorDictBase]:
         """The rows up to the first end of an episode. No row means: take a plain step."""
         objects, leaves = self._simulator.objects(), leaves_of(current)
-        form = _form(objects, leaves)
-        if form not in self._forms_met:
-            self._forms_met.append(form)
-        if len(self._forms_met) > MAX_FORMS_A_BATCH:
-            self._compiler.refuse("the scenario's Python values keep changing")
-            return [], current
-        if form not in self._forms:
-            self._steps.append(self._prepare(current))
-            self._forms.append(form)
-            objects = self._simulator.objects()  # A rehearsal replaces the tensors.
-        step = self._steps[self._forms.index(form)]
+        step = self._step_for(_Form.of(objects, leaves), current)
         if step is None:
             return [], current
 
-        before = [*objects.tensors, *leaves.values()]
-        inputs = [tensor.contiguous() for tensor in before]
+        tensors = [*objects.tensors, *leaves.values()]
+        inputs = [tensor.contiguous() for tensor in tensors]
         rows: list[Leaves] = []
         while len(rows) < at_most and (row := step(inputs)) is not None:
             rows.append(row)
             if row["next", "done"].any():
                 break
+        if self._compiler.is_stale(missed=not rows):
+            self._forms, self._steps = [], []
         if not rows:
             return [], current
-        for index in step.changed:
-            before[index] = inputs[index].clone()  # Results may share memory with the rows.
         n_state = len(objects.tensors)
-        objects.rebind(before[:n_state])
-        return rows, with_leaves(current, dict(zip(leaves, before[n_state:], strict=True)))
+        for index in step.changed:
+            if index in step.in_place:
+                tensors[index].copy_(inputs[index])  # A callback may hold this tensor.
+            else:
+                tensors[index] = inputs[index].clone()  # Results may share memory with the rows.
+        objects.rebind(tensors[:n_state])
+        return rows, with_leaves(current, dict(zip(leaves, tensors[n_state:], strict=True)))
 
-    def _form(self, current: TensorDictBase) -> Any:
-        return _form(self._simulator.objects(), leaves_of(current))
+    def _form(self, current: TensorDictBase) -> _Form:
+        return _Form.of(self._simulator.objects(), leaves_of(current))
 
     def _watch(self) -> list:
-        objects = self._simulator.objects()
-        classes = dict.fromkeys(map(type, objects.objects))
         env = self._simulator.env
-        watched = [self._policy, env.transform, *classes, *objects.opaque]
-        return fingerprint(watched, known=[env, *objects.objects])
+        return fingerprint([self._policy, env.transform], known=[env])
 
-    def _prepare(self, current: TensorDictBase) -> _Step | None:
-        with self._compiler.attempt():
-            if self._is_settled(current):
-                return self._compile(current)
-        return None
+    def _step_for(self, form: _Form, current: TensorDictBase) -> _Step | None:
+        if form not in self._forms_met:
+            self._forms_met.append(form)
+        if len(self._forms_met) > MAX_FORMS_A_BATCH:
+            culprit = first_difference(self._forms_met[-2].nodes, form.nodes)
+            self._compiler.refuse(f"{culprit} keeps changing")
+            return None
+        if form not in self._forms:
+            step = None
+            with self._compiler.attempt():
+                step = self._compile(current)
+            self._forms.append(form)
+            self._steps.append(step)
+        return self._steps[self._forms.index(form)]
 
-    def _is_settled(self, current: TensorDictBase) -> bool:
-        """Whether a step changes only tensors. The first ever also creates attributes."""
+    def _compile(self, current: TensorDictBase) -> _Step | None:
+        """None if this step changes more than tensors, as the first ever does."""
         refuse_hooks(self._policy)
-        forms, graphs = [self._form(current)], []
-        with self._simulator.rehearsal(), torch.random.fork_rng(devices=[]):
-            for _ in range(2):
-                surroundings = self._watch()
-                _, current = self._transition(current)
-                forms.append(self._form(current))
-                graphs.append(self._simulator.objects())
-            if forms[1] != forms[2]:
-                raise Untraceable(f"each step changes {graphs[0].first_difference(graphs[1])}")
-            if surroundings != self._watch():
-                raise Untraceable("each step changes a global, or a Python value of the policy")
-        return forms[0] == forms[1]
-
-    def _compile(self, current: TensorDictBase) -> _Step:
         objects, leaves = self._simulator.objects(), leaves_of(current)
-        n_state = len(objects.tensors)
+        if objects.unreadable:
+            raise Untraceable(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
+        form, n_state = _Form.of(objects, leaves), len(objects.tensors)
         changed: list[int] = []
+        in_place: set[int] = set()
         row_keys: list[Any] = []
 
         def step(tracer: Tracer, inputs: list[Tensor]) -> list[Tensor]:
@@ -164,21 +170,33 @@ class CompiledSteps:
             tracer.python_state = self._python_state
             with self._simulator.traced(tracer):
                 row, following = self._transition(given)
-            state = self._simulator.objects().tensors
+            if self._form(following) != form:
+                return []
+            after = self._inputs(following)
             written = {i for i, tensor in enumerate(inputs) if tensor._version != versions[i]}
-            if written & (_sharing_memory(objects.tensors) | _sharing_memory(state)):
+            if written & (sharing_memory(objects.tensors) | sharing_memory(after[:n_state])):
                 raise Untraceable("the scenario writes into a tensor that it also keeps a view of")
-            after = [*state, *leaves_of(following).values()]
-            changed.extend(i for i, t in enumerate(after) if t is not inputs[i] or i in written)
-            row_keys.extend(leaves_of(row))
+            changed[:] = (i for i, t in enumerate(after) if t is not inputs[i] or i in written)
+            in_place.update(i for i in written if i < n_state and after[i] is inputs[i])
+            row_keys[:] = leaves_of(row)
             return [*(after[index] for index in changed), *leaves_of(row).values()]
 
+        with self._simulator.rehearsal(), torch.random.fork_rng(devices=[]):
+            self._transition(current)  # Fills TorchRL's caches, which are no change.
+        self._surroundings = self._watch()
         with self._simulator.rehearsal():
             graph = self._compiler.trace(step, [*objects.tensors, *leaves.values()])
-        program = self._compiler.build(
-            graph, lambda candidate: self._try_out(_Step(candidate, changed, row_keys), current)
+        if not row_keys:
+            return None
+        if self._watch() != self._surroundings:
+            raise Untraceable("each step changes a Python value of the policy or of a transform")
+
+        def with_program(program: Program) -> _Step:
+            return _Step(program, changed, in_place, row_keys)
+
+        return with_program(
+            self._compiler.build(graph, lambda p: self._try_out(with_program(p), current))
         )
-        return _Step(program, changed, row_keys)
 
     def _python_state(self) -> Any:
         objects = self._simulator.objects()
@@ -187,7 +205,7 @@ class CompiledSteps:
     def _try_out(self, step: _Step, current: TensorDictBase) -> None:
         """Compare `step` with the plain one, each time from the same state and noise."""
         env = self._simulator.env
-        form, objects = self._form(current), self._simulator.objects()
+        form = self._form(current)
         disagreeing: collections.Counter[str] = collections.Counter()
         compared = missed = 0
         with self._simulator.rehearsal(), torch.random.fork_rng(devices=[]):
@@ -212,25 +230,9 @@ class CompiledSteps:
                 worst = disagreeing.most_common(1)[0][0]
                 raise Untraceable(f"the traced step disagrees with the plain one in {worst}")
             for _ in range(TRIAL_RESETS):
-                self._transition(env.reset())
-                if (now := self._simulator.objects()).nodes != objects.nodes:
-                    raise Untraceable(f"a reset changes {objects.first_difference(now)}")
+                _, current = self._transition(env.reset())
+                if (now := self._form(current)) != form:
+                    raise Untraceable(f"a reset changes {first_difference(form.nodes, now.nodes)}")
 
     def _inputs(self, current: TensorDictBase) -> list[Tensor]:
         return [*self._simulator.objects().tensors, *leaves_of(current).values()]
-
-
-def _form(objects: ObjectGraph, leaves: Leaves) -> Any:
-    """All of a step's input but the content of its tensors."""
-    return (
-        objects.nodes,
-        list(leaves),
-        [(tensor.shape, tensor.dtype) for tensor in (*objects.tensors, *leaves.values())],
-        [getattr(value, "__code__", None) for value in objects.opaque],
-    )
-
-
-def _sharing_memory(tensors: list[Tensor]) -> set[int]:
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-    counts = collections.Counter(addresses)
-    return {i for i, address in enumerate(addresses) if address and counts[address] > 1}

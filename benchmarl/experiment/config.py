@@ -86,7 +86,9 @@ class ExperimentConfig(Config):
 
     save_folder: str | None = _incidental(None, "The folder that holds the run's folder.")
     restore_file: str | None = _incidental(None, "A checkpoint or run folder to continue from.")
-    restore_map_location: Any = _incidental(None, "torch.load's map_location; null: the CPU.")
+    restore_map_location: Any = _incidental(
+        None, "Not needed: each part is restored to its configured device."
+    )
     checkpoint_interval: int = _incidental(0, "Frames between checkpoints; 0: off.", at_least=0)
     checkpoint_at_end: bool = _incidental(True, "Whether to save when the budget is spent.")
     keep_checkpoints_num: int | None = _incidental(
@@ -129,6 +131,10 @@ class ExperimentConfig(Config):
         return math.ceil(
             self.collected_frames_per_batch(on_policy) / self.n_envs_per_worker(on_policy)
         )
+
+    def frames_per_batch(self, on_policy: bool) -> int:
+        """After that rounding."""
+        return self.steps_per_batch(on_policy) * self.n_envs_per_worker(on_policy)
 
     def train_batch_size(self, on_policy: bool) -> int:
         return (

@@ -59,7 +59,7 @@ class ProgressBar(tqdm):
             dynamic_ncols=True,
             # A log file keeps every refresh.
             mininterval=0.1 if sys.stderr.isatty() else 10,
-            bar_format="{desc} |{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left",
+            bar_format="{desc} |{bar}| {n:,}/{total:,}, {rate_noinv_fmt}, {remaining} left",
         )
 
     def show(self, frames: int, returns: Mapping[str, float]) -> None:

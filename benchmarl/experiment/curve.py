@@ -25,7 +25,7 @@ def draw_curve(history: History, title: str, path: Path) -> None:
                 label = f"{group}, {source}"
                 axes.plot(*zip(*points, strict=True), color=colour, label=label, **styles[source])
         if groups:
-            axes.legend()
+            figure.legend(loc="outside lower center", ncols=2, frameon=False)
         else:
             axes.text(0.5, 0.5, "No episode has ended", ha="center")
         axes.set(title=title, xlabel="frames", ylabel="return (mean over agents and episodes)")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.environments.building import EnvBuilder
-from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.metrics import group_value, over_groups
 from benchmarl.utils import RandomStream, derive_seed
@@ -120,7 +120,8 @@ class Evaluator:
             env.set_seed(derive_seed(seed, "evaluation", occasion))
             current = env.reset()
             for _ in range(self._max_steps):
-                row = env.step(policy(current))
+                with explaining_nan(current):
+                    row = env.step(policy(current))
                 if keep:
                     rows.append(row.copy())
                 if film is not None and running[0]:

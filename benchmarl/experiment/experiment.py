@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import signal
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from tensordict import TensorDictBase
@@ -33,6 +35,7 @@ from benchmarl.experiment.origin import find_origin
 from benchmarl.experiment.results import Results
 from benchmarl.models import ModelConfig
 from benchmarl.options import PathLike, checked
+from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.run_folder import open_checkpoint
 from benchmarl.utils import RandomStream, crossed
 
@@ -48,15 +51,15 @@ def check_configs(
     critic_model_config: ModelConfig,
 ) -> None:
     """Raise `ConfigError` for what can be found without building anything."""
-    for name, value, kind in (
-        ("task", task, TaskClass),
-        ("algorithm_config", algorithm_config, AlgorithmConfig),
-        ("model_config", model_config, ModelConfig),
-        ("config", config, ExperimentConfig),
-        ("critic_model_config", critic_model_config, ModelConfig),
+    for name, value, kind, example in (
+        ("task", task, TaskClass, "VmasTask.BALANCE.get_from_yaml()"),
+        ("algorithm_config", algorithm_config, AlgorithmConfig, "MappoConfig()"),
+        ("model_config", model_config, ModelConfig, "MlpConfig()"),
+        ("config", config, ExperimentConfig, "ExperimentConfig()"),
+        ("critic_model_config", critic_model_config, ModelConfig, "MlpConfig()"),
     ):
         if not isinstance(value, kind):
-            raise ConfigError(f"{name} is {value!r}, but must be an instance of {kind.__name__}.")
+            raise ConfigError(f"{name} is {value!r}, but must be like {example}.")
     checked("seed", seed, int, {})
     config.validate(algorithm_config.on_policy())
     algorithm_config.check_fields("algorithm")
@@ -114,9 +117,10 @@ class Experiment(CallbackNotifier):
         self._checkpointer = Checkpointer(self, self._origin, checkpoint)
         self._streams = {role: RandomStream(self.seed, role) for role in ("training", "callbacks")}
         self._cleanup = contextlib.ExitStack()
-        self._is_closed = False
+        self._is_closed = self._is_stepping = False
         try:
-            with self._own_threads(), RandomStream(self.seed, "initialisation").active():
+            # The seed's own stream gives the first weights that BenchMARL has for that seed.
+            with self._own_threads(), RandomStream(self.seed).active():
                 self._build()
                 if checkpoint is None:
                     self._start_writing()
@@ -137,14 +141,9 @@ class Experiment(CallbackNotifier):
     @property
     def frames_left(self) -> int:
         """Of the budget, in whole batches."""
-        config = self.config
-        batch = config.steps_per_batch(self.on_policy) * config.n_envs_per_worker(self.on_policy)
-        left = []
-        if config.max_n_iters is not None:
-            left.append(config.max_n_iters - self.n_iters_performed)
-        if config.max_n_frames is not None:
-            left.append(-((self.total_frames - config.max_n_frames) // batch))
-        return max(min(left), 0) * batch
+        return max(min(self._batches_left().values()), 0) * self.config.frames_per_batch(
+            self.on_policy
+        )
 
     def run(self) -> None:
         """Train until the budget is spent, write the final results, and close.
@@ -156,7 +155,12 @@ class Experiment(CallbackNotifier):
             if self.frames_left:
                 self._train_to_budget()
             else:
-                say(f"The budget is spent, at {self.total_frames:,} frames. Raise it to go on.")
+                spent = [
+                    f"experiment.{name}={getattr(self.config, name)}"
+                    for name, left in self._batches_left().items()
+                    if left <= 0
+                ]
+                say(f"The budget is spent: {' and '.join(spent)}. Raise it to go on.")
                 if self.total_frames == 0 or self._origin.is_concluded(self.total_frames):
                     return
                 self._start_writing()
@@ -166,8 +170,8 @@ class Experiment(CallbackNotifier):
     def step(self) -> None:
         """One iteration: collect, train each group, evaluate, log and save."""
         self._start_writing()
-        with self._own_threads():
-            start, frames_before = time.perf_counter(), self.total_frames
+        start, frames_before = time.perf_counter(), self.total_frames
+        with self._own_threads(), mock.patch.object(self, "_is_stepping", True):
             batch = self.collector.collect()
             self.total_frames += batch.numel()
             logged = self.results.of_collection(batch)
@@ -213,13 +217,17 @@ class Experiment(CallbackNotifier):
             self.results.evaluate_on_request()
 
     def save_checkpoint(self) -> Path:
+        """From a callback, the file is written when the iteration is whole."""
+        if self._is_stepping:
+            self._checkpointer.is_requested = True
+            return self._origin.folder.checkpoint_path(self.total_frames)
         self._start_writing()
         return self._checkpointer.save()
 
     def state_dict(self) -> dict[str, Any]:
         state = self._checkpointer.gather()
         with RandomStream(self.seed, "saving").active():
-            self._notify("on_state_dict", state)
+            self._add_callbacks_entries(state)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -241,12 +249,20 @@ class Experiment(CallbackNotifier):
 
         It goes on where the checkpoint now lies, unless the patch names a folder.
         """
-        patch = {"save_folder": None, "run_name": None, "restore_map_location": None}
-        patch |= experiment_patch or {}
+        patch = {"save_folder": None, "run_name": None, **(experiment_patch or {})}
         source = Path(restore_file).expanduser().resolve()
-        path, checkpoint = open_checkpoint(source, patch["restore_map_location"], say)
-        arguments = settings.from_plain(checkpoint["run_config"], {**patch, "restore_file": path})
+        path, checkpoint = open_checkpoint(source, say)
+        arguments = settings.from_plain(checkpoint[OWN]["config"], {**patch, "restore_file": path})
         return Experiment(**arguments, callbacks=callbacks)
+
+    def _batches_left(self) -> dict[str, int]:
+        config, left = self.config, {}
+        if config.max_n_iters is not None:
+            left["max_n_iters"] = config.max_n_iters - self.n_iters_performed
+        if config.max_n_frames is not None:
+            frames = config.max_n_frames - self.total_frames
+            left["max_n_frames"] = math.ceil(frames / config.frames_per_batch(self.on_policy))
+        return left
 
     def _choose_action_type(self) -> bool:
         sides = (self.task, self.algorithm_config)
@@ -279,6 +295,7 @@ class Experiment(CallbackNotifier):
             self.action_mask_spec = task.action_mask_spec(env)
             has_render = task.has_render(env)
             check_observations(env)
+            task.check_env(env)
         self.train_group_map = copy.deepcopy(self.group_map)
 
         self.algorithm = self.algorithm_config.get_algorithm(self)
@@ -333,7 +350,8 @@ class Experiment(CallbackNotifier):
         self.results = Results(self, has_render=has_render)
 
     def _compiler(self, part: str) -> Compiler:
-        return Compiler(part, enabled=self._checkpointer.compiled, say=say)
+        insist = self.config.compile == "always"
+        return Compiler(part, enabled=self._checkpointer.compiled, insist=insist, say=say)
 
     def _start_writing(self) -> None:
         if self._is_closed:
@@ -341,8 +359,10 @@ class Experiment(CallbackNotifier):
                 "This experiment is closed. Go on with "
                 f"Experiment.reload_from_file({str(self.folder_name)!r})."
             )
+        if self.logger.is_writing and not self._origin.folder.is_claimed:
+            raise BenchmarlError(f"A newer experiment has taken over {self.folder_name}.")
         if not self.logger.is_writing:
-            self._origin.occupy(self.total_frames, settings.to_plain(self))
+            self._origin.occupy(self.total_frames, self._checkpointer.saved_config())
             self.logger.start(self._origin.earlier_logs)
             self._origin.earlier_logs = None
             self.results.log_settings()

@@ -87,3 +87,18 @@ class Objective:
             self._config.clip_grad_norm,
             [[id(parameter) for parameter in self.parameters(name)] for name in self._optimizers],
         ]
+
+    def machinery(self) -> list[Any]:
+        """The experiment's own parts, which a user's hook reaches and no loss reads."""
+        experiment = vars(self._algorithm.experiment)
+        parts = (
+            "learners",
+            "collector",
+            "evaluator",
+            "logger",
+            "results",
+            "_checkpointer",
+            "_streams",
+            "_cleanup",
+        )
+        return [experiment[name] for name in parts]

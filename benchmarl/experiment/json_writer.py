@@ -37,8 +37,11 @@ class JsonWriter:
         }
 
     def add_evaluation(self, step: int, frames: int, returns: Mapping[str, Tensor]) -> None:
-        """A step that has a point keeps it."""
-        self.run_data.setdefault(f"step_{step}", {"step_count": frames, **episode_lists(returns)})
+        """Goes under `step`, or the next number if an interval was changed or one was extra."""
+        points = {int(k[5:]): point for k, point in self.run_data.items() if k.startswith("step_")}
+        if all(point["step_count"] != frames for point in points.values()):
+            step = max(step, max(points, default=-1) + 1)
+            self.run_data[f"step_{step}"] = {"step_count": frames, **episode_lists(returns)}
         self.write()
 
     def add_absolute(self, returns: Mapping[str, Tensor]) -> None:

@@ -67,7 +67,9 @@ class Learner:
             self._apply(result)
             if after_update is not None:
                 for extra in after_update(minibatch.gather()):
-                    result.values.update({} if extra is None else leaves_of(extra.detach()))
+                    result.values.update(
+                        {} if extra is None else leaves_of(TensorDict(dict(extra)).detach())
+                    )
                 self._compiled.look_for_changes()
             for key, value in result.values.items():
                 if key not in columns:  # NaN stays where a callback returns nothing.

@@ -43,11 +43,11 @@ class Logger:
     ):
         self.is_writing = False
         self.history: History = {"collection": {}, "evaluation": {}}
-        self.json_writer = (
-            JsonWriter(folder, f"{name}.json", algorithm_name, task_name, environment_name, seed)
-            if config.create_json
-            else None
+        # Its points are state also while the file is turned off.
+        self._json = JsonWriter(
+            folder, f"{name}.json", algorithm_name, task_name, environment_name, seed
         )
+        self.json_writer = self._json if config.create_json else None
         self._name, self._folder, self._config, self._task_name = name, folder, config, task_name
         self._log_folder = folder / name
         self._backends: list[TorchRLLogger] | None = None
@@ -154,7 +154,7 @@ class Logger:
     def state_dict(self) -> dict[str, Any]:
         if self.is_writing:
             self._mark()
-        points = {} if self.json_writer is None else self.json_writer.run_data
+        points = self._json.run_data
         state = {
             "sizes": self._sizes,
             "counts": dict(self._counts),
@@ -171,9 +171,8 @@ class Logger:
         state = copy.deepcopy(state)
         self._sizes, self.history = state["sizes"], state["history"]
         self._counts = collections.Counter(state["counts"])
-        if self.json_writer is not None:
-            self.json_writer.run_data.clear()
-            self.json_writer.run_data.update(state["json"])
+        self._json.run_data.clear()
+        self._json.run_data.update(state["json"])
 
 
 def _growing_files(folder: Path) -> dict[str, Path]:

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from benchmarl.errors import CheckpointError, ConfigError
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.console import say
-from benchmarl.options import read_yaml
+from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.files import write_text
 from benchmarl.storage.migrations import FORMAT_VERSION
 from benchmarl.storage.run_folder import RunFolder, is_folder_name, open_checkpoint
@@ -36,7 +36,7 @@ class Origin:
         self.folder.claim()
         root = self.folder.path
         later = [path for at, path in self.folder.checkpoints().items() if at > frames]
-        if later or (frames == 0 and (root / "config.yaml").exists()):
+        if later or self.holds_another_run():
             # Left in place, later checkpoints would pass for the newest.
             aside = Path(tempfile.mkdtemp(prefix="superseded_", dir=root))
             shutil.copymode(root, aside)
@@ -45,11 +45,15 @@ class Origin:
             (aside / "checkpoints").mkdir()
             for path in later:
                 path.rename(aside / "checkpoints" / path.name)
-            say(f"The folder held a run past frame {frames:,}. That is kept in {aside}.")
+            say(f"What the folder held beyond this run's frame {frames:,} is kept in {aside}.")
         (root / CURVE).unlink(missing_ok=True)
         header = {"format_version": FORMAT_VERSION, "name": self.name, "run_id": self.run_id}
         text = yaml.safe_dump({**header, **settings}, sort_keys=False, allow_unicode=True)
         write_text(root / "config.yaml", text)
+
+    def holds_another_run(self) -> bool:
+        record = self.folder.path / "config.yaml"
+        return record.exists() and self.run_id.encode() not in record.read_bytes()
 
     def is_concluded(self, frames: int) -> bool:
         """Whether the folder holds the end of a run that got at least this far."""
@@ -69,6 +73,8 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
         # Not Hydra's folder, which is new for every command.
         named = RunFolder((parent or _launch_folder()) / config.run_name)
         if named.checkpoints() and not (source and source.is_relative_to(named.path)):
+            if source is not None:
+                say(f"{named.path} has checkpoints, so it is resumed in place of {source}.")
             source, by_name = named.path, True
         elif not named.is_free_or_a_run():
             raise ConfigError(
@@ -82,8 +88,8 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
         name = f"{stem}__{uuid.uuid4().hex[:8]}_{now}"
         return Origin(name, RunFolder((parent or _output_folder()) / name)), None
 
-    path, checkpoint = open_checkpoint(source, config.restore_map_location, say)
-    name, run_id = checkpoint["run"]["name"], checkpoint["run"]["id"]
+    path, checkpoint = open_checkpoint(source, say)
+    name, run_id = checkpoint[OWN]["name"], checkpoint[OWN]["id"]
     if not is_folder_name(name):
         raise CheckpointError(f"{path} names its run {name!r}, which is not a folder's name.")
     home = path.parents[1] if path.parent.name == "checkpoints" else path.parent / name
@@ -92,8 +98,7 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
         origin.name, origin.folder = named.path.name, named
     elif named is None and parent is not None and parent != home.parent:
         origin.folder = RunFolder(parent / name)
-    described = origin.folder.path / "config.yaml"
-    if described.exists() and named is None and read_yaml(described).get("run_id") != run_id:
+    if named is None and origin.holds_another_run():
         raise ConfigError(
             f"{path} would continue in {origin.folder.path}, which holds another run. "
             "Set experiment.save_folder to another folder."

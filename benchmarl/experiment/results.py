@@ -8,7 +8,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from benchmarl.experiment import metrics, settings
+from benchmarl.experiment import metrics
 from benchmarl.experiment.console import describe_returns, say
 from benchmarl.experiment.curve import draw_curve
 from benchmarl.experiment.evaluation import Evaluation
@@ -47,7 +47,7 @@ class Results:
 
     def log_settings(self) -> None:
         run = self._experiment
-        plain = settings.to_plain(run)
+        plain = run._checkpointer.saved_config()
         sections = ("task", "algorithm", "model", "critic_model", "experiment")
         names = ("environment", "task", "algorithm", "model", "critic_model")
         run.logger.log_hparams(

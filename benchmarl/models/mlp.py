@@ -51,9 +51,10 @@ class Mlp(Model):
                 ).to(self.device)
             except TypeError as error:
                 raise ConfigError(
-                    f"A layer of the {'critic_model' if self.is_critic else 'model'} cannot be "
-                    f"built: {error}. Check activation_kwargs={activation_kwargs} and "
-                    f"norm_kwargs={norm_kwargs} against their classes."
+                    f"The {'critic_model' if self.is_critic else 'model'} cannot be built: "
+                    f"{error}. "
+                    f"Check layer_class={layer_class.__name__}, "
+                    f"activation_kwargs={activation_kwargs} and norm_kwargs={norm_kwargs}."
                 ) from error
 
         self.mlp = AgentNetworks(make, n_agents=self.n_agents, share_params=self.share_params)

@@ -14,9 +14,11 @@ import torch
 
 from benchmarl.errors import CheckpointError
 from benchmarl.storage.files import replacing
-from benchmarl.storage.migrations import migrate
+from benchmarl.storage.migrations import migrate, refuse_newer
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+# The key of all that BenchMARL's checkpoints lack, so that no callback's entry collides.
+OWN = "benchmarl"
 _TAG = "__benchmarl__"
 
 
@@ -25,7 +27,10 @@ class DamagedCheckpointError(CheckpointError):
 
 
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
-    content = _pack(state)
+    try:
+        content = _pack(state)
+    except TypeError as error:
+        raise CheckpointError(f"{path} was not written. {error}") from error
     content["checksum"] = _checksum(content)
     try:
         with replacing(path) as file:
@@ -38,7 +43,7 @@ def write_checkpoint(state: dict[str, Any], path: Path) -> None:
         ) from error
 
 
-def read_checkpoint(path: Path, map_location: Any = None) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> dict[str, Any]:
     """The state in `path`, in today's format. Runs no code from the file."""
     foreign = CheckpointError(
         f"{path} is not a checkpoint of this package. Give a checkpoints/checkpoint_<frames>.pt "
@@ -52,7 +57,7 @@ def read_checkpoint(path: Path, map_location: Any = None) -> dict[str, Any]:
         with path.open("rb") as file:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    content = torch.load(file, map_location or "cpu", weights_only=True)
+                    content = torch.load(file, "cpu", weights_only=True)
             except Exception as error:  # Broken bytes raise errors of many kinds.
                 holds_objects = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
                 raise (foreign if holds_objects else damaged) from error
@@ -60,9 +65,10 @@ def read_checkpoint(path: Path, map_location: Any = None) -> dict[str, Any]:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
     if not isinstance(content, dict) or not {"format_version", "checksum"} & content.keys():
         raise foreign
+    refuse_newer(content.get("format_version"), str(path))  # Its checksum may be another kind.
     if content.pop("checksum", None) != _checksum(content):
         raise damaged
-    return migrate(_unpack(content), str(path))
+    return migrate(_unpack(content))
 
 
 def is_storable(value: Any) -> bool:

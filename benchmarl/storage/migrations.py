@@ -15,13 +15,16 @@ FORMAT_VERSION = 1
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
-def migrate(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
-    version = checkpoint["format_version"]
-    if version != FORMAT_VERSION and version not in MIGRATIONS:
+def refuse_newer(version: object, name: str) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise CheckpointError(
             f"{name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Install a newer release."
         )
+
+
+def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    version = checkpoint["format_version"]
     for step in range(version, FORMAT_VERSION):
         checkpoint = {**MIGRATIONS[step](checkpoint), "format_version": step + 1}
     return checkpoint

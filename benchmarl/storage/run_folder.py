@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from benchmarl.errors import CheckpointError, ConfigError
 from benchmarl.storage.checkpoint import DamagedCheckpointError, read_checkpoint, write_checkpoint
 
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)\.pt")
+_HOLDERS: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDictionary()
 
 
 class RunFolder:
@@ -22,15 +24,24 @@ class RunFolder:
         self.checkpoint_folder = path / "checkpoints"
         self._lock: filelock.BaseFileLock | None = None
 
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
+
     def claim(self) -> None:
-        """Create the folder, and keep other processes from writing to it."""
-        if self._lock is not None:
+        """Create the folder, and keep other processes from writing to it.
+
+        Within a process the newest claim wins, as when a notebook's cell is run again.
+        """
+        if self.is_claimed:
             return
+        if earlier := _HOLDERS.get(self.path):
+            earlier.release()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
             # The system frees the lock when its process dies, however that happens.
-            lock = filelock.FileLock(self.path / ".lock", thread_local=False, is_singleton=True)
+            lock = filelock.FileLock(self.path / ".lock", thread_local=False)
             lock.acquire(timeout=0)
         except filelock.Timeout:
             raise ConfigError(
@@ -43,6 +54,7 @@ class RunFolder:
                 "Set experiment.save_folder to a folder that can."
             ) from error
         self._lock = lock
+        _HOLDERS[self.path] = self
 
     def release(self) -> None:
         if self._lock is not None:
@@ -53,8 +65,11 @@ class RunFolder:
         """By frames, oldest first."""
         return _checkpoints_in(self.checkpoint_folder)
 
+    def checkpoint_path(self, frames: int) -> Path:
+        return self.checkpoint_folder / f"checkpoint_{frames}.pt"
+
     def save(self, state: dict[str, Any], frames: int, keep: int | None) -> Path:
-        path = self.checkpoint_folder / f"checkpoint_{frames}.pt"
+        path = self.checkpoint_path(frames)
         for left_by_a_kill in self.checkpoint_folder.glob(".*.partial"):
             left_by_a_kill.unlink()
         write_checkpoint(state, path)
@@ -82,19 +97,17 @@ def _checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
-def open_checkpoint(
-    source: Path, map_location: Any, say: Callable[[str], None]
-) -> tuple[Path, dict[str, Any]]:
+def open_checkpoint(source: Path, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]]:
     """A checkpoint file, or the newest good one of a run folder, with its content."""
     if not source.exists():
         raise CheckpointError(f"{source} does not exist. Give a checkpoint or a run folder.")
     if not source.is_dir():
-        return source, read_checkpoint(source, map_location)
+        return source, read_checkpoint(source)
     found = RunFolder(source).checkpoints() or _checkpoints_in(source)
     damaged: list[str] = []
     for path in reversed(found.values()):
         try:
-            content = read_checkpoint(path, map_location)
+            content = read_checkpoint(path)
         except DamagedCheckpointError:
             damaged.append(path.name)
             continue

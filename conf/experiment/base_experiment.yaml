@@ -94,7 +94,7 @@ create_json: true
 save_folder: null
 # A checkpoint or run folder to continue from.
 restore_file: null
-# torch.load's map_location; null: the CPU.
+# Not needed: each part is restored to its configured device.
 restore_map_location: null
 # Frames between checkpoints; 0: off.
 checkpoint_interval: 0

@@ -29,7 +29,7 @@ class VmasClass(TaskClass):
 
         def make() -> EnvBase:
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Scenario kwargs")
+                warnings.filterwarnings("error", "Scenario kwargs|It is taking many iterations")
                 try:
                     return VmasEnv(
                         scenario=self.name.lower(),
@@ -53,7 +53,21 @@ class VmasClass(TaskClass):
         for name in defaults.keys() & self.config.keys():
             kind = type(defaults[name])
             rules = {"at_least": _SMALLEST.get(name, 0)} if kind is int else {}
+            if name.endswith(("_mass", "_radius", "_length", "_width")):
+                rules = {"above": 0}
             self.config[name] = checked(f"task.{name}", self.config[name], kind, rules)
+
+    def check_env(self, env: EnvBase) -> None:
+        # Some values, such as no adversaries, fail only in a step.
+        if self._defaults() and self._changed():
+            try:
+                env.rollout(1)
+            except Exception as error:
+                raise self._refusal(error) from error
+
+    def _changed(self) -> list[str]:
+        defaults = {**self._defaults(), "max_steps": self.config.get("max_steps")}
+        return [f"task.{k}={v!r}" for k, v in self.config.items() if defaults.get(k) != v]
 
     def _defaults(self) -> dict[str, Any]:
         member = VmasTask.__members__.get(self.name)
@@ -62,13 +76,12 @@ class VmasClass(TaskClass):
     def _refusal(self, error: Exception) -> ConfigError:
         defaults = self._defaults()
         task = f"vmas/{self.name.lower()}"
-        if isinstance(error, UserWarning):
+        if str(error).startswith("Scenario kwargs"):
             name = next(name for name in self.config if f"{name!r}:" in str(error))
             return ConfigError(f"The task {task} has no key {name!r}. {nearest(name, defaults)}")
-        changed = [f"task.{k}={v!r}" for k, v in self.config.items() if defaults.get(k) != v]
         reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
         return ConfigError(
-            f"VMAS cannot build {task} with {', '.join(changed) or 'its defaults'} "
+            f"VMAS cannot run {task} with {', '.join(self._changed()) or 'its defaults'} "
             f"({type(error).__name__}: {reason}). Choose other values."
         )
 

@@ -64,13 +64,13 @@ class VmasSimulator(TensorSimulator):
             is_opaque=lambda cls: cls.__module__.startswith(_NOT_STATE),
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def _outside_objects(self) -> dict[str, Any]:
         of_torch, (name, keys, *rest), of_python = self._randomness.state
         of_numpy = (name, torch.tensor(keys, dtype=torch.int64), *rest)
-        return {**super().state_dict(), "random": (of_torch, of_numpy, of_python)}
+        return {**super()._outside_objects(), "random": (of_torch, of_numpy, of_python)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _load_outside_objects(self, state: dict[str, Any]) -> None:
+        super()._load_outside_objects(state)
         of_torch, (name, keys, *rest), of_python = state["random"]
         of_numpy = (name, keys.cpu().numpy().astype("uint32"), *rest)
         self._randomness.state[:] = of_torch.cpu(), of_numpy, of_python
