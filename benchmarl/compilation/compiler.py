@@ -20,6 +20,11 @@ MAX_GRAPHS = 3
 MAX_MISSES = 20
 
 
+def require_cpu(tensors: Sequence[Tensor]) -> None:
+    if any(tensor.device.type != "cpu" for tensor in tensors):
+        raise Unavailable("only the CPU has a compiled path")
+
+
 class Compiler:
     """Traces, checks and compiles one part, or gives up for the rest of the run.
 
@@ -69,8 +74,7 @@ class Compiler:
         return True
 
     def trace(self, function: Traceable, arguments: Sequence[Tensor]) -> Graph:
-        if any(tensor.device.type != "cpu" for tensor in arguments):
-            raise Unavailable("only the CPU has a compiled path")
+        require_cpu(arguments)
         return trace(function, arguments, self._decisions)
 
     def build(self, graph: Graph, check: Callable[[Program], None]) -> Program:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from benchmarl.compilation.compiler import Compiler
+from benchmarl.compilation.compiler import Compiler, require_cpu
 from benchmarl.compilation.graph import Program
 from benchmarl.compilation.objects import Node, ObjectGraph, first_difference, sharing_memory
 from benchmarl.compilation.recorder import Untraceable
@@ -156,6 +156,7 @@ class CompiledSteps:
         """None if this step changes more than tensors, as the first ever does."""
         refuse_hooks(self._policy)
         objects, leaves = self._simulator.objects(), leaves_of(current)
+        require_cpu(objects.tensors)  # A rehearsal would use up a GPU's random stream.
         if objects.unreadable:
             raise Untraceable(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
         form, n_state = _Form.of(objects, leaves), len(objects.tensors)
