@@ -86,7 +86,7 @@ class Compiler:
             check(Program(graph, graph.interpreted()))
         library = CachedLibrary(graph)
         if not library.path.exists():
-            self._say(f"{self.part} is being compiled: under a minute, once.")
+            self._say(f"{self.part} is being compiled: about a minute, once.")
             try:
                 library.build()
             except Untraceable:

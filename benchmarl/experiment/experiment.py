@@ -154,13 +154,10 @@ class Experiment(CallbackNotifier):
         with contextlib.closing(self):
             if self.frames_left:
                 self._train_to_budget()
-            else:
-                spent = [
-                    f"experiment.{name}={getattr(self.config, name)}"
-                    for name, left in self._batches_left().items()
-                    if left <= 0
-                ]
-                say(f"The budget is spent: {' and '.join(spent)}. Raise it to go on.")
+            elif not self.logger.is_writing or self.total_frames == 0:
+                spent = [name for name, left in self._batches_left().items() if left <= 0]
+                limits = (f"experiment.{name}={getattr(self.config, name)}" for name in spent)
+                say(f"The budget is spent: {' and '.join(limits)}. Raise it to go on.")
                 if self.total_frames == 0 or self._origin.is_concluded(self.total_frames):
                     return
                 self._start_writing()

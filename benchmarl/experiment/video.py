@@ -24,6 +24,7 @@ def encoding(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=FRAMES_A_SECOND)
         stream.pix_fmt = "yuv420p"
+        stream.options = {"preset": "veryfast", "tune": "zerolatency"}  # Holds no frames back.
 
         def add(frame: Any) -> None:
             pixels = np.asarray(frame.cpu() if torch.is_tensor(frame) else frame, dtype=np.uint8)
