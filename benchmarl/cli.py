@@ -121,7 +121,8 @@ def _list(_: argparse.Namespace) -> None:
     tasks = choices("task")
     for family in sorted({task.partition("/")[0] for task in tasks}):
         members = [task for task in tasks if task.startswith(f"{family}/")]
-        section(f"Tasks of {family} (task=...), {status(family)}", members)
+        needs = "built in" if family == "games" else status(family)
+        section(f"Tasks of {family} (task=...), {needs}", members)
     print("Loggers (experiment.loggers=[...])")
     for logger in ("csv", "tensorboard", "wandb", "mlflow"):
         print(f"  {logger}: {status(logger)}")

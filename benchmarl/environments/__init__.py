@@ -4,11 +4,22 @@ import dataclasses
 from collections import UserDict
 
 from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.games.common import GamesClass, GamesTask
 from benchmarl.environments.vmas.common import VmasClass, VmasTask
+from benchmarl.options import option
 
-__all__ = ["Task", "TaskClass", "VmasClass", "VmasTask", "task_config_registry", "tasks"]
+__all__ = [
+    "GamesClass",
+    "GamesTask",
+    "Task",
+    "TaskClass",
+    "VmasClass",
+    "VmasTask",
+    "task_config_registry",
+    "tasks",
+]
 
-tasks: list[type[Task]] = [VmasTask]
+tasks: list[type[Task]] = [VmasTask, GamesTask]
 
 task_config_registry: dict[str, Task] = {
     f"{family.env_name()}/{task.name.lower()}": task for family in tasks for task in family
@@ -21,7 +32,7 @@ class _TaskSchemas(UserDict):
     def __getitem__(self, name: str) -> type:
         entry = self.data[name]
         if isinstance(entry, Task):
-            fields = [(k, type(v), v) for k, v in entry.get_from_yaml().config.items()]
+            fields = [(k, type(v), option(v, k)) for k, v in entry.get_from_yaml().config.items()]
             entry = self.data[name] = dataclasses.make_dataclass("TaskConfig", fields)
         return entry
 

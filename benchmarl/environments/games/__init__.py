@@ -1,0 +1,1 @@
+"""Toy games whose optima are known, in plain batched torch."""
