@@ -56,6 +56,16 @@ def option(default: Any, meaning: str, **rules: Any) -> Any:
 class Config:
     """Base of the config dataclasses."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A user's required field cannot follow ours, which have defaults, except by keyword.
+        inherited = dataclasses.fields(cls)
+        if any("meaning" in field.metadata for field in inherited):
+            for name, kind in _annotations(cls).items():
+                is_required = getattr(cls, name, dataclasses.MISSING) is dataclasses.MISSING
+                if is_required and "ClassVar" not in str(kind):
+                    setattr(cls, name, dataclasses.field(kw_only=True))
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         for name in kwargs.keys() - cls.__dataclass_fields__.keys():
             if cls.__module__.startswith("benchmarl."):
@@ -113,6 +123,8 @@ def checked(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
             return None
         kind = typing.get_args(kind)[0]
     if "subclass_of" in rules:
+        if value is None and kind is Any:  # Hydra's schemas have no type for "a class or null".
+            return None
         return _checked_class(name, value, rules["subclass_of"])
     base = typing.get_origin(kind) or kind
     if base not in _KINDS:
@@ -134,6 +146,16 @@ def checked(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> Any:
             bound = f"{rule.replace('_', ' ')} {rules[rule]}"
             raise ConfigError(f"{name} is {value!r}, but must be {bound}.")
     return result
+
+
+def check_members(name: str, members: Any, base: type[Config]) -> None:
+    """Check an ensemble's configs, which are keyed by group."""
+    if not isinstance(members, Mapping) or not members:
+        raise ConfigError(f"{name} is {members!r}, but must map each group to a config.")
+    for group, config in members.items():
+        if not isinstance(config, base):
+            raise ConfigError(f"{name}.{group} is {config!r}, but must be a {base.__name__}.")
+        config.check_fields(f"{name}.{group}")
 
 
 def _converted(value: Any, kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Random streams, and intervals."""
+"""Random streams, intervals and eval mode."""
 
 from __future__ import annotations
 
@@ -29,6 +29,17 @@ def local_seed() -> Iterator[None]:
         yield
     finally:
         GlobalRNGState().load_state_dict(state)
+
+
+@contextlib.contextmanager
+def eval_mode(network: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def derive_seed(seed: int, *role: object) -> int:

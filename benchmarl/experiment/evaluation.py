@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensordict
@@ -19,7 +18,7 @@ from benchmarl.environments.building import EnvBuilder
 from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.metrics import group_value, over_groups
-from benchmarl.utils import RandomStream, derive_seed
+from benchmarl.utils import RandomStream, derive_seed, eval_mode
 
 # The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
 ABSOLUTE_FACTOR = 10
@@ -111,7 +110,7 @@ class Evaluator:
         with (
             RandomStream(seed, "evaluation actions", occasion).active(),
             simulator.active(),
-            _eval_mode(policy),
+            eval_mode(policy),
             torch.no_grad(),
             set_exploration_type(
                 ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
@@ -153,14 +152,3 @@ class Evaluator:
         self.best_return, self._best_weights = state["best_return"], state["best_weights"]
         if same_environments:
             self.simulator.load_state_dict(state["simulator"])
-
-
-@contextlib.contextmanager
-def _eval_mode(policy: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in policy.modules()}
-    policy.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -1,10 +1,48 @@
 """Networks for actors and critics."""
 
+from benchmarl.models.cnn import Cnn, CnnConfig
 from benchmarl.models.common import Model, ModelConfig
+from benchmarl.models.deepsets import Deepsets, DeepsetsConfig
+from benchmarl.models.ensemble import EnsembleModelConfig
+from benchmarl.models.gnn import Gnn, GnnConfig
+from benchmarl.models.gru import Gru, GruConfig
+from benchmarl.models.lstm import Lstm, LstmConfig
 from benchmarl.models.mlp import Mlp, MlpConfig
+from benchmarl.models.sequence import SequenceModel, SequenceModelConfig
 
-__all__ = ["Mlp", "MlpConfig", "Model", "ModelConfig", "classes", "model_config_registry"]
+__all__ = [
+    "Cnn",
+    "CnnConfig",
+    "Deepsets",
+    "DeepsetsConfig",
+    "EnsembleModelConfig",
+    "Gnn",
+    "GnnConfig",
+    "Gru",
+    "GruConfig",
+    "Lstm",
+    "LstmConfig",
+    "Mlp",
+    "MlpConfig",
+    "Model",
+    "ModelConfig",
+    "SequenceModel",
+    "SequenceModelConfig",
+    "classes",
+    "model_config_registry",
+]
 
-classes = ["Mlp", "MlpConfig"]
+model_config_registry: dict[str, type[ModelConfig]] = {
+    "mlp": MlpConfig,
+    "gnn": GnnConfig,
+    "cnn": CnnConfig,
+    "deepsets": DeepsetsConfig,
+    "gru": GruConfig,
+    "lstm": LstmConfig,
+}
 
-model_config_registry: dict[str, type[ModelConfig]] = {"mlp": MlpConfig}
+classes = [
+    cls.__name__
+    for config in model_config_registry.values()
+    for cls in (config.associated_class(), config)
+]

@@ -8,12 +8,27 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, Self
 
+import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import Composite, TensorSpec
 
+from benchmarl.errors import ConfigError
 from benchmarl.options import Config, PathLike, read_yaml
-from benchmarl.utils import DEVICE_TYPING
+from benchmarl.utils import DEVICE_TYPING, eval_mode
+
+# Their modules import this one, so they are looked up when they are asked for.
+_COMPOSITES = {
+    "SequenceModel": "sequence",
+    "SequenceModelConfig": "sequence",
+    "EnsembleModelConfig": "ensemble",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _COMPOSITES:
+        return pkgutil.resolve_name(f"benchmarl.models.{_COMPOSITES[name]}:{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def output_has_agent_dim(share_params: bool, centralised: bool) -> bool:
@@ -80,6 +95,11 @@ class Model(TensorDictModuleBase, abc.ABC):
         return output_has_agent_dim(self.share_params, self.centralised)
 
     @property
+    def role(self) -> str:
+        """Its name in a config."""
+        return "critic_model" if self.is_critic else "model"
+
+    @property
     def in_key(self) -> NestedKey:
         if len(self.in_keys) != 1:
             raise ValueError(f"The model has several inputs: {self.in_keys}. Use in_keys.")
@@ -127,6 +147,19 @@ class ModelConfig(Config, abc.ABC):
     def is_critic(self, value: bool) -> None:
         self._is_critic = value
 
+    @property
+    def needs_agent_dim(self) -> bool:
+        """Whether the model has to see the agents one by one, and so cannot read a global state."""
+        return False
+
+    @property
+    def geometry_keys(self) -> tuple[str, ...]:
+        """Leaves read as places or speeds. They reach it unnormalised, anywhere in a sequence."""
+        return ()
+
+    def of_group(self, group: str) -> ModelConfig:
+        return self
+
     def get_model_state_spec(self, model_index: int = 0) -> Composite:
         """One agent's recurrent state."""
         return Composite()
@@ -144,7 +177,7 @@ class ModelConfig(Config, abc.ABC):
         action_spec: Composite,
         model_index: int = 0,
     ) -> Model:
-        return self.associated_class()(
+        model = self.associated_class()(
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
             input_spec=input_spec,
             output_spec=output_spec,
@@ -158,9 +191,32 @@ class ModelConfig(Config, abc.ABC):
             model_index=model_index,
             is_critic=self.is_critic,
         )
+        _check_output(model, is_rnn=self.is_rnn)
+        return model
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
         values = read_yaml(path, f"model/layers/{cls.associated_class().__name__.lower()}")
         values.pop("name", None)
         return cls.from_mapping(values, "model")
+
+
+def _check_output(model: Model, *, is_rnn: bool) -> None:
+    """A wrong shape would otherwise be broadcast in a loss, and train the wrong thing."""
+    # Sizes that cannot be taken for the number of agents.
+    batch = [model.n_agents + 1, model.n_agents + 2][: 1 + is_rnn]
+    data = model.input_spec.zero(batch)
+    data["is_init"] = torch.zeros(*batch, 1, dtype=torch.bool, device=model.device)
+    try:
+        with torch.no_grad(), eval_mode(model):
+            output = model(data).get(model.out_key, None)
+    except Exception:
+        return  # It may need more than zeros. If the fault is real, the first step raises it.
+    expected = [*batch, *model.output_leaf_spec.shape]
+    if output is None or list(output.shape) != expected:
+        found = "nothing" if output is None else f"the shape {list(output.shape)}"
+        raise ConfigError(
+            f"The {model.role} {type(model).__name__} writes {found} under {model.out_key} for a "
+            f"batch of {batch}, but must write the shape {expected}. See its output_leaf_spec "
+            "and output_has_agent_dim."
+        )

@@ -12,8 +12,22 @@ from torchrl.modules import MLP
 
 from benchmarl.errors import ConfigError
 from benchmarl.models.common import Model, ModelConfig
+from benchmarl.models.inputs import unsuitable
 from benchmarl.models.sharing import AgentNetworks
 from benchmarl.options import option
+
+
+def perceptron(model: Model, in_features: int, out_features: int, **keywords: Any) -> nn.Module:
+    """TorchRL's MLP, as a part of `model`."""
+    try:
+        return MLP(in_features=in_features, out_features=out_features, **keywords).to(model.device)
+    except TypeError as error:
+        raise ConfigError(
+            f"The {model.role} cannot be built: {error}. "
+            f"Check layer_class={keywords.get('layer_class', nn.Linear).__name__}, "
+            f"activation_kwargs={keywords.get('activation_kwargs')} and "
+            f"norm_kwargs={keywords.get('norm_kwargs')}."
+        ) from error
 
 
 class Mlp(Model):
@@ -38,36 +52,31 @@ class Mlp(Model):
         self._joins_agents = self.centralised and self.input_has_agent_dim
 
         def make() -> nn.Module:
-            try:
-                return MLP(
-                    in_features=self.input_features * (self.n_agents if self._joins_agents else 1),
-                    out_features=self.output_features,
-                    num_cells=list(num_cells),
-                    layer_class=layer_class,
-                    activation_class=activation_class,
-                    activation_kwargs=activation_kwargs,
-                    norm_class=norm_class,
-                    norm_kwargs=norm_kwargs,
-                ).to(self.device)
-            except TypeError as error:
-                raise ConfigError(
-                    f"The {'critic_model' if self.is_critic else 'model'} cannot be built: "
-                    f"{error}. "
-                    f"Check layer_class={layer_class.__name__}, "
-                    f"activation_kwargs={activation_kwargs} and norm_kwargs={norm_kwargs}."
-                ) from error
+            return perceptron(
+                self,
+                self.input_features * (self.n_agents if self._joins_agents else 1),
+                self.output_features,
+                num_cells=list(num_cells),
+                layer_class=layer_class,
+                activation_class=activation_class,
+                activation_kwargs=activation_kwargs,
+                norm_class=norm_class,
+                norm_kwargs=norm_kwargs,
+            )
 
         self.mlp = AgentNetworks(make, n_agents=self.n_agents, share_params=self.share_params)
 
     def _perform_checks(self) -> None:
         super()._perform_checks()
-        for key, spec in self.input_spec.items(True, True):
-            feature_dims = len(spec.shape) - self.input_has_agent_dim
-            if feature_dims != self.num_feature_dims:
-                raise ConfigError(
-                    f"The MLP's num_feature_dims is {self.num_feature_dims}, but its input {key} "
-                    f"has shape {list(spec.shape)}. Set num_feature_dims={feature_dims}."
-                )
+        specs = self.input_spec.values(True, True)
+        found = {len(spec.shape) - self.input_has_agent_dim for spec in specs}
+        if found - {self.num_feature_dims}:
+            remedies = []
+            if 0 in found:
+                remedies.append("Give a single number the shape [1].")
+            elif len(found) == 1:
+                remedies.append(f"Set num_feature_dims={found.pop()} to keep the MLP.")
+            raise unsuitable(self, f"has num_feature_dims={self.num_feature_dims}", remedies)
 
     def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = [tensordict.get(key).flatten(-self.num_feature_dims) for key in self.in_keys]
