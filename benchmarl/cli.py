@@ -9,6 +9,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,14 +17,20 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from benchmarl import __version__, overrides
-from benchmarl.catalog import choices
+from benchmarl.catalog import choices, registered
 from benchmarl.errors import BenchmarlError, ConfigError, is_installed
+
+_IMPORT = "a module of yours that defines or registers classes; may be repeated"
+_CONFIG_DIR = "a folder of your own YAML files, laid out like conf/"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with mock.patch.object(warnings, "formatwarning", _one_line):
+            modules, arguments = overrides.take_flag(arguments, "--import")
+            if modules or any(map(_names_callbacks, arguments)):
+                _import(modules)
             if arguments[:1] == ["run"]:  # Hydra has its own flags.
                 _run(arguments[1:])
             else:
@@ -49,51 +56,76 @@ def _parser() -> argparse.ArgumentParser:
     for name, action, meaning in (
         ("resume", _resume, "continue a run from its checkpoint"),
         ("evaluate", _evaluate, "play a checkpoint's policy, and print its return"),
+        ("list", _list, "show algorithms, tasks and models"),
     ):
-        command = commands.add_parser(name, help=meaning, description=meaning)
-        command.add_argument("checkpoint", help="a checkpoint, or a run folder for its newest")
-        command.add_argument("changes", nargs="*", metavar="experiment.FIELD=VALUE")
-        command.add_argument(
-            "--import",
-            dest="modules",
-            action="append",
-            default=[],
-            metavar="MODULE",
-            help="a module that defines classes which the run uses",
-        )
+        command = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
         command.set_defaults(action=action)
-    commands.add_parser("list", help="show algorithms, tasks and models").set_defaults(action=_list)
+        command.add_argument("--import", metavar="MODULE", help=_IMPORT)  # `main` has taken it.
+        if action is _list:
+            command.add_argument("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
+        else:
+            command.add_argument("checkpoint", help="a checkpoint, or a run folder for its newest")
+            command.add_argument(
+                "changes", nargs="*", metavar="experiment.FIELD=VALUE", help="or callbacks=[...]"
+            )
     return parser
+
+
+def _names_callbacks(argument: str) -> bool:
+    return argument.lstrip("+").startswith("callbacks=")
+
+
+def _import(modules: list[str]) -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    for module in modules:
+        if module.endswith(".py") or not all(map(str.isidentifier, module.split("."))):
+            raise ConfigError(f"--import takes a name such as my_package.models, not {module!r}.")
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ConfigError(f"--import {module} failed: {error}. Check PYTHONPATH.") from error
+
+
+def _config_dir(given: str | None) -> Path | None:
+    if given is None:
+        return None
+    if not (folder := Path(given).expanduser()).is_dir():
+        raise ConfigError(f"--config-dir {given} is not a folder.")
+    return folder.resolve()
 
 
 def _run(arguments: list[str]) -> None:
     from benchmarl.run import hydra_experiment
 
+    folders, arguments = overrides.take_flag(arguments, "--config-dir", "-cd")
+    if len(folders) > 1:
+        raise ConfigError("Give one --config-dir, and others as hydra.searchpath=[file://FOLDER].")
+    folder = _config_dir(next(iter(folders), None))
     arguments = overrides.as_meant(arguments)
+    flags = [] if folder is None else [f"--config-dir={folder}"]
+    if {"-h", "--help"} & set(arguments):
+        print(f"--import MODULE: {_IMPORT}\n--config-dir FOLDER: {_CONFIG_DIR}\n")
     # With this variable Hydra raises its errors, where it would print them and exit.
     with (
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        mock.patch.object(sys, "argv", ["run", *arguments]),
+        mock.patch.object(sys, "argv", ["run", *flags, *arguments]),
     ):
         try:
-            overrides.check_sweep(arguments)
+            overrides.check_sweep(arguments, folder)
             hydra_experiment()
         except (HydraException, OmegaConfBaseException) as error:
-            raise overrides.explain(error, arguments) from error
+            raise overrides.explain(error, arguments, folder) from error
 
 
 def _reload(parsed: argparse.Namespace, **fixed: Any) -> Any:
-    patch = overrides.experiment_patch(parsed.changes)
-    if parsed.modules:
-        sys.path.append(os.getcwd())
-    for module in parsed.modules:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ConfigError(f"--import {module} failed: {error}. Check PYTHONPATH.") from error
+    patch = overrides.experiment_patch([c for c in parsed.changes if not _names_callbacks(c)])
+    named = [overrides.value_of(change) for change in parsed.changes if _names_callbacks(change)]
     from benchmarl.experiment import Experiment
+    from benchmarl.hydra_config import load_callbacks_from_hydra
 
-    return Experiment.reload_from_file(parsed.checkpoint, {**fixed, **patch})
+    callbacks = load_callbacks_from_hydra(named[-1] if named else [])
+    return Experiment.reload_from_file(parsed.checkpoint, {**fixed, **patch}, callbacks)
 
 
 def _resume(parsed: argparse.Namespace) -> None:
@@ -109,19 +141,24 @@ def _evaluate(parsed: argparse.Namespace) -> None:
         experiment.close()
 
 
-def _list(_: argparse.Namespace) -> None:
+def _list(parsed: argparse.Namespace) -> None:
+    def options(group: str) -> list[str]:
+        return sorted({*choices(group, _config_dir(parsed.config_dir)), *registered(group)})
+
     def section(title: str, names: Sequence[str]) -> None:
         print(title, textwrap.indent(textwrap.fill(" ".join(names), 86), "  "), "", sep="\n")
 
     def status(package: str) -> str:
         return "installed" if is_installed(package) else f"not installed: pip install {package}"
 
-    section("Algorithms (algorithm=...)", choices("algorithm"))
-    section("Models (model=..., model@critic_model=...)", choices("model"))
-    tasks = choices("task")
+    section("Algorithms (algorithm=...)", options("algorithm"))
+    section("Models (model=..., model@critic_model=...)", options("model"))
+    tasks = options("task")
     for family in sorted({task.partition("/")[0] for task in tasks}):
-        members = [task for task in tasks if task.startswith(f"{family}/")]
-        needs = "built in" if family == "games" else status(family)
+        members = [task for task in tasks if task.partition("/")[0] == family]
+        needs = "your own"
+        if set(members) & set(choices("task")):
+            needs = "built in" if family == "games" else status(family)
         section(f"Tasks of {family} (task=...), {needs}", members)
     print("Loggers (experiment.loggers=[...])")
     for logger in ("csv", "tensorboard", "wandb", "mlflow"):

@@ -3,24 +3,57 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 
 from benchmarl.algorithms import AlgorithmConfig
-from benchmarl.environments import TaskClass, task_config_registry
+from benchmarl.environments import TaskClass, task_config_registry, tasks
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
-from benchmarl.models import ModelConfig, model_config_registry
-from benchmarl.options import PathLike
+from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
+from benchmarl.options import PathLike, checked
+from benchmarl.overrides import import_hint
 
 
 def load_experiment_from_hydra(
     cfg: DictConfig, task_name: str, callbacks: Iterable[Callback] = ()
 ) -> Experiment:
-    """`task_name` is like `vmas/balance`."""
-    return Experiment(**experiment_arguments(cfg, task_name), callbacks=callbacks)
+    """`task_name` is like `vmas/balance`. `callbacks` replace those that `cfg` lists."""
+    arguments = experiment_arguments(cfg, task_name)
+    # In a project's own root config, a key of this name may be something else.
+    if not callbacks and OmegaConf.is_list(cfg.get("callbacks")):
+        callbacks = load_callbacks_from_hydra(cfg.callbacks)
+    return Experiment(**arguments, callbacks=callbacks)
+
+
+def load_callbacks_from_hydra(cfg: Any) -> list[Callback]:
+    """From a list of dotted paths and of `_target_` nodes."""
+    return [cls(**keywords) for cls, keywords in checked_callbacks(cfg)]
+
+
+def checked_callbacks(cfg: Any) -> list[tuple[type[Callback], dict[str, Any]]]:
+    """The classes and their keywords. They are imported, and not yet called."""
+    nodes = _values(cfg) if OmegaConf.is_config(cfg) else cfg
+    if not isinstance(nodes, list | None):
+        raise ConfigError(f"callbacks is {nodes!r}, but must be a list: write [{nodes}].")
+    found = []
+    for i, node in enumerate(nodes or []):
+        keywords = dict(node) if isinstance(node, Mapping) else {"_target_": node}
+        if not keywords.get("_target_"):
+            raise ConfigError(f"callbacks.{i} is {node!r}, which has no _target_ to name a class.")
+        cls = _class(f"callbacks.{i}", keywords.pop("_target_"), Callback)
+        try:
+            inspect.signature(cls).bind(**keywords)
+        except TypeError as error:
+            raise ConfigError(
+                f"callbacks.{i} does not fit {cls.__name__}{inspect.signature(cls)}: {error}. "
+                "Write it as {_target_:PATH,KEYWORD:VALUE}."
+            ) from error
+        found.append((cls, keywords))
+    return found
 
 
 def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
@@ -28,18 +61,20 @@ def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
         "task": load_task_config_from_hydra(cfg.task, task_name),
         "algorithm_config": load_algorithm_config_from_hydra(cfg.algorithm),
         "model_config": load_model_config_from_hydra(cfg.model),
-        "critic_model_config": _model_config(cfg.critic_model, "critic_model"),
+        "critic_model_config": _model_config(_values(cfg.critic_model), "critic_model"),
         "seed": cfg.seed,
         "config": load_experiment_config_from_hydra(cfg.experiment),
     }
 
 
 def load_task_config_from_hydra(cfg: DictConfig, task_name: str) -> TaskClass:
-    if task_name not in task_config_registry:
+    known = {f"{t.env_name()}/{t.name.lower()}": t for family in tasks for t in family}
+    known |= task_config_registry
+    if task_name not in known:
         raise ConfigError(
-            f"There is no task {task_name!r}. {nearest(task_name, task_config_registry)}"
+            f"There is no task {task_name!r}. {nearest(task_name, known)} {import_hint('task')}"
         )
-    task = task_config_registry[task_name].get_task(_values(cfg))
+    task = known[task_name].get_task(_values(cfg))
     task.check_config()
     return task
 
@@ -59,7 +94,7 @@ def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:
 
 
 def load_model_config_from_hydra(cfg: DictConfig) -> ModelConfig:
-    return _model_config(cfg, "model")
+    return _model_config(_values(cfg), "model")
 
 
 def reload_experiment_from_file(restore_file: PathLike) -> Experiment:
@@ -67,12 +102,43 @@ def reload_experiment_from_file(restore_file: PathLike) -> Experiment:
     return Experiment.reload_from_file(restore_file)
 
 
-def _model_config(cfg: DictConfig, where: str) -> ModelConfig:
-    values = _values(cfg)
+def _model_config(values: dict[str, Any], where: str) -> ModelConfig:
+    if "layers" in values and values.get("name", "sequence") == "sequence":
+        return _sequence_config(values, where)
     name = str(values.pop("name", None))
-    if name.lower() not in model_config_registry:
-        raise ConfigError(f"{where}.name is {name!r}. {nearest(name, model_config_registry)}")
-    return model_config_registry[name.lower()].from_mapping(values, where)
+    known = {key.lower(): config for key, config in model_config_registry.items()}
+    if name.lower() not in known:
+        raise ConfigError(
+            f"{where}.name is {name!r}. {nearest(name, known)} {import_hint('model')}"
+        )
+    config = known[name.lower()]
+    # The fields that `option` declares check themselves.
+    for field in (field for field in dataclasses.fields(config) if not field.metadata):
+        value = values.get(field.name, field.default)
+        if isinstance(value, str) and value == MISSING:
+            raise ConfigError(f"{where}.{field.name} has no value. Give one in the model's YAML.")
+        if isinstance(value, str) and field.name.endswith("class"):
+            values[field.name] = _class(f"{where}.{field.name}", value, object)
+    return config.from_mapping(values, where)
+
+
+def _sequence_config(values: dict[str, Any], where: str) -> ModelConfig:
+    values.pop("name", None)
+    layers = checked(f"{where}.layers", values.pop("layers"), dict, {})
+    configs = []
+    for name in (f"l{i + 1}" for i in range(len(layers))):
+        place = f"{where}.layers.{name}"
+        if not isinstance(layers.get(name), dict):
+            raise ConfigError(
+                f"{place} is not a model. Number the layers ({', '.join(layers)}) l1, l2 and "
+                f"so on, and add each as in +model/layers@{place}=mlp."
+            )
+        configs.append(_model_config(layers[name], place))
+    return SequenceModelConfig.from_mapping({**values, "model_configs": configs}, where)
+
+
+def _class(name: str, path: Any, base: type) -> Any:
+    return checked(name, path, type, {"subclass_of": base})
 
 
 def _schema(cfg: DictConfig) -> Any:

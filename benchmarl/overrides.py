@@ -4,21 +4,41 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf.errors import OmegaConfBaseException, ValidationError
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException, ValidationError
 
-from benchmarl.catalog import choices
+from benchmarl.catalog import choices, registered
 from benchmarl.errors import ConfigError, nearest
-from benchmarl.options import read_yaml
 
 _GROUPS = ("algorithm", "task", "model", "model@critic_model")
+_LAYER = r"model/layers@(\w+)\.layers\.\w+"
 _TEXT_FIELDS = {f"experiment.{name}" for name in ("save_folder", "restore_file", "run_name")}
 _SWEEP_FLAGS = {"-m", "--multirun"}
+
+
+def take_flag(arguments: Sequence[str], *names: str) -> tuple[list[str], list[str]]:
+    """The values of a flag, wherever it stands, and the other arguments."""
+    values, others, remaining = [], [], iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if name not in names:
+            others.append(argument)
+        elif value := value if equals else next(remaining, ""):
+            values.append(value)
+        else:
+            raise ConfigError(f"{name} needs a value.")
+    return values, others
+
+
+def import_hint(group: str) -> str:
+    return f"One of your own must be in {group}_config_registry: --import the module that adds it."
 
 
 def as_meant(arguments: Sequence[str]) -> list[str]:
@@ -29,16 +49,20 @@ def as_meant(arguments: Sequence[str]) -> list[str]:
 
 def _as_meant(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
-    if key in _GROUPS:
-        known = choices(key.partition("@")[0])
+    if key in _GROUPS or re.fullmatch(rf"\+?{_LAYER}", key):
+        known = choices(key.lstrip("+").partition("@")[0])
         return f"{key}={','.join(v.lower() if v.lower() in known else v for v in value.split(','))}"
     if key in _TEXT_FIELDS and value[:1] not in "'\"" and value.lower() != "null":
         # Accents, brackets and commas are at home in a path.
         parts = value.split(",") if is_sweep else [value]
-        return f"{key}={','.join(QuotedString(p, Quote.single).with_quotes() for p in parts)}"
+        return f"{key}={','.join(map(_quoted, parts))}"
     if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) and float(value).is_integer():
         return f"{key}={int(float(value))}"  # 3e6 frames.
     return argument
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
@@ -51,46 +75,62 @@ def experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
                 f"{argument!r} is not of the form experiment.FIELD=VALUE. To change anything "
                 "else in training, repeat the run's command with experiment.restore_file=RUN."
             )
-        try:
-            override = OverridesParser.create().parse_override(_as_meant(argument, False))
-        except HydraException as error:
-            raise explain(error, [argument]) from error
-        patch[key.removeprefix("experiment.")] = override.value()
+        patch[key.removeprefix("experiment.")] = value_of(argument)
     return patch
 
 
-def check_sweep(arguments: Sequence[str]) -> None:
+def value_of(argument: str) -> Any:
+    """What `KEY=VALUE` assigns."""
+    try:
+        return OverridesParser.create().parse_override(_as_meant(argument, False)).value()
+    except HydraException as error:
+        raise explain(error, [argument]) from error
+
+
+def check_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> None:
     """Check each value of a sweep, so that the tenth run's fault shows before the first trains."""
     flags = {argument for argument in arguments if argument.startswith("-")}
     if not flags or not flags <= _SWEEP_FLAGS:
         return
     from benchmarl.experiment.experiment import check_configs
-    from benchmarl.hydra_config import experiment_arguments
+    from benchmarl.hydra_config import checked_callbacks, experiment_arguments
 
-    axes = []
     folders: list[tuple] = []
-    for override in OverridesParser.create().parse_overrides(
-        [a for a in arguments if a not in flags]
-    ):
+    for job in _one_at_a_time(_axes([a for a in arguments if a not in flags])):
+        cfg = _compose(job, config_dir)
+        # Such a value may refer to the job's number, which is not known yet.
+        if "${hydra" not in " ".join(job):
+            check_configs(**experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]))
+            checked_callbacks(cfg.get("callbacks"))
+            folder = cfg.experiment.save_folder, cfg.experiment.run_name
+            if cfg.experiment.run_name is not None and folder in folders:
+                raise ConfigError(
+                    f"experiment.run_name is {cfg.experiment.run_name!r} for several runs of "
+                    "the sweep. Number them: 'experiment.run_name=run${hydra:job.num}'."
+                )
+            folders.append(folder)
+
+
+def _compose(job: list[str], config_dir: Path | None) -> DictConfig:
+    if config_dir is not None:
+        # Only the command line has --config-dir. The search path does the same.
+        given, job = take_flag(job, "hydra.searchpath")
+        paths = [f"file://{config_dir}", *(value_of(f"_={given[0]}") if given else [])]
+        job.append(f"hydra.searchpath=[{','.join(map(_quoted, paths))}]")
+    with hydra.initialize_config_module("benchmarl.conf", version_base=None):
+        return hydra.compose("config", job, return_hydra_config=True)
+
+
+def _axes(arguments: list[str]) -> list[list[str]]:
+    """For each override, one for each of its values."""
+    axes = []
+    for override in OverridesParser.create().parse_overrides(arguments):
         if override.is_discrete_sweep():
-            axes.append(
-                [f"{override.get_key_element()}={v}" for v in override.sweep_string_iterator()]
-            )
+            key = str(override.input_line).partition("=")[0]
+            axes.append([f"{key}={value}" for value in override.sweep_string_iterator()])
         elif not override.is_sweep_override():
             axes.append([str(override.input_line)])
-    with hydra.initialize_config_module("benchmarl.conf", version_base=None):
-        for job in _one_at_a_time(axes):
-            cfg = hydra.compose("config", job, return_hydra_config=True)
-            # Such a value may refer to the job's number, which is not known yet.
-            if "${hydra" not in " ".join(job):
-                check_configs(**experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]))
-                folder = cfg.experiment.save_folder, cfg.experiment.run_name
-                if cfg.experiment.run_name is not None and folder in folders:
-                    raise ConfigError(
-                        f"experiment.run_name is {cfg.experiment.run_name!r} for several runs of "
-                        "the sweep. Number them: 'experiment.run_name=run${hydra:job.num}'."
-                    )
-                folders.append(folder)
+    return axes
 
 
 def _one_at_a_time(axes: list[list[str]]) -> Iterator[list[str]]:
@@ -100,26 +140,35 @@ def _one_at_a_time(axes: list[list[str]]) -> Iterator[list[str]]:
         yield from ([*first[:i], value, *first[i + 1 :]] for value in axis[1:])
 
 
-def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
+def explain(
+    error: Exception, arguments: Sequence[str], config_dir: Path | None = None
+) -> ConfigError:
     """One message for an error of Hydra or OmegaConf."""
     text = str(error).strip()
     given = dict(argument.partition("=")[::2] for argument in arguments)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-        for group in ("algorithm", "task", "model"):
-            if error.missing_cfg_file.startswith(f"{group}/"):
-                name = error.missing_cfg_file.removeprefix(f"{group}/")
-                return ConfigError(f"There is no {group} {name!r}. {nearest(name, choices(group))}")
+        group, _, name = error.missing_cfg_file.partition("/")
+        if group in _GROUPS:
+            return ConfigError(_missing_option(group, name, given, config_dir))
+    if match := re.search(rf"You must specify '({_LAYER})'", text):
+        return ConfigError(f"No {match[1]} is given. {_sequence_example(match[2])}")
     if match := re.search(r"You must specify '(\w+)'", text):
         return ConfigError(
             f"No {match[1]} is given. Example: algorithm=mappo task=vmas/balance. "
             "`benchmarl list` shows the choices."
         )
+    if match := re.search(rf"Could not override '({_LAYER})'", text):
+        return ConfigError(
+            f"{match[1]} is no layer yet. {_sequence_example(match[2])} "
+            f"A further layer needs a plus: +model/layers@{match[2]}.layers.l3=mlp."
+        )
     if match := re.search(r"Could not override '([^']+)'", text):
-        key = match[1]
-        if "_kwargs." in key:
-            return ConfigError(f"{key} is not set yet. To add it, write +{key}=...")
-        hint = f" To pass a further keyword, write +{key}=..." if key.startswith("task.") else ""
-        return ConfigError(f"There is no key {key!r}. {_nearest_key(key, given)}{hint}")
+        return ConfigError(_unknown_key(match[1], _tree(arguments, config_dir)))
+    if isinstance(error, MissingMandatoryValue):
+        section, _, field = (key := str(error.full_key)).partition(".")
+        is_sizes = field == "intermediate_sizes"
+        remedy = _sequence_example(section) if is_sizes else f"Write {key}=..."
+        return ConfigError(f"{key} has no value. {remedy}")
     if isinstance(error, OverrideParseException):
         return ConfigError(
             f"{error.override!r} cannot be read ({text.splitlines()[0]}). Write KEY=VALUE, and "
@@ -138,21 +187,67 @@ def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     return ConfigError(" ".join(line.strip() for line in lines))
 
 
-def _nearest_key(key: str, given: dict[str, str]) -> str:
-    files = {
-        "experiment": "experiment/base_experiment",
-        "algorithm": f"algorithm/{given.get('algorithm')}",
-        "task": f"task/{given.get('task')}",
-        "model": f"model/{given.get('model', 'layers/mlp')}",
-        "critic_model": f"model/{given.get('model@critic_model', 'layers/mlp')}",
-    }
-    known = ["seed", *_GROUPS]
-    for section, file in files.items():
-        group, _, option = file.split(",")[0].partition("/")
-        if option in choices(group):
-            known += [f"{section}.{field}" for field in read_yaml(None, f"{group}/{option}")]
-    section, _, field = key.rpartition(".")
-    if elsewhere := [name for name in known if name.endswith(f".{field}")]:
-        return f"Did you mean {' or '.join(elsewhere)}?"
-    fields = [name.partition(".")[2] for name in known if name.startswith(f"{section}.")]
-    return nearest(field, fields) if fields else nearest(key, known)
+def _sequence_example(role: str) -> str:
+    group = "model" if role == "model" else f"model@{role}"
+    layers = " ".join(f"model/layers@{role}.layers.l{i}=mlp" for i in (1, 2))
+    return f'A sequence is like: {group}=sequence {layers} "{role}.intermediate_sizes=[64]".'
+
+
+def _missing_option(group: str, name: str, given: dict[str, str], config_dir: Path | None) -> str:
+    typed = {key: value.split(",") for key, value in given.items()}
+    if name.endswith("_config") and not any(name in values for values in typed.values()):
+        remedy = (
+            "Store it in Hydra's ConfigStore, or take it out of the YAML's defaults."
+            if group == "task"
+            else import_hint(group)
+        )
+        return f"The {group}'s YAML names the schema {name!r}, which is not known. {remedy}"
+    if name in registered(group):
+        return (
+            f"The {group} {name!r} is registered, but has no YAML. "
+            f"Pass --config-dir a folder that holds {group}/{name}.yaml."
+        )
+    layer = name.removeprefix("layers/")
+    if any(re.search(_LAYER, key) and layer in values for key, values in typed.items()):
+        known = choices("model/layers", config_dir)
+        return f"There is no layer {layer!r}. {nearest(layer.removeprefix('layers/'), known)}"
+    return f"There is no {group} {name!r}. {nearest(name, choices(group, config_dir))}"
+
+
+def _tree(arguments: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
+    """The config that the arguments' choices of files give."""
+    choosing = rf"\+?(experiment|{'|'.join(_GROUPS)}|{_LAYER}|hydra\.searchpath)=.*"
+    job = [axis[0] for axis in _axes([a for a in arguments if re.fullmatch(choosing, a)])]
+    try:
+        tree: Any = OmegaConf.to_container(_compose(job, config_dir))
+    except (HydraException, OmegaConfBaseException):
+        return {}  # As with a root config of the user's own.
+    del tree["hydra"]
+    return tree
+
+
+def _unknown_key(key: str, tree: dict[str, Any]) -> str:
+    *sections, field = key.split(".")
+    node: Any = tree
+    for section in sections:
+        if not isinstance(node, dict) or section not in node:
+            field = section
+            break
+        if section.endswith(("_kwargs", "_overrides")):
+            return f"{key} is not set yet. To add it, write +{key}=..."
+        node = node[section]
+    hint = ""
+    if elsewhere := [name for name in _dotted(tree) if name.endswith(f".{field}")]:
+        hint = f" Did you mean {' or '.join(elsewhere)}?"
+    elif node and isinstance(node, dict):
+        hint = f" {nearest(field, [*node, *(_GROUPS if node is tree else ())])}"
+    if key.startswith("task."):
+        hint += f" To pass a further keyword, write +{key}=..."
+    return f"There is no key {key!r}.{hint}"
+
+
+def _dotted(tree: dict[str, Any]) -> Iterator[str]:
+    for key, value in tree.items():
+        yield key
+        if isinstance(value, dict):
+            yield from (f"{key}.{name}" for name in _dotted(value))

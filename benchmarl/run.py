@@ -24,9 +24,13 @@ def hydra_experiment(cfg: DictConfig) -> float | None:
 
 
 def _train(cfg: DictConfig) -> float | None:
-    from benchmarl.hydra_config import load_experiment_from_hydra  # Imports torch.
+    # Imports torch.
+    from benchmarl.hydra_config import load_callbacks_from_hydra, load_experiment_from_hydra
 
-    experiment = load_experiment_from_hydra(cfg, HydraConfig.get().runtime.choices["task"])
+    callbacks = load_callbacks_from_hydra(cfg.get("callbacks"))
+    experiment = load_experiment_from_hydra(
+        cfg, HydraConfig.get().runtime.choices["task"], callbacks
+    )
     print(
         f"{experiment.algorithm_name} on {experiment.environment_name}/{experiment.task_name}, "
         f"seed {experiment.seed}, in {experiment.folder_name}",

@@ -7,3 +7,5 @@ defaults:
   - _self_
 
 seed: 0
+# Subclasses of Callback: a dotted path, or {_target_: path, keyword: value}, for each.
+callbacks: []
