@@ -1,0 +1,156 @@
+"""A convolutional network, followed by an MLP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.modules import ConvNet
+
+from benchmarl.errors import ConfigError
+from benchmarl.models.common import Model, ModelConfig
+from benchmarl.models.inputs import IMAGE, Joined, Part, parts_of
+from benchmarl.models.mlp import perceptron
+from benchmarl.models.sharing import AgentNetworks
+from benchmarl.options import checked, option
+from benchmarl.utils import eval_mode
+
+_PER_LAYER = ("kernel_sizes", "strides", "paddings")
+
+
+class Cnn(Model):
+    """Convolves images [H, W, C]; vectors join their features before the MLP.
+
+    Images of one size are stacked as channels, and so are all agents' images when the model
+    is centralised. Each further size has its own convolutions. Pixels are not rescaled.
+    """
+
+    def __init__(self, **kwargs: Any):
+        of_cnn, of_mlp = (
+            {k.removeprefix(prefix): kwargs.pop(k) for k in list(kwargs) if k.startswith(prefix)}
+            for prefix in ("cnn_", "mlp_")
+        )
+        super().__init__(**kwargs)
+        self._parts = parts_of(self, IMAGE, required=True)
+        self._joins_agents = self.centralised and self.input_has_agent_dim
+        of_cnn = self._for_each_layer(of_cnn)
+
+        def make() -> nn.Module:
+            encoders, sizes = zip(*(self._encoder(p, of_cnn) for p in self._parts), strict=True)
+            head = perceptron(self, sum(sizes), self.output_leaf_spec.shape[-1], **of_mlp)
+            return Joined(encoders, head).to(self.device)
+
+        self.cnn = AgentNetworks(make, n_agents=self.n_agents, share_params=self.share_params)
+
+    def _for_each_layer(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        depth = len(keywords["num_cells"])
+        if depth == 0:
+            raise ConfigError(f"The {self.role}'s cnn_num_cells is empty. Give at least one layer.")
+        lists = {}
+        for name in _PER_LAYER:
+            value = keywords[name]
+            lists[name] = list(value) if isinstance(value, Sequence) else [value] * depth
+            if len(lists[name]) != depth:
+                raise ConfigError(
+                    f"The {self.role}'s cnn_{name} is {value}, but cnn_num_cells has {depth} "
+                    f"layers. Give one number, or a list of {depth}."
+                )
+        return {**keywords, **lists}
+
+    def _encoder(self, part: Part, keywords: dict[str, Any]) -> tuple[nn.Module, int]:
+        """A module that turns `part` into features, and their number."""
+        *size, channels = part.shape
+        channels *= self.n_agents if self._joins_agents else 1
+        if part.kind != IMAGE:
+            return nn.Identity(), channels
+        self._check_fit(part, keywords)
+        try:
+            encoder = nn.Sequential(_ChannelsFirst(), ConvNet(in_features=channels, **keywords))
+            with torch.no_grad(), eval_mode(encoder):
+                return encoder, encoder(torch.zeros(2, *size, channels)).shape[-1]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ConfigError(
+                f"The {self.role}'s convolutions cannot be built: {error}. "
+                f"Check cnn_activation_kwargs={keywords.get('activation_kwargs')}, "
+                f"cnn_norm_class and cnn_norm_kwargs={keywords.get('norm_kwargs')}."
+            ) from error
+
+    def _check_fit(self, image: Part, keywords: dict[str, Any]) -> None:
+        size = list(image.shape[:2])
+        layers = zip(*(keywords[name] for name in _PER_LAYER), strict=True)
+        for number, (kernel, stride, padding) in enumerate(layers, start=1):
+            if kernel > min(size) + 2 * padding:
+                raise ConfigError(
+                    f"The {self.role}'s cnn_kernel_sizes is {kernel} in layer {number}, where the "
+                    f"image {next(iter(image.leaves))} of shape {list(image.shape)} measures "
+                    f"{size[0]}x{size[1]}. Use smaller cnn_kernel_sizes or cnn_strides, larger "
+                    "cnn_paddings, or fewer layers in cnn_num_cells."
+                )
+            size = [(side + 2 * padding - kernel) // stride + 1 for side in size]
+
+    def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs = [part.read(tensordict) for part in self._parts]
+        if self._joins_agents:
+            inputs = [
+                x.movedim(-part.kind - 1, -2).flatten(-2)
+                for x, part in zip(inputs, self._parts, strict=True)
+            ]
+        output = self.cnn(*inputs, has_agent_dim=not self.centralised, feature_dims=IMAGE)
+        return tensordict.set(self.out_key, output)
+
+
+class _ChannelsFirst(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(-1, -3)
+
+
+@dataclass
+class CnnConfig(ModelConfig):
+    cnn_num_cells: list[int] = option([32, 32, 32], "Channels of each convolution.", at_least=1)
+    cnn_kernel_sizes: Sequence[int] | int = option(
+        3, "Side of a kernel in pixels: one number, or one for each convolution.", at_least=1
+    )
+    cnn_strides: Sequence[int] | int = option(
+        1, "Step of a kernel in pixels: one number, or one for each convolution.", at_least=1
+    )
+    cnn_paddings: Sequence[int] | int = option(
+        0, "Border of zeros in pixels: one number, or one for each convolution.", at_least=0
+    )
+    cnn_activation_class: type[nn.Module] = option(
+        nn.Tanh, "Class of the activation after each convolution.", subclass_of=nn.Module
+    )
+    mlp_num_cells: list[int] = option([32], "Units in each hidden layer of the MLP.", at_least=1)
+    mlp_layer_class: type[nn.Module] = option(
+        nn.Linear, "Class of a layer of the MLP.", subclass_of=nn.Module
+    )
+    mlp_activation_class: type[nn.Module] = option(
+        nn.Tanh, "Class of the MLP's activation.", subclass_of=nn.Module
+    )
+    cnn_activation_kwargs: dict[str, Any] | None = option(
+        None, "Keywords of the convolutions' activation."
+    )
+    cnn_norm_class: type[nn.Module] | None = option(
+        None, "Class of the normalisation after each convolution.", subclass_of=nn.Module
+    )
+    cnn_norm_kwargs: dict[str, Any] | None = option(
+        None, "Keywords of the convolutions' normalisation."
+    )
+    mlp_activation_kwargs: dict[str, Any] | None = option(None, "Keywords of the MLP's activation.")
+    mlp_norm_class: type[nn.Module] | None = option(
+        None, "Class of the MLP's normalisation.", subclass_of=nn.Module
+    )
+    mlp_norm_kwargs: dict[str, Any] | None = option(None, "Keywords of the MLP's normalisation.")
+
+    def check_fields(self, where: str) -> None:
+        super().check_fields(where)
+        for name in (f"cnn_{name}" for name in _PER_LAYER):
+            value, rules = getattr(self, name), self.__dataclass_fields__[name].metadata
+            is_list = isinstance(value, Sequence) and not isinstance(value, str)
+            kind = list[int] if is_list else int
+            setattr(self, name, checked(f"{where}.{name}", value, kind, rules))
+
+    @staticmethod
+    def associated_class() -> type[Model]:
+        return Cnn

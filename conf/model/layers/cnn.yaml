@@ -1,0 +1,30 @@
+name: cnn
+
+# Channels of each convolution.
+cnn_num_cells: [32, 32, 32]
+# Side of a kernel in pixels: one number, or one for each convolution.
+cnn_kernel_sizes: 3
+# Step of a kernel in pixels: one number, or one for each convolution.
+cnn_strides: 1
+# Border of zeros in pixels: one number, or one for each convolution.
+cnn_paddings: 0
+# Class of the activation after each convolution.
+cnn_activation_class: torch.nn.Tanh
+# Units in each hidden layer of the MLP.
+mlp_num_cells: [32]
+# Class of a layer of the MLP.
+mlp_layer_class: torch.nn.Linear
+# Class of the MLP's activation.
+mlp_activation_class: torch.nn.Tanh
+# Keywords of the convolutions' activation.
+cnn_activation_kwargs: null
+# Class of the normalisation after each convolution.
+cnn_norm_class: null
+# Keywords of the convolutions' normalisation.
+cnn_norm_kwargs: null
+# Keywords of the MLP's activation.
+mlp_activation_kwargs: null
+# Class of the MLP's normalisation.
+mlp_norm_class: null
+# Keywords of the MLP's normalisation.
+mlp_norm_kwargs: null
