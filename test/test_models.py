@@ -306,13 +306,15 @@ def test_only_a_gnn_needs_torch_geometric(monkeypatch):
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_a_run_trains_every_weight_and_restores_exactly(name):
     task, config = SMALL_MODELS[name]
-    straight = tiny(task(), model=config())
+    straight = tiny(task(), model=config(), checkpoint_interval=24)
     before = weights(straight)["agents"]
     straight.run()
     assert not any(map(torch.equal, before, weights(straight)["agents"]))
-    half = trained(task(), model=config(), max_n_iters=2)
-    Experiment.reload_from_file(half.folder_name, {"max_n_iters": 4}).run()
-    assert_same(outcome(straight.folder_name), outcome(half.folder_name))
+    halfway = straight.folder_name / "checkpoints" / "checkpoint_24.pt"
+    restored = Experiment.reload_from_file(halfway, {"save_folder": "again"})
+    restored.run()
+    assert restored.folder_name != straight.folder_name
+    assert_same(outcome(straight.folder_name), outcome(restored.folder_name))
 
 
 @pytest.mark.usefixtures("interpreted")
