@@ -27,8 +27,17 @@ WORKLOADS = {
         *_SMALL_NETWORKS,
         *_sizes(envs=600, frames=60_000, epochs=4, minibatch=4096),
     ],
+    "sac": ["algorithm=masac", "task=vmas/balance"],
+    "qmix": ["algorithm=qmix", "task=vmas/balance"],
+    "recurrent": [
+        "algorithm=mappo",
+        "task=vmas/balance",
+        "model=layers/gru",
+        "model@critic_model=layers/gru",
+        *_sizes(envs=60, frames=6000, epochs=4, minibatch=400),
+    ],
 }
 
 # Timed iterations in each process, after those of warm-up.
-ITERATIONS = {"default": 3, "small": 25, "wide": 4}
+ITERATIONS = {"default": 3, "small": 25, "wide": 4, "sac": 2, "qmix": 2, "recurrent": 3}
 WARM_UP = 2

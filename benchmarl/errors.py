@@ -19,6 +19,10 @@ class UnknownFieldError(ConfigError, AttributeError, TypeError):
     """An attribute or keyword was given that the config does not have."""
 
 
+class ConflictError(ConfigError, TypeError):
+    """Two fields exclude each other."""
+
+
 class CheckpointError(BenchmarlError, ValueError):
     """A checkpoint cannot be written, read or used."""
 

@@ -1,9 +1,10 @@
-"""Random streams, intervals and eval mode."""
+"""Random streams, intervals, schedules and eval mode."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 DEVICE_TYPING = torch.device | str | int
+SCHEDULES = ("constant", "linear", "cosine")
 
 
 def seed_everything(seed: int) -> None:
@@ -50,6 +52,12 @@ def derive_seed(seed: int, *role: object) -> int:
 def crossed(interval: int, before: int, after: int) -> bool:
     """Whether a count passed a multiple of `interval`. Never, if that is 0."""
     return interval > 0 and before // interval < after // interval
+
+
+def scheduled(kind: str, first: float, last: float, progress: float) -> float:
+    """The value of one of `SCHEDULES`, as `progress` goes from 0 to 1."""
+    share = {"constant": 0, "linear": progress, "cosine": (1 - math.cos(math.pi * progress)) / 2}
+    return first + (last - first) * share[kind]
 
 
 class RandomStream:

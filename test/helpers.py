@@ -22,6 +22,12 @@ TINY = {
     "on_policy_collected_frames_per_batch": 12,
     "on_policy_minibatch_size": 6,
     "on_policy_n_minibatch_iters": 2,
+    "off_policy_n_envs_per_worker": 2,
+    "off_policy_collected_frames_per_batch": 12,
+    "off_policy_train_batch_size": 6,
+    "off_policy_n_optimizer_steps": 2,
+    "off_policy_memory_size": 30,
+    "exploration_anneal_frames": 40,
     "lr": 0.01,
     "evaluation_interval": 36,
     "evaluation_episodes": 2,
@@ -38,16 +44,26 @@ TINY_COMMAND = [
 
 
 def tiny(
-    task="balance", algorithm="mappo", *, task_config=(), model=None, seed=0, callbacks=(), **config
+    task="balance",
+    algorithm="mappo",
+    *,
+    task_config=(),
+    model=None,
+    critic=None,
+    seed=0,
+    callbacks=(),
+    **config,
 ):
-    if isinstance(task, str):
+    if isinstance(task, str) and task.startswith("games/"):
+        task = task_config_registry[task].get_from_yaml()
+    elif isinstance(task, str):
         task = task_config_registry[f"vmas/{task}"].get_from_yaml()
         task.config["max_steps"] = 8
     task.config.update(task_config)
     if isinstance(algorithm, str):
         algorithm = algorithm_config_registry[algorithm]()
     config = ExperimentConfig(**{**TINY, **config})
-    return Experiment(task, algorithm, model or MlpConfig([8]), seed, config, callbacks=callbacks)
+    return Experiment(task, algorithm, model or MlpConfig([8]), seed, config, critic, callbacks)
 
 
 def trained(*args, **kwargs):
@@ -121,6 +137,7 @@ def outcome(folder):
     state = read_checkpoint(newest_checkpoint(folder))
     own = state["benchmarl"]
     del own["name"], own["id"], own["config"], own["logger"]["sizes"], state["state"]["total_time"]
+    del own["first_budget"]  # Like the config, it says how long the run was meant to be.
     logs = {
         name: [step for step, _ in points] if name.startswith("timers") else points
         for name, points in scalars(folder).items()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Protocol, Self
 
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 from torchrl.data import (
@@ -15,6 +17,7 @@ from torchrl.data import (
     Composite,
     LazyTensorStorage,
     OneHot,
+    RandomSampler,
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
@@ -23,13 +26,18 @@ from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.models import ModelConfig
+from benchmarl.models.recurrent import stored_key
 from benchmarl.options import Config, PathLike, read_yaml
+from benchmarl.replay.priorities import Priorities
+from benchmarl.replay.sequences import Sequences
+from benchmarl.replay.transitions import Transitions
 
 
 class ExperimentView(Protocol):
     """What an algorithm reads of its experiment."""
 
     config: Any
+    folder_name: Path
     algorithm_config: AlgorithmConfig
     model_config: ModelConfig
     critic_model_config: ModelConfig
@@ -103,6 +111,52 @@ class Algorithm(abc.ABC):
         """Wrap the factory of environments."""
         return env_fun
 
+    def process_minibatch(self, group: str, minibatch: TensorDictBase) -> TensorDictBase:
+        """Prepare a sample for the loss."""
+        return minibatch
+
+    def td_errors(self, group: str, minibatch: TensorDictBase) -> Tensor | None:
+        """What prioritised replay goes by, once the loss has seen `minibatch`."""
+        return minibatch.get((group, "td_error"), minibatch.get("td_error", None))
+
+    def keys_read(self, group: str) -> set[NestedKey] | None:
+        """The keys that off-policy replay has to keep. None means all."""
+        return None
+
+    def groups_read(self, group: str) -> list[str]:
+        """The groups whose data `process_batch` gets."""
+        return [group]
+
+    def follow_schedule(self, group: str, progress: float) -> None:
+        """Called before an iteration's updates. `progress` goes from 0 to 1."""
+        return
+
+    def stops_updating(self, group: str, loss_vals: Mapping[NestedKey, Tensor]) -> bool:
+        """Whether to drop this update, and the rest of the iteration's."""
+        return False
+
+    def after_update(self, group: str) -> None:
+        return
+
+    def group_state(self, group: str) -> dict[str, Any]:
+        """What a checkpoint must hold beside the loss and the policy: tensors and plain data."""
+        return {}
+
+    def load_group_state(self, group: str, state: dict[str, Any]) -> None:
+        return
+
+    def of_group(self, group: str) -> Algorithm:
+        """The algorithm that trains `group`, which differs from this one in an ensemble."""
+        return self
+
+    @property
+    def sequences(self) -> Sequences | None:
+        """How batches are cut for recurrent models."""
+        config = self.experiment_config
+        steps = config.steps_per_batch(self.on_policy)
+        length = min(config.sequence_length or steps, steps)
+        return Sequences(steps, length, config.burn_in) if self.has_rnn else None
+
     def get_policy_for_loss(self, group: str) -> TensorDictModule:
         if group not in self._policies_for_loss:
             self._policies_for_loss[group] = self._get_policy_for_loss(
@@ -135,14 +189,43 @@ class Algorithm(abc.ABC):
     def get_replay_buffer(
         self, group: str, transforms: list[Transform] | None = None
     ) -> TensorDictReplayBuffer:
-        """Holds one batch, and serves it in shuffled minibatches."""
-        config = self.experiment_config
-        frames = config.frames_per_batch(self.on_policy)
+        """Its items are frames or, for recurrent models, sequences. On-policy it has one batch."""
+        config, sequences = self.experiment_config, self.sequences
+        length = 1 if sequences is None else sequences.length
+        batch_size = math.ceil(config.train_minibatch_size(self.on_policy) / length)
+        if self.on_policy:
+            size = config.n_envs_per_worker(True) * math.ceil(config.steps_per_batch(True) / length)
+            storage = LazyTensorStorage(size, device=self.device)
+            sampler, batch_size = SamplerWithoutReplacement(), min(batch_size, size)
+        else:
+            size = math.ceil(config.off_policy_memory_size / length)
+            storage, sampler = self._transitions(group, size), RandomSampler()
+            if config.off_policy_use_prioritized_replay_buffer:
+                alpha, beta = config.off_policy_prb_alpha, config.off_policy_prb_beta
+                sampler = Priorities(size, alpha=alpha, beta=beta)
         return TensorDictReplayBuffer(
-            storage=LazyTensorStorage(frames, device=self.device),
-            sampler=SamplerWithoutReplacement(),
-            batch_size=min(config.train_minibatch_size(self.on_policy), frames),
+            storage=storage,
+            sampler=sampler,
+            batch_size=batch_size,
+            collate_fn=_as_it_is,
             transform=Compose(*transforms) if transforms else None,
+        )
+
+    def stored_state_keys(self, group: str) -> list[NestedKey]:
+        """Where a collected batch has the recurrent state of the group's actor."""
+        spec = self.model_config.of_group(group).get_model_state_spec()
+        return [stored_key((group, key)) for key in spec.keys(True, True)]
+
+    def _transitions(self, group: str, size: int) -> Transitions:
+        specs = (self.observation_spec, self.state_spec, self.action_mask_spec)
+        states = self.stored_state_keys(group)
+        on_disk = self.buffer_device == "disk"
+        return Transitions(
+            size,
+            device="cpu" if on_disk else self.buffer_device,
+            observed=[key for spec in specs if spec is not None for key in spec.keys(True, True)],
+            first_only=[*states, *(("next", *key) for key in states)],
+            folder=self.experiment.folder_name / f"buffer_{group}" if on_disk else None,
         )
 
     def _updater(self, loss: LossModule) -> TargetNetUpdater:
@@ -153,6 +236,10 @@ class Algorithm(abc.ABC):
 
     def _is_continuous(self, group: str) -> bool:
         return not isinstance(self.action_spec[group, "action"], Categorical | OneHot)
+
+
+def _as_it_is(sample: TensorDictBase) -> TensorDictBase:
+    return sample
 
 
 @dataclasses.dataclass

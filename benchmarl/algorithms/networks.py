@@ -2,15 +2,53 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import (
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, TanhNormal
 
 from benchmarl.algorithms.common import Algorithm
+from benchmarl.algorithms.memory import recalling
+from benchmarl.errors import ConfigError
 from benchmarl.models import Model, ModelConfig
 from benchmarl.models.common import output_has_agent_dim
+from benchmarl.options import option
+
+
+def scale_mapping_option() -> Any:
+    return option(
+        "biased_softplus_1.0",
+        "Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.",
+    )
+
+
+def check_scale_mapping(where: str, name: str) -> None:
+    try:
+        NormalParamExtractor(scale_mapping=name)
+    except (NotImplementedError, ValueError) as error:
+        raise ConfigError(
+            f"{where}.scale_mapping is {name!r}. "
+            "Use softplus, exp, relu or a name such as biased_softplus_1.0."
+        ) from error
+
+
+def observed(
+    algorithm: Algorithm, group: str, config: ModelConfig | None, *, centralised: bool
+) -> Composite:
+    """What a network of `group` reads of the task."""
+    takes_state = config is None or not config.of_group(group).needs_agent_dim
+    if centralised and takes_state and algorithm.state_spec is not None:
+        return algorithm.state_spec.clone()
+    return Composite({group: algorithm.observation_spec[group].clone()})
 
 
 def group_model(
@@ -22,20 +60,16 @@ def group_model(
     size: int,
     centralised: bool,
     share_params: bool,
+    inputs: Composite | None = None,
 ) -> Model:
     """A model that writes `size` values for each agent under `(group, output)`.
 
-    A centralised one reads the task's state, or else the whole group's observations. If it
-    is also shared, it writes one set of values, under `output`.
+    Without `inputs`, a centralised one reads the task's state, or else the whole group's
+    observations. If it is also shared, it writes one set of values, under `output`.
     """
     n_agents = len(algorithm.group_map[group])
-    reads_state = centralised and algorithm.state_spec is not None
-    inputs = (
-        algorithm.state_spec
-        if reads_state
-        else Composite({group: algorithm.observation_spec[group]})
-    )
-    assert inputs is not None
+    if inputs is None:
+        inputs = observed(algorithm, group, config, centralised=centralised)
     outputs = Composite({output: Unbounded(size)})
     if output_has_agent_dim(share_params, centralised):
         outputs = Composite({group: outputs.expand(n_agents)})
@@ -43,13 +77,24 @@ def group_model(
         input_spec=inputs.clone().to(algorithm.device),
         output_spec=outputs,
         agent_group=group,
-        input_has_agent_dim=not reads_state,
+        input_has_agent_dim=group in inputs,
         n_agents=n_agents,
         centralised=centralised,
         share_params=share_params,
         device=algorithm.device,
         action_spec=algorithm.action_spec,
     )
+
+
+def actor_network(
+    algorithm: Algorithm, group: str, config: ModelConfig, *, output: str, size: int
+) -> TensorDictModuleBase:
+    """From each agent's own observation to its `(group, output)`."""
+    shared = algorithm.experiment_config.share_policy_params
+    model = group_model(
+        algorithm, group, config, output=output, size=size, centralised=False, share_params=shared
+    )
+    return recalling(model, config.of_group(group))
 
 
 def stochastic_actor(
@@ -63,17 +108,10 @@ def stochastic_actor(
 ) -> ProbabilisticActor:
     """A categorical or Gaussian policy that writes `action` and `log_prob`."""
     spec = algorithm.action_spec[group, "action"].to(algorithm.device)
-    network: nn.Module = group_model(
-        algorithm,
-        group,
-        config,
-        output="logits",
-        size=2 * spec.shape[-1] if continuous else spec.space.n,
-        centralised=False,
-        share_params=algorithm.experiment_config.share_policy_params,
-    )
+    size = 2 * spec.shape[-1] if continuous else spec.space.n
+    network = actor_network(algorithm, group, config, output="logits", size=size)
     distribution: type
-    bounds = {}
+    keywords: dict[str, Any] = {}
     if continuous:
         inputs = {"loc": (group, "loc"), "scale": (group, "scale")}
         split = NormalParamExtractor(scale_mapping=scale_mapping)
@@ -82,11 +120,12 @@ def stochastic_actor(
         )
         distribution = TanhNormal if use_tanh_normal else IndependentNormal
         if use_tanh_normal:
-            bounds = {"low": spec.space.low, "high": spec.space.high}
+            keywords = {"low": spec.space.low, "high": spec.space.high}
     elif algorithm.action_mask_spec is None:
         distribution, inputs = torch.distributions.Categorical, {"logits": (group, "logits")}
     else:
-        distribution = MaskedCategorical
+        # Not minus infinity, which SAC would multiply by a probability of 0.
+        distribution, keywords = MaskedCategorical, {"neg_inf": -1e9}
         inputs = {"logits": (group, "logits"), "mask": (group, "action_mask")}
     return ProbabilisticActor(
         network,
@@ -94,37 +133,126 @@ def stochastic_actor(
         in_keys=inputs,
         out_keys=[(group, "action")],
         distribution_class=distribution,
-        distribution_kwargs=bounds,
+        distribution_kwargs=keywords,
         return_log_prob=True,
         log_prob_key=(group, "log_prob"),
     )
 
 
+class Sampling(Algorithm):
+    """An algorithm whose policy is a `stochastic_actor`."""
+
+    scale_mapping: str
+    use_tanh_normal: bool
+
+    def _get_policy_for_loss(
+        self, group: str, model_config: ModelConfig, continuous: bool
+    ) -> TensorDictModule:
+        return stochastic_actor(
+            self,
+            group,
+            model_config,
+            continuous=continuous,
+            scale_mapping=self.scale_mapping,
+            use_tanh_normal=self.use_tanh_normal,
+        )
+
+    def _get_policy_for_collection(
+        self, policy_for_loss: TensorDictModule, group: str, continuous: bool
+    ) -> TensorDictModule:
+        return policy_for_loss  # It explores by sampling.
+
+
+def critic(
+    algorithm: Algorithm,
+    group: str,
+    *,
+    output: str,
+    centralised: bool,
+    share_params: bool,
+    size: int = 1,
+    reads_actions: bool = False,
+    value_per_agent: bool = False,
+    inputs: Composite | None = None,
+    first: TensorDictModuleBase | None = None,
+) -> TensorDictModuleBase:
+    """Writes `size` values for each agent under `(group, output)`.
+
+    A shared centralised critic gives all agents the same, unless `value_per_agent` is set.
+    `first` is a module that makes some of the `inputs`.
+    """
+    config, n_agents = algorithm.critic_model_config, len(algorithm.group_map[group])
+    modules = [] if first is None else [first]
+    if inputs is None:
+        inputs = observed(algorithm, group, config, centralised=centralised)
+        if reads_actions and group in inputs:
+            inputs[group, "action"] = algorithm.action_spec[group, "action"].clone()
+        elif reads_actions:
+            modules.append(Joined(algorithm.action_spec.select((group, "action")), "global_action"))
+            inputs.update(modules[-1].spec)
+    is_one_for_all = not output_has_agent_dim(share_params, centralised)
+    modules.append(
+        group_model(
+            algorithm,
+            group,
+            config,
+            output=output,
+            size=size * n_agents if is_one_for_all and value_per_agent else size,
+            centralised=centralised,
+            share_params=share_params,
+            inputs=inputs,
+        )
+    )
+    if is_one_for_all:
+        modules.append(TensorDictModule(_ForEachAgent(n_agents, size), [output], [(group, output)]))
+    network = modules[0] if len(modules) == 1 else TensorDictSequential(*modules)
+    return recalling(network, config.of_group(group), reads_actions=reads_actions)
+
+
 def value_critic(
-    algorithm: Algorithm, group: str, *, centralised: bool, share_params: bool
-) -> TensorDictModule:
+    algorithm: Algorithm, group: str, *, centralised: bool, share_params: bool, **options: Any
+) -> TensorDictModuleBase:
     """Writes each agent's `state_value`."""
-    model = group_model(
-        algorithm,
-        group,
-        algorithm.critic_model_config,
-        output="state_value",
-        size=1,
-        centralised=centralised,
-        share_params=share_params,
+    options |= {"centralised": centralised, "share_params": share_params}
+    return critic(algorithm, group, output="state_value", **options)
+
+
+def action_critic(
+    algorithm: Algorithm, group: str, *, centralised: bool, share_params: bool
+) -> TensorDictModuleBase:
+    """Writes each agent's `state_action_value`, for continuous actions."""
+    options: dict[str, Any] = {"centralised": centralised, "share_params": share_params}
+    return critic(algorithm, group, output="state_action_value", reads_actions=True, **options)
+
+
+def choice_critic(algorithm: Algorithm, group: str, **options: Any) -> TensorDictModuleBase:
+    """Writes each agent's `action_value`: a value for each of its discrete actions."""
+    size = algorithm.action_spec[group, "action"].space.n
+    return critic(
+        algorithm, group, output="action_value", size=size, value_per_agent=True, **options
     )
-    if model.output_has_agent_dim:
-        return model
-    repeat = _ForEachAgent(model.n_agents)
-    return TensorDictSequential(
-        model, TensorDictModule(repeat, ["state_value"], [(group, "state_value")])
-    )
+
+
+class Joined(TensorDictModuleBase):
+    """All the leaves of `inputs`, agents included, as one vector. `spec` describes it."""
+
+    def __init__(self, inputs: Composite, out_key: NestedKey):
+        super().__init__()
+        self.in_keys, self.out_keys = list(inputs.keys(True, True)), [out_key]
+        self.size = sum(spec.shape.numel() for spec in inputs.values(True, True))
+        self.spec = Composite({out_key: Unbounded(self.size)})
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        parts = [tensordict[key].reshape(*tensordict.shape, -1) for key in self.in_keys]
+        return tensordict.set(self.out_keys[0], torch.cat(parts, -1).to(torch.get_default_dtype()))
 
 
 class _ForEachAgent(nn.Module):
-    def __init__(self, n_agents: int):
-        super().__init__()
-        self.n_agents = n_agents
+    """Deals the values out if there are enough for each agent, and else repeats them."""
 
-    def forward(self, value: Tensor) -> Tensor:
-        return value.unsqueeze(-2).expand(*value.shape[:-1], self.n_agents, -1)
+    def __init__(self, n_agents: int, size: int):
+        super().__init__()
+        self.n_agents, self.size = n_agents, size
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.unflatten(-1, (-1, self.size)).expand(*values.shape[:-1], self.n_agents, -1)

@@ -1,53 +1,74 @@
 """Proximal policy optimisation (Schulman et al. 2017) with GAE, for a group of agents.
 
-Each agent has its own probability ratio. Unlike in many implementations, advantages are
-not standardised, values are not clipped, actor and critic each have their own optimiser,
-and a time limit counts as the end of the return.
+Each agent has its own probability ratio, and actor and critic each have their own optimiser.
+Unlike in many implementations, the defaults standardise no advantages and clip no values,
+and count VMAS's time limit as the end of the return.
 """
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import tensordict
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor
 from torchrl.objectives import ClipPPOLoss, LossModule, ValueEstimators
 
-from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
-from benchmarl.algorithms.networks import stochastic_actor
-from benchmarl.errors import ConfigError
-from benchmarl.models import ModelConfig
+from benchmarl.algorithms.built_in import SIGNALS, BuiltIn, distance_option, in_group, weights_of
+from benchmarl.algorithms.common import AlgorithmConfig
+from benchmarl.algorithms.memory import Recalling, before, with_history
+from benchmarl.algorithms.moments import Denormalised, standardised
+from benchmarl.algorithms.networks import (
+    Sampling,
+    check_scale_mapping,
+    scale_mapping_option,
+)
+from benchmarl.models.recurrent import stored_key
 from benchmarl.options import option
+from benchmarl.utils import SCHEDULES, scheduled
 
 
-@dataclass
-class PpoConfig(AlgorithmConfig):
+@dataclass(eq=False, repr=False)
+class PpoFields:
     share_param_critic: bool = option(True, "Whether a group's agents share one critic.")
     clip_epsilon: float = option(
         0.2, "How far the probability ratio may leave 1 and still be rewarded.", above=0, below=1
     )
     entropy_coef: float = option(0.0, "Weight of the entropy bonus.")
     critic_coef: float = option(1.0, "Weight of the critic's loss.", above=0)
-    loss_critic_type: str = option("l2", "The critic's loss.", choices=("l1", "l2", "smooth_l1"))
+    loss_critic_type: str = distance_option("The critic's loss.")
     lmbda: float = option(0.9, "GAE's lambda.", at_least=0, at_most=1)
-    scale_mapping: str = option(
-        "biased_softplus_1.0",
-        "Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.",
-    )
+    scale_mapping: str = scale_mapping_option()
     use_tanh_normal: bool = option(True, "Whether tanh squashes actions into their bounds.")
     minibatch_advantage: bool = option(False, "Whether GAE runs in chunks, to save memory.")
 
+    normalize_advantages: bool = option(
+        False, "Give each agent's advantages in a batch mean 0 and deviation 1."
+    )
+    normalize_values: bool = option(
+        False, "The critic learns returns in units of their running mean and deviation."
+    )
+    clip_value: float | None = option(
+        None, "How far a value may move from the batch's and still gain; null: any way.", above=0
+    )
+    target_kl: float | None = option(
+        None, "End an iteration's updates when the policy's KL passes this; null: never.", above=0
+    )
+    entropy_schedule: str = option(
+        "constant", "How the entropy's weight moves: constant, linear or cosine.", choices=SCHEDULES
+    )
+    entropy_coef_end: float = option(0.0, "That weight after experiment.schedule_frames.")
+
+
+@dataclass
+class PpoConfig(PpoFields, AlgorithmConfig):
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
-        try:
-            NormalParamExtractor(scale_mapping=self.scale_mapping)
-        except (NotImplementedError, ValueError) as error:
-            raise ConfigError(
-                f"{where}.scale_mapping is {self.scale_mapping!r}. "
-                "Use softplus, exp, relu or a name such as biased_softplus_1.0."
-            ) from error
+        check_scale_mapping(where, self.scale_mapping)
 
     @staticmethod
     def on_policy() -> bool:
@@ -62,69 +83,31 @@ class PpoConfig(AlgorithmConfig):
         return True
 
 
-class Ppo(Algorithm):
+class Ppo(Sampling, BuiltIn, PpoFields):
     """A subclass chooses the critic."""
-
-    def __init__(
-        self,
-        share_param_critic: bool,
-        clip_epsilon: float,
-        entropy_coef: float,
-        critic_coef: float,
-        loss_critic_type: str,
-        lmbda: float,
-        scale_mapping: str,
-        use_tanh_normal: bool,
-        minibatch_advantage: bool,
-        **kwargs: Any,
-    ):
-        super().__init__(**kwargs)
-        self.share_param_critic = share_param_critic
-        self.clip_epsilon = clip_epsilon
-        self.entropy_coef = entropy_coef
-        self.critic_coef = critic_coef
-        self.loss_critic_type = loss_critic_type
-        self.lmbda = lmbda
-        self.scale_mapping = scale_mapping
-        self.use_tanh_normal = use_tanh_normal
-        self.minibatch_advantage = minibatch_advantage
 
     @abc.abstractmethod
     def get_critic(self, group: str) -> TensorDictModule:
         """A module that writes `(group, "state_value")`."""
 
-    def _get_policy_for_loss(
-        self, group: str, model_config: ModelConfig, continuous: bool
-    ) -> TensorDictModule:
-        return stochastic_actor(
-            self,
-            group,
-            model_config,
-            continuous=continuous,
-            scale_mapping=self.scale_mapping,
-            use_tanh_normal=self.use_tanh_normal,
-        )
-
-    def _get_policy_for_collection(
-        self, policy_for_loss: TensorDictModule, group: str, continuous: bool
-    ) -> TensorDictModule:
-        return policy_for_loss  # It explores by sampling.
-
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
     ) -> tuple[LossModule, bool]:
-        loss = ClipPPOLoss(
+        critic, value = self.get_critic(group), (group, "state_value")
+        if self.normalize_values:
+            critic = TensorDictSequential(critic, Denormalised(value, self.device))
+        loss = (_NormalisedLoss if self.normalize_values else ClipPPOLoss)(
             actor_network=policy_for_loss,
-            critic_network=self.get_critic(group),
+            critic_network=critic,
             clip_epsilon=self.clip_epsilon,
             entropy_coeff=self.entropy_coef,
             critic_coeff=self.critic_coef,
             loss_critic_type=self.loss_critic_type,
+            clip_value=self.clip_value,
         )
-        names = ("reward", "action", "done", "terminated", "advantage", "value_target")
         loss.set_keys(
-            **{name: (group, name) for name in names},
-            value=(group, "state_value"),
+            **in_group(group, *SIGNALS, "action", "advantage", "value_target"),
+            value=value,
             sample_log_prob=(group, "log_prob"),
         )
         config = self.experiment_config
@@ -133,27 +116,91 @@ class Ppo(Algorithm):
             ValueEstimators.GAE,
             gamma=config.gamma,
             lmbda=self.lmbda,
+            value_network=None if _memory_of(critic) else critic,
             value_chunk_size=envs_a_chunk if self.minibatch_advantage else None,
             deactivate_vmap=True,  # Batch norm cannot run under vmap.
         )
         return loss, False
 
-    def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[torch.Tensor]]:
+    def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
         return {
-            "loss_objective": list(loss.actor_network_params.values(True, True)),
-            "loss_critic": list(loss.critic_network_params.values(True, True)),
+            "loss_objective": weights_of(loss.actor_network_params),
+            "loss_critic": weights_of(loss.critic_network_params),
         }
 
+    @torch.no_grad()
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        for name in ("reward", "done", "terminated"):
-            if batch.get(("next", group, name), None) is None:
-                of_all = batch["next", name].unsqueeze(-2)
-                batch["next", group, name] = of_all.expand(*batch[group].shape, 1)
-
+        batch = super().process_batch(group, batch)
         loss, _ = self.get_loss_and_updater(group)
-        with torch.no_grad():
-            return loss.value_estimator(batch)
+        if memory := _memory_of(loss.critic_network):
+            self._add_recurrent_values(group, batch, loss, memory)
+        batch = loss.value_estimator(batch)
+        own = batch[group]
+        if self.normalize_advantages:
+            own["advantage"] = standardised(own["advantage"], over=(0, 1))
+        if self.normalize_values:
+            moments = loss.critic_network[-1].moments
+            outputs = moments.normalize(own["state_value"])
+            moments.update(own["value_target"])
+            own["state_value"] = moments.denormalize(outputs)  # What clipping measures from.
+        return batch
 
     def process_loss_vals(self, group: str, loss_vals: TensorDictBase) -> TensorDictBase:
         with_entropy = loss_vals["loss_objective"] + loss_vals["loss_entropy"]
         return loss_vals.set("loss_objective", with_entropy)
+
+    def stops_updating(self, group: str, loss_vals: Mapping[NestedKey, Tensor]) -> bool:
+        if self.target_kl is None:
+            return False
+        # The mean of ratio - 1 - log(ratio), which varies far less than the logged estimate.
+        return bool(loss_vals["mean_ratio"] - 1 + loss_vals["kl_approx"] > self.target_kl)
+
+    def follow_schedule(self, group: str, progress: float) -> None:
+        if self.entropy_schedule != "constant":
+            ends = self.entropy_coef, self.entropy_coef_end
+            weight = scheduled(self.entropy_schedule, *ends, progress)
+            self.get_loss_and_updater(group)[0].entropy_coeff.fill_(weight)
+
+    @cached_property
+    def _critic_states(self) -> dict[str, dict[NestedKey, Tensor]]:
+        """By group, the recurrent critic's state at the end of the last batch."""
+        return {group: {} for group in self.group_map}
+
+    def _add_recurrent_values(
+        self, group: str, batch: TensorDictBase, loss: LossModule, memory: Recalling
+    ) -> None:
+        """A critic does not act, so its state is stored here and not in collection."""
+        carried = self._critic_states[group]
+        starts = {key: state for key, state in carried.items() if len(state) == len(batch)}
+        for key, start in starts.items():
+            batch[stored_key(key)] = start.unsqueeze(1).expand(*batch.shape, *start.shape[1:])
+        value, parts = loss.tensor_keys.value, []
+        for envs in batch.split(loss.value_estimator.value_chunk_size or len(batch)):
+            part = envs.empty().update(memory.states_after(envs))
+            part[value] = loss.critic_network(envs.copy())[value]
+            part["next", value] = loss.critic_network(with_history(envs.copy())["next"])[value]
+            parts.append(part)
+        whole = tensordict.cat(parts)
+        batch[value], batch["next", value] = whole[value], whole["next", value]
+        for key in memory.state_keys:
+            batch[stored_key(key)] = before(whole[key], starts.get(key))
+            carried[key] = whole[key][:, -1].clone()
+
+    def group_state(self, group: str) -> dict[str, Any]:
+        return {"critic": self._critic_states[group]}
+
+    def load_group_state(self, group: str, state: dict[str, Any]) -> None:
+        saved = state.get("critic", {})
+        self._critic_states[group] = {key: value.to(self.device) for key, value in saved.items()}
+
+
+class _NormalisedLoss(ClipPPOLoss):
+    """Measures the critic's error, and clips it, in the units of the critic's own output."""
+
+    def _critic_loss_inputs(self, *values: Tensor | None) -> tuple[Tensor | None, ...]:
+        moments = self.critic_network[-1].moments
+        return tuple(value if value is None else moments.normalize(value) for value in values)
+
+
+def _memory_of(critic: TensorDictModule) -> Recalling | None:
+    return next((module for module in critic.modules() if isinstance(module, Recalling)), None)

@@ -7,11 +7,21 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, TransformedEnv, VmasWrapper
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    VmasWrapper,
+)
 
 from benchmarl.environments.common import TaskClass
+from benchmarl.environments.games.game import Game
+from benchmarl.environments.games.simulator import GameSimulator
 from benchmarl.environments.simulator import Simulator
-from benchmarl.environments.vmas.simulator import VmasRandomness, VmasSimulator
+from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasRandomness, VmasSimulator
 from benchmarl.errors import ConfigError
 from benchmarl.utils import RandomStream, derive_seed
 
@@ -28,18 +38,24 @@ class EnvBuilder:
     seed: int
     parallel: bool
     process_env_fun: Callable[[EnvFactory], EnvFactory] = dataclasses.field(default=lambda f: f)
+    bootstrap_time_limit: bool = False
+    transforms: Callable[[], list[Transform]] = dataclasses.field(default=list)
 
     def env_fun(self, n_envs: int, role: str) -> EnvFactory:
         """A factory of `n_envs` environments, or of one if the task is unbatched."""
+        parts = self.task, self._bare(n_envs, role), self.transforms, self.bootstrap_time_limit
+        return self.process_env_fun(functools.partial(_with_transforms, *parts))
+
+    def _bare(self, n_envs: int, role: str) -> EnvFactory:
         seed = derive_seed(self.seed, role)
-        make = self.task.get_env_fun(n_envs, self.continuous_actions, seed, self.device)
-        return self.process_env_fun(functools.partial(_with_transforms, self.task, make))
+        return self.task.get_env_fun(n_envs, self.continuous_actions, seed, self.device)
 
     @contextlib.contextmanager
     def sample(self) -> Iterator[EnvBase]:
-        """An environment to read the task's specs from."""
+        """An environment to read the task's specs from. Its running return is no observation."""
         with RandomStream(self.seed, "sample").active(), VmasRandomness().active():
-            env = self.env_fun(1, "sample")()
+            env = self._bare(1, "sample")()
+            env = TransformedEnv(env, Compose(*self.task.get_env_transforms(env)), auto_unwrap=True)
             try:
                 yield env
             finally:
@@ -58,12 +74,16 @@ class EnvBuilder:
             env = TransformedEnv(env)
         if isinstance(env.base_env, VmasWrapper):
             return VmasSimulator(env, randomness)
-        return Simulator(env)
+        return GameSimulator(env) if isinstance(env.base_env, Game) else Simulator(env)
 
 
-def _with_transforms(task: TaskClass, make: EnvFactory) -> EnvBase:
+def _with_transforms(
+    task: TaskClass, make: EnvFactory, further: Callable[[], list[Transform]], bootstrap: bool
+) -> EnvBase:
     env = make()
-    transforms = [*task.get_env_transforms(env), task.get_reward_sum_transform(env)]
+    transforms = [*task.get_env_transforms(env), task.get_reward_sum_transform(env), *further()]
+    if bootstrap and isinstance(getattr(env, "base_env", env), VmasWrapper):
+        transforms.append(TimeLimitIsNoEnd())
     return TransformedEnv(env, Compose(*transforms), auto_unwrap=True)
 
 

@@ -25,6 +25,12 @@ class Simulator:
         """Entered around all use of the environment."""
         return contextlib.nullcontext()
 
+    def allow_gradients(self) -> None:
+        """Let gradients flow from rewards and observations to actions, if it can."""
+
+    def cut_gradients(self) -> None:
+        """Make what follows independent of the steps so far."""
+
     def state_dict(self) -> dict[str, Any]:
         return self._outside_objects()
 
@@ -47,6 +53,10 @@ class TensorSimulator(Simulator):
     def traced(self, tracer: Tracer) -> contextlib.AbstractContextManager:
         """Entered around a step that is being traced."""
         return contextlib.nullcontext()
+
+    def cut_gradients(self) -> None:
+        graph = self.objects()
+        graph.rebind([t if t.grad_fn is None else t.detach() for t in graph.tensors])
 
     def state_dict(self) -> dict[str, Any]:
         graph = self.objects()

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from benchmarl.errors import ConfigError
 from benchmarl.storage.checkpoint import is_storable
@@ -24,6 +26,15 @@ class Callback:
     def on_batch_collected(self, batch: TensorDictBase) -> None:
         """`batch` is shaped [envs, time]. Changes to it reach training."""
 
+    def on_episode_start(self, step: TensorDictBase, env_index: int) -> None:
+        """`step` is a training episode's first frame. Served from the collected batch."""
+
+    def on_episode_step(self, step: TensorDictBase, env_index: int) -> None:
+        """For each collected frame, the first and the last included, in the order of time."""
+
+    def on_episode_end(self, step: TensorDictBase, env_index: int) -> None:
+        """`step` is the last frame. `step["next", group, "episode_reward"]` has the returns."""
+
     def on_train_step(self, batch: TensorDictBase, group: str) -> TensorDictBase | None:
         """After each update. What is returned is logged, not minimised."""
 
@@ -32,6 +43,9 @@ class Callback:
 
     def on_evaluation_end(self, rollouts: list[TensorDictBase]) -> None:
         """One rollout for each episode, cut at its end."""
+
+    def on_iteration_end(self, metrics: dict[str, float]) -> None:
+        """With the iteration's metrics, an evaluation's too, before any checkpoint."""
 
     def on_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Add entries to a checkpoint: tensors, NumPy arrays and plain data."""
@@ -76,6 +90,20 @@ class CallbackNotifier:
 
     def _notify(self, hook: str, *args: Any) -> list[Any]:
         return [getattr(callback, hook)(*args) for callback in self.callbacks]
+
+    def _notify_of_episodes(self, batch: TensorDictBase, starts: Tensor) -> None:
+        """A frame that no hook wants is not even indexed."""
+        ends = batch["next", "done"].squeeze(-1).cpu()
+        events = {
+            "on_episode_start": starts,
+            "on_episode_step": ends | True,
+            "on_episode_end": ends,
+        }
+        hooks = list(filter(self._has_hook, events))
+        if hooks:
+            due = torch.stack([events[hook].T for hook in hooks], dim=-1)
+            for time, env, hook in due.nonzero().tolist():
+                self._notify(hooks[hook], batch[env, time], env)
 
     def _has_hook(self, hook: str) -> bool:
         default = getattr(Callback, hook)

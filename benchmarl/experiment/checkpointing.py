@@ -6,6 +6,7 @@ import copy
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -20,18 +21,22 @@ _PROGRESS = ("total_time", "total_frames", "n_iters_performed", "mean_return")
 
 
 class Checkpointer:
-    """Also keeps what was settled when the run began: its seed, threads and compile mode."""
+    """Also keeps what was settled when the run began: seed, threads, compile mode, budget."""
 
     def __init__(self, experiment: Any, origin: Origin, checkpoint: dict[str, Any] | None):
         self.is_requested = False
+        self.stopped_with: int | None = None  # The budget under which a callback ended the run.
+        self._is_saving = False
         self._experiment = experiment
         self._origin = origin
         self._saved_at = time.monotonic()
         self._as_built = settings.to_plain(experiment)
         config = experiment.config
         threads, repaid = torch.get_num_threads(), config.compile_is_repaid(experiment.on_policy)
+        self.first_budget: int = config.get_max_n_frames(experiment.on_policy)
         if checkpoint is not None:
             self._changes(checkpoint)
+            self.first_budget = checkpoint[OWN]["first_budget"] or self.first_budget
             seed, platform = checkpoint[OWN]["config"]["seed"], checkpoint[OWN]["platform"]
             threads, repaid = platform["threads"], platform["compiled"]
             if seed != experiment.seed:
@@ -67,25 +72,35 @@ class Checkpointer:
 
     def save(self) -> Path:
         run = self._experiment
-        path = self._origin.folder.save(
-            run.state_dict(), run.total_frames, run.config.keep_checkpoints_num
-        )
+        with mock.patch.object(self, "_is_saving", True):
+            state = run.state_dict()
+        path = self._origin.folder.save(state, run.total_frames, run.config.keep_checkpoints_num)
         self._saved_at, self.is_requested = time.monotonic(), False
         return path
 
     def gather(self) -> dict[str, Any]:
         run = self._experiment
         learners = {group: learner.state_dict() for group, learner in run.learners.items()}
+        buffers = {
+            f"buffer_{g}": part.experience.buffer_state() for g, part in run.learners.items()
+        }
+        collection = {"collector": run.collector.state_dict()}
+        # BenchMARL has no collector under collect_with_grad.
+        apart, collection = (collection, {}) if run.config.collect_with_grad else ({}, collection)
         return {
             "format_version": FORMAT_VERSION,
             "state": {name: getattr(run, name) for name in _PROGRESS},
             **{f"loss_{group}": state.pop("loss") for group, state in learners.items()},
-            **{f"buffer_{group}": None for group in learners},
-            "collector": run.collector.state_dict(),
+            # A state that is written at once needs no copy of the buffers.
+            **(buffers if self._is_saving else copy.deepcopy(buffers)),
+            **collection,
             OWN: {
                 **self._describe(),
                 "config": self.saved_config(),
                 "config_edits": self._edits(incidental=False),
+                **apart,
+                "first_budget": self.first_budget,
+                "stopped_with": self.stopped_with,
                 "learners": learners,
                 "evaluator": run.evaluator.state_dict(),
                 "logger": run.logger.state_dict(),
@@ -98,6 +113,13 @@ class Checkpointer:
         """Refuse a state that does not fit. Returns the config fields that differ."""
         changes = self._changes(state)
         compatibility.check_shapes(state[OWN]["shapes"], self._shapes(), changes)
+        run = self._experiment
+        saved = [
+            _collector_of(state)["policy_state_dict"],
+            *(state[f"loss_{g}"] for g in run.losses),
+        ]
+        now = [part.state_dict() for part in (run.policy, *run.losses.values())]
+        compatibility.check_parts(saved, now, changes)
         return changes
 
     def scatter(self, state: dict[str, Any]) -> None:
@@ -107,19 +129,22 @@ class Checkpointer:
         for name in _PROGRESS:
             setattr(run, name, state["state"][name])
         for group, learner in run.learners.items():
-            learner.load_state_dict({**own["learners"][group], "loss": state[f"loss_{group}"]})
+            beside = {name: state[f"{name}_{group}"] for name in ("loss", "buffer")}
+            learner.load_state_dict({**own["learners"][group], **beside})
+        self.stopped_with, collector = own["stopped_with"], _collector_of(state)
         # A simulator's state holds its task's values too, and would undo a change to them.
         same_task = not any(name.startswith("task.") for name in changes)
-        same_envs = (
-            same_task and len(state["collector"]["episode_ids"]) == run.collector.env.batch_size[0]
-        )
-        if not run.collector.load_state_dict(state["collector"], same_environments=same_envs):
+        same_envs = same_task and len(collector["episode_ids"]) == run.collector.env.batch_size[0]
+        if not run.collector.load_state_dict(collector, same_environments=same_envs):
             cause = (
                 "this simulator cannot be saved" if same_envs else "the environments have changed"
             )
             say(f"Episodes restart, since {cause}. Results will differ from an unbroken run's.")
-        same_tests = same_task and "experiment.evaluation_episodes" not in changes
+        same_variant = "experiment.evaluation_task_overrides" not in changes
+        same_tests = same_task and same_variant and "experiment.evaluation_episodes" not in changes
         run.evaluator.load_state_dict(own["evaluator"], same_environments=same_tests)
+        if not same_variant:
+            run.evaluator.forget_best()  # Its return was earned on another task.
         run.logger.load_state_dict(own["logger"])
         for role, stream in run._streams.items():
             stream.load_state_dict(own["random_streams"][role])
@@ -153,3 +178,7 @@ class Checkpointer:
         for group, loss in run.losses.items():
             shapes |= {f"{group}.{name}": list(p.shape) for name, p in loss.named_parameters()}
         return shapes
+
+
+def _collector_of(state: dict[str, Any]) -> dict[str, Any]:
+    return state[OWN].get("collector") or state["collector"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.compiled_steps import CompiledSteps
 from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
+from benchmarl.models.recurrent import stored_key
 from benchmarl.utils import RandomStream
 
 
@@ -30,8 +33,14 @@ class Collector:
         acts_on: str | None,
         stream: RandomStream,
         compiler: Compiler,
+        random_frames: int = 0,
+        random_actions: Sequence[RandomActions] = (),
+        with_grad: bool = False,
     ):
-        """`acts_on` is the environments' device, if the policy is trained on another."""
+        """`acts_on` is the environments' device, if the policy is trained on another.
+
+        `random_actions` overrule the policy in the batches that begin before `random_frames`.
+        """
         self.env = simulator.env
         self.policy = policy if acts_on is None else _copy_to(policy, acts_on)
         self.compiler = compiler
@@ -42,18 +51,28 @@ class Collector:
         self._current: TensorDictBase | None = None
         self._episode_ids = torch.arange(self.env.batch_size[0])
         self._frames = self._iterations = 0
+        self._random_frames, self._random_actions = random_frames, random_actions
+        self._with_grad = with_grad
+        self._is_new = torch.ones(self.env.batch_size, dtype=torch.bool)
+        self.episode_starts = torch.zeros(0, dtype=torch.bool)  # Of the last batch, [envs, time].
         self._compiled: CompiledSteps | None = None
-        if isinstance(simulator, TensorSimulator):
+        if with_grad:
+            simulator.allow_gradients()
+            if compiler.active:
+                compiler.refuse("it keeps its gradients")
+        elif isinstance(simulator, TensorSimulator):
             self._compiled = CompiledSteps(simulator, self.policy, self._transition, compiler)
         elif compiler.active:
-            compiler.refuse("only VMAS environments are traced")
+            compiler.refuse("only VMAS and the games are traced")
 
-    def collect(self) -> TensorDictBase:
+    def collect(self, *, is_counted: bool = True) -> TensorDictBase:
         self.update_policy_weights_()
+        for overrule in self._random_actions:  # A tensor, so that one graph serves throughout.
+            overrule.eps.fill_(self._frames < self._random_frames)
         with (
             self._stream.active(),
             self._simulator.active(),
-            torch.no_grad(),
+            torch.set_grad_enabled(self._with_grad),
             set_exploration_type(ExplorationType.RANDOM),
         ):
             rows = self._rollout()
@@ -62,8 +81,11 @@ class Collector:
         batch["collector"] = TensorDict(
             traj_ids=self._number_episodes(batch), batch_size=batch.shape
         )
-        self._frames += batch.numel()
-        self._iterations += 1
+        ends = batch["next", "done"].squeeze(-1).cpu()
+        self.episode_starts = torch.cat([self._is_new.unsqueeze(1), ends[:, :-1]], dim=1)
+        self._is_new = ends[:, -1].clone()
+        self._frames += is_counted * batch.numel()
+        self._iterations += is_counted
         return batch
 
     def update_policy_weights_(self) -> None:
@@ -85,13 +107,18 @@ class Collector:
                 made = [leaves_of(row)]
             rows += made
             current = self.env.maybe_reset(current)
-        self._current = current
+        if self._with_grad:
+            self._simulator.cut_gradients()
+        self._current = current.detach()
         return rows
 
     def _transition(self, current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """One row of the batch, and the next step's input. The compiled step is its trace."""
-        row = self.env.step(self.policy(current.copy()))
-        return row, self.env.step_mdp(row)
+        acted = self.policy(current.copy())
+        for overrule in self._random_actions:
+            acted = overrule(acted)
+        row = self.env.step(acted)
+        return _without_private_keys(row), self.env.step_mdp(row)
 
     def _number_episodes(self, batch: TensorDictBase) -> torch.Tensor:
         # Environment i of n has the episodes i, i + n, i + 2n and so on.
@@ -108,6 +135,7 @@ class Collector:
             "iter": self._iterations,
             "current": None if self._current is None else leaves_of(self._current.clone()),
             "episode_ids": self._episode_ids,
+            "is_new": self._is_new,
             "stream": self._stream.state_dict(),
             "compiler": self.compiler.state_dict(),
         }
@@ -124,13 +152,24 @@ class Collector:
         if not (same_environments and isinstance(self._simulator, TensorSimulator)):
             first_unused = state["episode_ids"].max().cpu() + 1
             self._episode_ids = torch.arange(len(self._episode_ids)) + first_unused
+            self._is_new = torch.ones_like(self._is_new)
             return False
         self._episode_ids = state["episode_ids"].cpu()
+        self._is_new = state["is_new"].cpu()
         if unsaved := self._simulator.objects().unreadable:
             say(f"The scenario's {unsaved[0]} cannot be saved, and starts afresh.")
         if state["current"] is not None:
             self._current = from_leaves(state["current"], self.env).clone()
         return True
+
+
+def _without_private_keys(row: TensorDictBase) -> TensorDictBase:
+    """A recurrent state stays, under another name: with its own, a model would take one step."""
+    private = [key for key in row.keys(True, True) if stored_key(key) != key]
+    if not private:
+        return row
+    states = {stored_key(key): row[key] for key in private if ("next", key) in row}
+    return row.exclude(*private).update(states)
 
 
 def _copy_to(policy: TensorDictModuleBase, device: str) -> TensorDictModuleBase:

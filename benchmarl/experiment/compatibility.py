@@ -21,9 +21,11 @@ _SHAPING = (
     "task.",
     "model.",
     "critic_model.",
-    "algorithm.share_",
     "experiment.share_",
     "experiment.prefer_",
+    "experiment.observe_",
+    "experiment.group_overrides",
+    "algorithm.",
 )
 
 
@@ -59,6 +61,17 @@ def check_shapes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Chan
         if saved.get(name) != now.get(name):
             causes = {key: pair for key, pair in changes.items() if key.startswith(_SHAPING)}
             raise _refusal(causes, f"{name} had shape {saved.get(name)}, and now {now.get(name)}")
+
+
+def check_parts(
+    saved: list[Mapping[str, Any]], now: list[Mapping[str, Any]], changes: Changes
+) -> None:
+    """Refuse options that add or remove state. The lists hold modules' state dicts."""
+    if "experiment.optimizer_class" in changes:
+        raise _refusal(_of_learning(changes), "the optimiser's state is another kind")
+    for before, after in zip(saved, now, strict=True):
+        if odd := sorted(before.keys() ^ after.keys()):
+            raise _refusal(_of_learning(changes), f"only one of the two has {odd[0]}")
 
 
 def report_changes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:

@@ -1,5 +1,6 @@
 """The settings of a run that belong to no algorithm, task or model."""
 
+import copy
 import math
 import os
 from dataclasses import dataclass
@@ -7,9 +8,10 @@ from typing import Any, Self
 
 import torch
 
-from benchmarl.errors import ConfigError, require
-from benchmarl.options import Config, PathLike, option, read_yaml
+from benchmarl.errors import ConfigError, ConflictError, nearest, require
+from benchmarl.options import Config, ConfigT, PathLike, option, read_yaml
 from benchmarl.storage.run_folder import is_folder_name
+from benchmarl.utils import SCHEDULES
 
 LOGGERS = ("csv", "tensorboard", "wandb", "mlflow")
 
@@ -23,20 +25,27 @@ def _incidental(default: Any, meaning: str, **rules: Any) -> Any:
     return option(default, meaning, incidental=True, **rules)
 
 
+def _for_all(default: Any, meaning: str, **rules: Any) -> Any:
+    """A field that `group_overrides` cannot change, since the groups act in the same episodes."""
+    return option(default, meaning, for_all=True, **rules)
+
+
 @dataclass
 class ExperimentConfig(Config):
     """A frame is one step of one environment."""
 
     sampling_device: str = _incidental("cpu", "Device of the environments and of acting.")
     train_device: str = _incidental("cpu", "Device of the networks and their updates.")
-    buffer_device: str = _incidental("cpu", "Device of off-policy replay.")
+    buffer_device: str = _incidental("cpu", "Device of off-policy replay, or disk.")
     share_policy_params: bool = option(True, "Whether a group's agents share one policy.")
-    prefer_continuous_actions: bool = option(True, "The action type, where both would work.")
-    collect_with_grad: bool = option(False, "Differentiable rollouts. Must be false.")
+    prefer_continuous_actions: bool = _for_all(True, "The action type, where both would work.")
+    collect_with_grad: bool = _for_all(
+        False, "Whether on_batch_collected gets a differentiable batch."
+    )
     parallel_collection: bool = _incidental(False, "One process for each unbatched environment.")
 
     gamma: float = option(0.99, "Discount for each step.", at_least=0, at_most=1)
-    lr: float = option(5e-5, "Adam's step size.", at_least=0)
+    lr: float = option(5e-5, "The optimiser's step size.", at_least=0)
     adam_eps: float = option(1e-6, "Adam's epsilon.", above=0)
     adam_extra_kwargs: dict[str, Any] = option({}, "Further keywords of Adam.")
     clip_grad_norm: bool = option(True, "Clip gradients by norm; if false, by value.")
@@ -55,17 +64,17 @@ class ExperimentConfig(Config):
         3_000_000, "Budget in frames. The smaller budget wins.", at_least=0
     )
 
-    on_policy_collected_frames_per_batch: int = option(6000, "Frames an iteration.", at_least=1)
-    on_policy_n_envs_per_worker: int = option(10, "Environments side by side.", at_least=1)
+    on_policy_collected_frames_per_batch: int = _for_all(6000, "Frames an iteration.", at_least=1)
+    on_policy_n_envs_per_worker: int = _for_all(10, "Environments side by side.", at_least=1)
     on_policy_n_minibatch_iters: int = option(45, "Epochs over each batch.", at_least=1)
     on_policy_minibatch_size: int = option(400, "Frames an update.", at_least=1)
 
-    off_policy_collected_frames_per_batch: int = option(6000, "Frames an iteration.", at_least=1)
-    off_policy_n_envs_per_worker: int = option(10, "Environments side by side.", at_least=1)
+    off_policy_collected_frames_per_batch: int = _for_all(6000, "Frames an iteration.", at_least=1)
+    off_policy_n_envs_per_worker: int = _for_all(10, "Environments side by side.", at_least=1)
     off_policy_n_optimizer_steps: int = option(1000, "Updates an iteration.", at_least=1)
     off_policy_train_batch_size: int = option(128, "Frames an update.", at_least=1)
     off_policy_memory_size: int = option(1_000_000, "Frames that replay holds.", at_least=1)
-    off_policy_init_random_frames: int = option(0, "Frames of random warm-up.", at_least=0)
+    off_policy_init_random_frames: int = _for_all(0, "Frames of random warm-up.", at_least=0)
     off_policy_use_prioritized_replay_buffer: bool = option(False, "Prioritised replay.")
     off_policy_prb_alpha: float = option(0.6, "Exponent of the priorities.", at_least=0)
     off_policy_prb_beta: float = option(0.4, "Exponent of the importance weights.", at_least=0)
@@ -112,6 +121,47 @@ class ExperimentConfig(Config):
     )
     num_threads: int | None = _incidental(
         None, "torch's CPU threads; null: the restored run's, or else torch's choice.", at_least=1
+    )
+
+    sequence_length: int | None = option(
+        None, "Steps that a recurrent model learns from in a row; null: a batch's.", at_least=1
+    )
+    burn_in: int = option(0, "Steps before those, which only warm its state up.", at_least=0)
+    bootstrap_time_limit: bool = _for_all(
+        False, "At VMAS's time limit, count on the last observation's value, not on an end."
+    )
+    normalize_observations: bool = option(
+        False, "Networks see observations in units of their running mean and deviation."
+    )
+    normalize_rewards: bool = option(
+        False, "Learn from rewards divided by the running deviation of the discounted return."
+    )
+    reward_clip: float | None = option(
+        None, "Learn from rewards within plus and minus this; logs keep the true ones.", above=0
+    )
+    observe_agent_id: bool = option(False, "Each agent also sees its number, one-hot.")
+    observe_last_action: bool = option(False, "Each agent also sees its own last action.")
+    optimizer_class: Any = option(
+        None, "Such as torch.optim.RMSprop; null: Adam.", subclass_of=torch.optim.Optimizer
+    )
+    optimizer_kwargs: dict[str, Any] = option({}, "Its keywords, other than lr.")
+    lr_schedule: str = option(
+        "constant", "How the step size moves: constant, linear or cosine.", choices=SCHEDULES
+    )
+    lr_end: float = option(0.0, "The step size after schedule_frames.", at_least=0)
+    schedule_frames: int | None = option(
+        None, "Frames that a schedule takes; null: the budget at the run's start.", at_least=1
+    )
+    group_overrides: dict[str, Any] = _for_all(
+        {}, "By group, its own values for fields of the experiment or the algorithm."
+    )
+    evaluation_task_overrides: dict[str, Any] = _incidental(
+        {}, "Values of the task that differ in evaluation."
+    )
+    evaluation_metrics: list[str] = _incidental(
+        [],
+        "More for the JSON. info: the task's log_info; agent_returns: each agent's return.",
+        choices=("info", "agent_returns"),
     )
 
     @classmethod
@@ -176,6 +226,25 @@ class ExperimentConfig(Config):
         calls = self.steps_per_batch(on_policy) + self.updates_per_iteration(on_policy)
         return self.get_max_n_iters(on_policy) * calls >= COMPILE_REPAID_AT
 
+    def of_group(self, group: str) -> Self:
+        """With the group's overrides of this config's fields."""
+        overrides = self.group_overrides.get(group, {})
+        return _with(
+            self, {k: v for k, v in overrides.items() if k in self.__dataclass_fields__}, group
+        )
+
+    def algorithm_of_group(self, group: str, algorithm: ConfigT) -> ConfigT:
+        """`algorithm`, with the group's other overrides."""
+        overrides = self.group_overrides.get(group, {})
+        rest = {k: v for k, v in overrides.items() if k not in self.__dataclass_fields__}
+        for name in rest.keys() - algorithm.__dataclass_fields__.keys():
+            known = [*self.__dataclass_fields__, *algorithm.__dataclass_fields__]
+            raise ConfigError(
+                f"experiment.group_overrides.{group}.{name} is a field of neither the experiment "
+                f"nor {type(algorithm).__name__}. {nearest(str(name), known)}"
+            )
+        return _with(algorithm, rest, group)
+
     def check_fields(self, where: str) -> None:
         for name in ("save_folder", "restore_file"):
             if isinstance(getattr(self, name), os.PathLike):
@@ -189,13 +258,14 @@ class ExperimentConfig(Config):
         """Raise `ConfigError` if a run cannot start with this config on this machine."""
         self.check_fields("experiment")
         self.get_max_n_frames(on_policy)
-        if self.collect_with_grad or not on_policy:
-            raise ConfigError(
-                "This release trains on-policy algorithms, with experiment.collect_with_grad=false."
-            )
-        for name in ("sampling_device", "train_device"):
+        on_a_device = not on_policy and self.buffer_device != "disk"
+        for name in ("sampling_device", "train_device", *["buffer_device"] * on_a_device):
             _check_device(f"experiment.{name}", getattr(self, name))
-        self._check_adam()
+        self._check_collect_with_grad(on_policy)
+        self._check_overrides()
+        for config in (self, *map(self.of_group, self.group_overrides)):
+            config._check_optimizer()
+            config._check_burn_in(on_policy)
         if self.run_name is not None and not is_folder_name(self.run_name):
             raise ConfigError(
                 f"experiment.run_name is {self.run_name!r}, but must be one folder's name. "
@@ -210,22 +280,72 @@ class ExperimentConfig(Config):
             if logger != "csv":
                 require(logger, f"experiment.loggers=[{logger}]")
 
-    def make_optimizer(self, parameters: list[torch.Tensor]) -> torch.optim.Adam:
-        extra = self.adam_extra_kwargs
-        # The fused kernel is several times as fast, and excludes these.
-        fused: dict[str, Any] = (
-            {} if {"foreach", "differentiable", "fused"} & extra.keys() else {"fused": True}
-        )
-        return torch.optim.Adam(parameters, lr=self.lr, eps=self.adam_eps, **fused, **extra)
+    def make_optimizer(self, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
+        kind, keywords = self.optimizer_class or torch.optim.Adam, self.optimizer_kwargs
+        if kind in (torch.optim.Adam, torch.optim.AdamW):
+            keywords = dict(eps=self.adam_eps, **self.adam_extra_kwargs) | keywords
+            # The fused kernel is several times as fast, and excludes these.
+            if not {"foreach", "differentiable"} & keywords.keys():
+                keywords.setdefault("fused", True)
+        return kind(parameters, lr=self.lr, **keywords)
 
-    def _check_adam(self) -> None:
+    def _check_optimizer(self) -> None:
+        weight = torch.nn.Parameter(torch.ones(2))
+        weight.grad = torch.ones(2)
         try:
-            self.make_optimizer([torch.zeros(1)])
+            self.make_optimizer([weight]).step()
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            name = (self.optimizer_class or torch.optim.Adam).__name__
             raise ConfigError(
-                f"experiment.adam_extra_kwargs is {self.adam_extra_kwargs}, which Adam refuses "
-                f"({error}). See torch.optim.Adam for its keywords."
+                f"experiment.adam_extra_kwargs is {self.adam_extra_kwargs} and optimizer_kwargs "
+                f"{self.optimizer_kwargs}, with which {name} cannot take a step ({error}). "
+                f"See {name}'s documentation for its keywords."
             ) from error
+
+    def _check_burn_in(self, on_policy: bool) -> None:
+        steps = self.steps_per_batch(on_policy)
+        if self.burn_in and (self.sequence_length or steps) >= steps:
+            raise ConfigError(
+                f"experiment.burn_in is {self.burn_in}, but a sequence takes all {steps} steps "
+                "of a batch. Set a shorter experiment.sequence_length."
+            )
+
+    def _check_collect_with_grad(self, on_policy: bool) -> None:
+        if self.collect_with_grad and not on_policy and self.off_policy_init_random_frames:
+            raise ConflictError(
+                "Random actions have no gradient. With experiment.collect_with_grad, set "
+                "experiment.off_policy_init_random_frames=0."
+            )
+        if self.collect_with_grad and self.sampling_device != self.train_device:
+            raise ConflictError(
+                "With experiment.collect_with_grad, set experiment.sampling_device to the "
+                "train_device. A copy of the policy on another device would get the gradients."
+            )
+
+    def _check_overrides(self) -> None:
+        for group, overrides in self.group_overrides.items():
+            where = f"experiment.group_overrides.{group}"
+            if not isinstance(overrides, dict):
+                raise ConfigError(
+                    f"{where} is {overrides!r}. Give fields by group: {{agents: {{lr: 0.001}}}}."
+                )
+            for name in overrides.keys() & self.__dataclass_fields__.keys():
+                if {"incidental", "for_all"} & self.__dataclass_fields__[name].metadata.keys():
+                    raise ConfigError(
+                        f"{where}.{name} cannot differ by group. Set experiment.{name}."
+                    )
+            own = self.of_group(group)
+            checked = {name: getattr(own, name) for name in overrides if hasattr(own, name)}
+            self.group_overrides = {**self.group_overrides, group: overrides | checked}
+
+
+def _with(config: ConfigT, values: dict[str, Any], group: str) -> ConfigT:
+    if not values:
+        return config
+    config = copy.copy(config)
+    vars(config).update(values)
+    config.check_fields(f"experiment.group_overrides.{group}")
+    return config
 
 
 def _check_device(name: str, device: str) -> None:

@@ -17,7 +17,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from benchmarl.environments.building import EnvBuilder
 from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.config import ExperimentConfig
-from benchmarl.experiment.metrics import group_value, over_groups
+from benchmarl.experiment.metrics import episode_metrics, group_value, over_groups
 from benchmarl.utils import RandomStream, derive_seed, eval_mode
 
 # The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
@@ -31,6 +31,7 @@ class Evaluation:
     returns: dict[str, Tensor]
     lengths: Tensor
     rollouts: list[TensorDictBase]
+    further: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def mean_returns(self) -> dict[str, float]:
@@ -48,7 +49,11 @@ class Evaluator:
     """
 
     def __init__(
-        self, builder: EnvBuilder, config: ExperimentConfig, groups: list[str], max_steps: int
+        self,
+        builder: EnvBuilder,
+        config: ExperimentConfig,
+        groups: dict[str, list[str]],
+        max_steps: int,
     ):
         self.simulator = builder.build(config.evaluation_episodes, "evaluation")
         self.best_return = -math.inf
@@ -66,15 +71,17 @@ class Evaluator:
     ) -> Evaluation:
         """`film` is called at each step of the first episode."""
         occasion = 0 if self._config.evaluation_static else frames
-        return self._episodes(self.simulator, policy, occasion, film, keep=True)
+        evaluation = self._episodes(self.simulator, policy, occasion, film, keep=True)
+        evaluation.further = self._further(evaluation.rollouts)
+        return evaluation
 
     def keep_if_best(self, policy: nn.Module, evaluation: Evaluation) -> None:
         if self._best_weights is None or evaluation.mean_return > self.best_return:
             self.best_return = evaluation.mean_return
             self._best_weights = copy.deepcopy(policy.state_dict())
 
-    def play_best(self, policy: nn.Module) -> dict[str, Tensor]:
-        """The returns of the best evaluated weights, on episodes that did not choose them."""
+    def play_best(self, policy: nn.Module) -> Evaluation:
+        """The best evaluated weights, on episodes that did not choose them."""
         assert self._best_weights is not None
         # Tensors make ten times the environments cost little more than one time.
         rounds = 1 if isinstance(self.simulator, TensorSimulator) else ABSOLUTE_FACTOR
@@ -83,14 +90,25 @@ class Evaluator:
         present = copy.deepcopy(policy.state_dict())
         policy.load_state_dict(self._best_weights)
         try:
+            keep = bool(self._config.evaluation_metrics)
             played = [
-                self._episodes(simulator, policy, f"absolute {i}", None, keep=False).returns
+                self._episodes(simulator, policy, f"absolute {i}", None, keep=keep)
                 for i in range(rounds)
             ]
         finally:
             policy.load_state_dict(present)
             simulator.env.close(raise_if_closed=False)
-        return {group: torch.cat([returns[group] for returns in played]) for group in self._groups}
+        returns = {g: torch.cat([part.returns[g] for part in played]) for g in self._groups}
+        rollouts = [rollout for part in played for rollout in part.rollouts]
+        lengths = torch.cat([part.lengths for part in played])
+        return Evaluation(returns, lengths, rollouts, self._further(rollouts))
+
+    def _further(self, rollouts: list[TensorDictBase]) -> dict[str, list[float]]:
+        wanted = self._config.evaluation_metrics
+        log_info = self._builder.task.log_info if "info" in wanted else None
+        return episode_metrics(
+            rollouts, log_info, self._groups if "agent_returns" in wanted else {}
+        )
 
     def _episodes(
         self,
@@ -139,6 +157,9 @@ class Evaluator:
             episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)
             rollouts = [e[:n] for e, n in zip(episodes, lengths.tolist(), strict=True)]
         return Evaluation(returns, lengths, rollouts)
+
+    def forget_best(self) -> None:
+        self.best_return, self._best_weights = -math.inf, None
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -8,21 +8,25 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torchrl.checkpoint import StopOnSignal
+from torchrl.data import Composite, ReplayBuffer
+from torchrl.envs import EnvBase
+from torchrl.objectives import LossModule
+from torchrl.objectives.utils import TargetNetUpdater
 
-from benchmarl.algorithms import AlgorithmConfig
-from benchmarl.compilation.compiler import Compiler
+from benchmarl.algorithms import Algorithm, AlgorithmConfig
 from benchmarl.environments import Task, TaskClass
-from benchmarl.environments.building import EnvBuilder, check_observations
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment import metrics, settings
+from benchmarl.experiment.assembly import Assembly, evaluation_task
 from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
 from benchmarl.experiment.collection import Collector
@@ -66,6 +70,7 @@ def check_configs(
     model_config.check_fields("model")
     critic_model_config.check_fields("critic_model")
     task.check_config()
+    evaluation_task(task, config.evaluation_task_overrides)
 
 
 class Experiment(CallbackNotifier):
@@ -74,6 +79,28 @@ class Experiment(CallbackNotifier):
     Construction checks the configs, builds every part, and loads the checkpoint that
     `config.restore_file` or `config.run_name` points to. It steps no environment.
     """
+
+    # Set by `Assembly`. Those of a dictionary are keyed by group.
+    max_steps: int
+    group_map: dict[str, list[str]]
+    train_group_map: dict[str, list[str]]
+    observation_spec: Composite
+    action_spec: Composite
+    state_spec: Composite | None
+    info_spec: Composite | None
+    action_mask_spec: Composite | None
+    algorithm: Algorithm
+    policy: TensorDictModuleBase
+    group_policies: dict[str, TensorDictModuleBase]
+    env_func: Callable[[], EnvBase]
+    test_env: EnvBase
+    collector: Collector
+    evaluator: Evaluator
+    learners: dict[str, Learner]
+    losses: dict[str, LossModule]
+    optimizers: dict[str, dict[str, torch.optim.Optimizer]]
+    replay_buffers: dict[str, ReplayBuffer]
+    target_updaters: dict[str, TargetNetUpdater | None]
 
     def __init__(
         self,
@@ -141,6 +168,8 @@ class Experiment(CallbackNotifier):
     @property
     def frames_left(self) -> int:
         """Of the budget, in whole batches."""
+        if self._checkpointer.stopped_with == self.config.get_max_n_frames(self.on_policy):
+            return 0
         return max(min(self._batches_left().values()), 0) * self.config.frames_per_batch(
             self.on_policy
         )
@@ -157,7 +186,11 @@ class Experiment(CallbackNotifier):
             elif not self.logger.is_writing or self.total_frames == 0:
                 spent = [name for name, left in self._batches_left().items() if left <= 0]
                 limits = (f"experiment.{name}={getattr(self.config, name)}" for name in spent)
-                say(f"The budget is spent: {' and '.join(limits)}. Raise it to go on.")
+                say(
+                    f"The budget is spent: {' and '.join(limits)}. Raise it to go on."
+                    if spent
+                    else "A callback has stopped this run. Give it another budget to go on."
+                )
                 if self.total_frames == 0 or self._origin.is_concluded(self.total_frames):
                     return
                 self._start_writing()
@@ -167,46 +200,25 @@ class Experiment(CallbackNotifier):
     def step(self) -> None:
         """One iteration: collect, train each group, evaluate, log and save."""
         self._start_writing()
-        start, frames_before = time.perf_counter(), self.total_frames
+        frames_before = self.total_frames
         with self._own_threads(), mock.patch.object(self, "_is_stepping", True):
-            batch = self.collector.collect()
-            self.total_frames += batch.numel()
-            logged = self.results.of_collection(batch)
-            collected = time.perf_counter()
-            with self._streams["callbacks"].active():
-                self._notify("on_batch_collected", batch)
-            with self._streams["training"].active():
-                for group in list(self.train_group_map):
-                    logged |= self._train(group, batch)
-            trained = time.perf_counter()
-            if self.results.are_evaluated and (
-                frames_before == 0
-                or crossed(self.config.evaluation_interval, frames_before, self.total_frames)
+            self._refill_buffers()
+            logged, evaluated = self._iterate()
+            interval = self.config.log_interval
+            if 0 in (frames_before, interval) or crossed(
+                interval, frames_before, self.total_frames
             ):
-                self.results.evaluate_in_training()
-
-        seconds = time.perf_counter() - start
-        self.total_time += seconds
-        interval = self.config.log_interval
-        if (
-            frames_before == 0
-            or interval == 0
-            or crossed(interval, frames_before, self.total_frames)
-        ):
-            logged |= {
-                "timers/collection_time": collected - start,
-                "timers/training_time": trained - collected,
-                "timers/iteration_time": seconds,
-                "timers/total_time": self.total_time,
-                "counters/current_frames": batch.numel(),
-                "counters/total_frames": self.total_frames,
-                "counters/iter": self.n_iters_performed,
-            }
-            self.logger.log(logged, step=self.n_iters_performed)
+                self.logger.log(logged, step=self.n_iters_performed)
+            with self._streams["callbacks"].active():
+                self._notify("on_iteration_end", logged | evaluated)
         self.logger.commit()
         self.n_iters_performed += 1
         if self._checkpointer.is_due(frames_before):
             self.save_checkpoint()
+
+    def stop(self) -> None:
+        """End the run after this iteration, as if the budget were spent. Another budget goes on."""
+        self._checkpointer.stopped_with = self.config.get_max_n_frames(self.on_policy)
 
     def evaluate(self) -> None:
         """One logged evaluation. Outside training it goes to `evaluations/`, not to the logs."""
@@ -273,66 +285,13 @@ class Experiment(CallbackNotifier):
         return continuous and (self.config.prefer_continuous_actions or not discrete)
 
     def _build(self) -> None:
-        config, task = self.config, self.task
-        builder = EnvBuilder(
-            task,
-            self.continuous_actions,
-            config.sampling_device,
-            self.seed,
-            config.parallel_collection,
-        )
-        # The algorithm needs the specs, and may then wrap the environments that are used.
-        with builder.sample() as env:
-            self.max_steps, self.group_map = task.max_steps(env), task.group_map(env)
-            self.observation_spec, self.action_spec = (
-                task.observation_spec(env),
-                task.action_spec(env),
-            )
-            self.state_spec, self.info_spec = task.state_spec(env), task.info_spec(env)
-            self.action_mask_spec = task.action_mask_spec(env)
-            has_render = task.has_render(env)
-            check_observations(env)
-            task.check_env(env)
-        self.train_group_map = copy.deepcopy(self.group_map)
-
-        self.algorithm = self.algorithm_config.get_algorithm(self)
-        builder.process_env_fun = self.algorithm.process_env_fun
-        self.policy = self.algorithm.get_policy_for_collection()
-        self.group_policies = {g: self.algorithm.get_group_policy(g) for g in self.group_map}
-
-        n_envs = config.n_envs_per_worker(self.on_policy)
-        self.env_func = builder.env_fun(n_envs, "training")
-        simulator = builder.build(n_envs, "training")
-        self._cleanup.callback(simulator.env.close, raise_if_closed=False)
-        self.collector = Collector(
-            simulator,
-            self.policy,
-            steps=config.steps_per_batch(self.on_policy),
-            acts_on=None
-            if config.sampling_device == config.train_device
-            else config.sampling_device,
-            stream=RandomStream(self.seed, "exploration"),
-            compiler=self._compiler("Collection"),
-        )
-        self.evaluator = Evaluator(builder, config, list(self.group_map), self.max_steps)
-        self.test_env = self.evaluator.simulator.env
-        self._cleanup.callback(self.test_env.close, raise_if_closed=False)
-
-        self.learners = {
-            group: Learner(
-                group,
-                self.algorithm,
-                config,
-                buffer_transforms=task.get_replay_buffer_transforms(self.test_env, group),
-                compiler=self._compiler(f"The update of {group}"),
-            )
-            for group in self.group_map
-        }
-        self.losses = {g: learner.loss for g, learner in self.learners.items()}
-        self.optimizers = {g: learner.optimizers for g, learner in self.learners.items()}
-        self.replay_buffers = {g: learner.buffer for g, learner in self.learners.items()}
-        self.target_updaters = {g: learner.target_updater for g, learner in self.learners.items()}
-
+        config = self.config
+        assembly = Assembly(self, self._cleanup, compiled=self._checkpointer.compiled)
+        # Algorithms, a user's too, derive this span from the budget, which a restore may raise.
+        span = config.exploration_anneal_frames or max(self._checkpointer.first_budget // 3, 1)
+        self._cleanup.callback(self._origin.folder.release)
+        with mock.patch.object(config, "exploration_anneal_frames", span):
+            assembly.build()
         self.logger = Logger(
             name=self.name,
             folder=self.folder_name,
@@ -342,13 +301,8 @@ class Experiment(CallbackNotifier):
             task_name=self.task_name,
             seed=self.seed,
         )
-        self._cleanup.callback(self._origin.folder.release)
         self._cleanup.callback(self.logger.finish)
-        self.results = Results(self, has_render=has_render)
-
-    def _compiler(self, part: str) -> Compiler:
-        insist = self.config.compile == "always"
-        return Compiler(part, enabled=self._checkpointer.compiled, insist=insist, say=say)
+        self.results = Results(self, has_render=assembly.has_render)
 
     def _start_writing(self) -> None:
         if self._is_closed:
@@ -364,19 +318,60 @@ class Experiment(CallbackNotifier):
             self._origin.earlier_logs = None
             self.results.log_settings()
 
+    def _iterate(self) -> tuple[metrics.Metrics, metrics.Metrics]:
+        """The metrics of training, and those of an evaluation, which has logged its own."""
+        start, frames_before = time.perf_counter(), self.total_frames
+        batch = self.collector.collect()
+        self.total_frames += batch.numel()
+        logged = self.results.of_collection(batch.detach())
+        collected = time.perf_counter()
+        with self._streams["callbacks"].active():
+            self._notify_of_episodes(batch, self.collector.episode_starts)
+            self._notify("on_batch_collected", batch)
+        with self._streams["training"].active():
+            for group in list(self.train_group_map):
+                logged |= self._train(group, batch.detach())
+        trained = time.perf_counter()
+        is_due = crossed(self.config.evaluation_interval, frames_before, self.total_frames)
+        is_due = self.results.are_evaluated and (is_due or frames_before == 0)
+        evaluated = self.results.evaluate_in_training() if is_due else {}
+
+        seconds = time.perf_counter() - start
+        self.total_time += seconds
+        logged |= {
+            "timers/collection_time": collected - start,
+            "timers/training_time": trained - collected,
+            "timers/iteration_time": seconds,
+            "timers/total_time": self.total_time,
+            "counters/current_frames": batch.numel(),
+            "counters/total_frames": self.total_frames,
+            "counters/iter": self.n_iters_performed,
+        }
+        return logged, evaluated
+
     def _train(self, group: str, batch: TensorDictBase) -> metrics.Metrics:
         def after_update(minibatch: TensorDictBase) -> list[TensorDictBase | None]:
             return self._notify("on_train_step", minibatch, group)
 
         has_hook = self._has_hook("on_train_step")
-        values = self.learners[group].train(batch, after_update if has_hook else None)
+        learner = self.learners[group]
+        learner.follow_schedules(self.total_frames - batch.numel(), self._checkpointer.first_budget)
+        values = learner.train(batch, after_update if has_hook else None)
         logged = metrics.mean_metrics(f"train/{group}", values)
         self._notify("on_train_end", values, group)
-        policy = self.group_policies[group]
-        explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
-        if hasattr(explorer, "step"):
-            explorer.step(batch.numel())
+        learner.fade_exploration(batch.numel())
         return logged
+
+    def _refill_buffers(self) -> None:
+        """After a restore from a checkpoint that left them out."""
+        experiences = [self.learners[group].experience for group in self.train_group_map]
+        while short := [experience for experience in experiences if experience.is_short]:
+            batch = self.collector.collect(is_counted=False)
+            with self._streams["callbacks"].active():
+                self._notify("on_batch_collected", batch)
+            with self._streams["training"].active():
+                for experience in short:
+                    experience.store(batch.detach())
 
     def _train_to_budget(self) -> None:
         self._start_writing()

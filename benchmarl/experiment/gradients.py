@@ -12,6 +12,9 @@ from benchmarl.algorithms import Algorithm
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.leaves import Leaves, leaves_of
 
+# Begins the keys of the values that the loss wrote into its input. They are not logged.
+WRITTEN = "written"
+
 
 class Minibatch(NamedTuple):
     """Rows of `data`. They are gathered late, so that a graph gathers only what it reads."""
@@ -37,7 +40,7 @@ class Objective:
         group: str,
         algorithm: Algorithm,
         config: ExperimentConfig,
-        optimizers: dict[str, torch.optim.Adam],
+        optimizers: dict[str, torch.optim.Optimizer],
     ):
         self.loss, _ = algorithm.get_loss_and_updater(group)
         self._group = group
@@ -51,8 +54,12 @@ class Objective:
 
     def __call__(self, minibatch: Minibatch) -> Gradients:
         with torch.enable_grad():
-            losses = self._algorithm.process_loss_vals(self._group, self.loss(minibatch.gather()))
+            data = self._algorithm.process_minibatch(self._group, minibatch.gather())
+            losses = self._algorithm.process_loss_vals(self._group, self.loss(data))
         values = leaves_of(losses.detach())
+        for key in ((self._group, "td_error"), ("td_error",)):
+            if (errors := data.get(key, None)) is not None:
+                values[WRITTEN, *key] = errors.detach()
         clipped: list[Tensor | None] = []
         finite = []
         for name in self._optimizers:
@@ -77,12 +84,11 @@ class Objective:
 
     def reads(self) -> list[Any]:
         """The Python objects on which a call depends."""
-        hook = self._algorithm.process_loss_vals
+        hooks = self._algorithm.process_minibatch, self._algorithm.process_loss_vals
         # A user's hook may read anything of the algorithm, and through it of the experiment.
-        is_ours = hook.__module__.startswith("benchmarl.")
         return [
             self.loss,
-            None if is_ours else hook,
+            [hook for hook in hooks if not hook.__module__.startswith("benchmarl.")],
             self._config.clip_grad_val,
             self._config.clip_grad_norm,
             [[id(parameter) for parameter in self.parameters(name)] for name in self._optimizers],
@@ -90,9 +96,9 @@ class Objective:
 
     def machinery(self) -> list[Any]:
         """The experiment's own parts, which a user's hook reaches and no loss reads."""
-        experiment = vars(self._algorithm.experiment)
         parts = (
             "learners",
+            "replay_buffers",
             "collector",
             "evaluator",
             "logger",
@@ -101,4 +107,4 @@ class Objective:
             "_streams",
             "_cleanup",
         )
-        return [experiment[name] for name in parts]
+        return [getattr(self._algorithm.experiment, name) for name in parts]

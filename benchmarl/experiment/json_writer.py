@@ -12,10 +12,12 @@ from torch import Tensor
 from benchmarl.experiment.metrics import over_groups
 from benchmarl.storage.files import write_text
 
+Lists = Mapping[str, list[float]]
 
-def episode_lists(returns: Mapping[str, Tensor]) -> dict[str, list[float]]:
+
+def episode_lists(returns: Mapping[str, Tensor], further: Lists | None = None) -> Lists:
     lists = {f"{group}_return": values.tolist() for group, values in returns.items()}
-    return {**lists, "return": over_groups(returns).tolist()}
+    return {**(further or {}), **lists, "return": over_groups(returns).tolist()}
 
 
 class JsonWriter:
@@ -36,16 +38,21 @@ class JsonWriter:
             environment_name: {task_name: {algorithm_name: {f"seed_{seed}": self.run_data}}}
         }
 
-    def add_evaluation(self, step: int, frames: int, returns: Mapping[str, Tensor]) -> None:
+    def add_evaluation(
+        self, step: int, frames: int, returns: Mapping[str, Tensor], further: Lists | None = None
+    ) -> None:
         """Goes under `step`, or the next number if an interval was changed or one was extra."""
         points = {int(k[5:]): point for k, point in self.run_data.items() if k.startswith("step_")}
         if all(point["step_count"] != frames for point in points.values()):
             step = max(step, max(points, default=-1) + 1)
-            self.run_data[f"step_{step}"] = {"step_count": frames, **episode_lists(returns)}
+            self.run_data[f"step_{step}"] = {
+                "step_count": frames,
+                **episode_lists(returns, further),
+            }
         self.write()
 
-    def add_absolute(self, returns: Mapping[str, Tensor]) -> None:
-        self.run_data["absolute_metrics"] = episode_lists(returns)
+    def add_absolute(self, returns: Mapping[str, Tensor], further: Lists | None = None) -> None:
+        self.run_data["absolute_metrics"] = episode_lists(returns, further)
         self.write()
 
     def write(self) -> None:

@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import Transform
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.errors import DivergedError
 from benchmarl.experiment.compiled_gradients import CompiledGradients
-from benchmarl.experiment.config import ExperimentConfig
-from benchmarl.experiment.gradients import Gradients, Minibatch, Objective
+from benchmarl.experiment.experience import Experience
+from benchmarl.experiment.gradients import WRITTEN, Gradients, Minibatch, Objective
 from benchmarl.experiment.leaves import Leaves, leaves_of
+from benchmarl.utils import scheduled
 
 AfterUpdate = Callable[[TensorDictBase], Iterable[TensorDictBase | None]]
 
+# A graph repeats the recurrent cell for each step, and a long one takes many minutes to compile.
+MAX_UNROLLED_STEPS = 16
+
 
 class Learner:
-    """Owns a group's loss, optimisers, target updater and buffer."""
+    """Owns a group's loss, optimisers, target updater and experience."""
 
     def __init__(
-        self,
-        group: str,
-        algorithm: Algorithm,
-        config: ExperimentConfig,
-        *,
-        buffer_transforms: list[Transform],
-        compiler: Compiler,
+        self, group: str, algorithm: Algorithm, experience: Experience, compiler: Compiler
     ):
+        config = algorithm.experiment_config
         self.group = group
         self.compiler = compiler
+        self.experience, self.buffer = experience, experience.buffer
         self.loss, self.target_updater = algorithm.get_loss_and_updater(group)
-        self.buffer = algorithm.get_replay_buffer(group, buffer_transforms)
         self.optimizers = {
             name: config.make_optimizer([p for p in parameters if p.is_floating_point()])
             for name, parameters in algorithm.get_parameters(group).items()
@@ -47,31 +45,37 @@ class Learner:
         self._compiled = CompiledGradients(self._objective, compiler)
         self._as_configured = self._hyperparameters()
 
+    def follow_schedules(self, frames: int, first_budget: int) -> None:
+        config = self._config
+        progress = min(frames / max(config.schedule_frames or first_budget, 1), 1)
+        self._algorithm.follow_schedule(self.group, progress)
+        if config.lr_schedule != "constant":
+            for optimizer in self.optimizers.values():
+                for settings in optimizer.param_groups:
+                    settings["lr"] = scheduled(
+                        config.lr_schedule, config.lr, config.lr_end, progress
+                    )
+
+    def fade_exploration(self, frames: int) -> None:
+        policy = self._algorithm.get_group_policy(self.group)
+        explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
+        if hasattr(explorer, "step"):
+            explorer.step(frames)
+
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
-        unused: list[Any] = [group for group in self._algorithm.group_map if group != self.group]
-        unused += ["info", (self.group, "info")]
-        batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
-        batch = self._algorithm.process_batch(self.group, batch.to(self._config.train_device))
-        self.buffer.empty()
-        self.buffer.extend(batch.reshape(-1))
+        self.experience.store(batch)
+        sequences = self._algorithm.sequences
+        if self.compiler.active and sequences is not None and sequences.width > MAX_UNROLLED_STEPS:
+            self.compiler.refuse(f"its sequences are longer than {MAX_UNROLLED_STEPS} steps")
 
         n_updates = self._config.updates_per_iteration(self._algorithm.on_policy)
         # Keeping each update's small tensors would fragment the heap between large ones.
         columns: Leaves = {}
         self._compiled.look_for_changes()
-        for update, minibatch in zip(range(n_updates), self._minibatches(), strict=False):
-            # A short last minibatch is not worth a compile of its own.
-            is_whole = len(minibatch.rows) == self.buffer.batch_size
-            result = (is_whole and self._compiled(minibatch)) or self._objective(minibatch)
-            self._apply(result)
-            if after_update is not None:
-                for extra in after_update(minibatch.gather()):
-                    result.values.update(
-                        {} if extra is None else leaves_of(TensorDict(dict(extra)).detach())
-                    )
-                self._compiled.look_for_changes()
-            for key, value in result.values.items():
+        for update, minibatch in zip(range(n_updates), self.experience.minibatches(), strict=False):
+            values, is_last = self._update(minibatch, after_update)
+            for key, value in values.items():
                 if key not in columns:  # NaN stays where a callback returns nothing.
                     columns[key] = torch.full(
                         (n_updates, *value.shape), torch.nan, device=value.device
@@ -79,17 +83,29 @@ class Learner:
                 # An entry for each frame has another shape in a short minibatch.
                 fits = value.shape == columns[key].shape[1:]
                 columns[key][update] = value if fits else value.float().mean()
+            if is_last:
+                return TensorDict(columns, n_updates)[: update + 1]
         return TensorDict(columns, n_updates)
 
-    def _minibatches(self) -> Iterator[Minibatch]:
-        buffer = self.buffer
-        stored = buffer.storage[: len(buffer)]
-        while True:
-            if len(buffer.transform):
-                sample = buffer.sample()
-                yield Minibatch(sample, torch.arange(len(sample)))
-            else:
-                yield Minibatch(stored, buffer.sampler.sample(buffer.storage, buffer.batch_size)[0])
+    def _update(
+        self, minibatch: Minibatch, after_update: AfterUpdate | None
+    ) -> tuple[Leaves, bool]:
+        """What is logged, and whether the algorithm has ended the iteration's updates."""
+        # A short last minibatch is not worth a compile of its own.
+        is_whole = len(minibatch.rows) == self.buffer.batch_size
+        result = (is_whole and self._compiled(minibatch)) or self._objective(minibatch)
+        values = result.values
+        written = {key[1:]: values.pop(key) for key in list(values) if key[0] == WRITTEN}
+        if self._algorithm.stops_updating(self.group, values):
+            return values, True
+        self._apply(result)
+        if self.experience.is_prioritised:
+            self.experience.update_priorities(minibatch.data.copy().update(written))
+        if after_update is not None:
+            for extra in after_update(minibatch.gather().update(written)):
+                values.update({} if extra is None else leaves_of(TensorDict(dict(extra)).detach()))
+            self._compiled.look_for_changes()
+        return values, False
 
     def _apply(self, result: Gradients) -> None:
         for name, is_finite in zip(self.optimizers, result.finite.tolist(), strict=True):
@@ -110,6 +126,7 @@ class Learner:
                 parameter.grad = None
         if self.target_updater is not None:
             self.target_updater.step()
+        self._algorithm.after_update(self.group)
 
     def _hyperparameters(self) -> dict[str, Any]:
         """The config's values, as the state of the loss and the optimisers repeats them."""
@@ -119,13 +136,15 @@ class Learner:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The buffer is not in it: each iteration fills it anew."""
+        """Without the buffer, which is too large to copy: see `Experience.buffer_state`."""
         state = {
             "loss": self.loss.state_dict(),
             "optimizers": {name: value.state_dict() for name, value in self.optimizers.items()},
             "target_updater": self.target_updater and self.target_updater.state_dict(),
             "as_configured": self._as_configured,
             "compiler": self.compiler.state_dict(),
+            "experience": self.experience.state_dict(),
+            "algorithm": self._algorithm.group_state(self.group),
         }
         return copy.deepcopy(state)
 
@@ -146,3 +165,5 @@ class Learner:
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
         self.compiler.load_state_dict(state["compiler"])
+        self.experience.load_state_dict(state["experience"], state["buffer"])
+        self._algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))

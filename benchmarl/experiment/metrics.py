@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from tensordict import TensorDictBase
@@ -44,6 +44,28 @@ def collection_metrics(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
         if info is not None:
             metrics |= mean_metrics("/".join(("collection", *key)), info)
     return metrics
+
+
+def episode_metrics(
+    rollouts: list[TensorDictBase],
+    log_info: Callable[[TensorDictBase], Metrics] | None,
+    agents: Mapping[str, list[str]],
+) -> dict[str, list[float]]:
+    """A value for each episode that has it. `collection/info/success` is named `success`."""
+    lists: dict[str, list[float]] = {}
+    for episode in rollouts:
+        info = {} if log_info is None else log_info(episode.unsqueeze(0))
+        values = {
+            key.removeprefix("collection/").removeprefix("info/").replace("/", "_"): value
+            for key, value in info.items()
+        }
+        for group, names in agents.items():
+            rewards = episode.get(("next", group, "reward"), episode.get(("next", "reward"), None))
+            returns = rewards.sum(0).flatten().expand(len(names)).tolist()
+            values |= {f"{name}_return": total for name, total in zip(names, returns, strict=True)}
+        for name, value in values.items():
+            lists.setdefault(name, []).append(float(value))
+    return lists
 
 
 def mean_metrics(prefix: str, values: TensorDictBase) -> Metrics:

@@ -40,7 +40,9 @@ class Origin:
             # Left in place, later checkpoints would pass for the newest.
             aside = Path(tempfile.mkdtemp(prefix="superseded_", dir=root))
             shutil.copymode(root, aside)
-            left_out = shutil.ignore_patterns("checkpoints", "superseded_*", "wandb", ".*")
+            left_out = shutil.ignore_patterns(
+                "checkpoints", "superseded_*", "buffer_*", "wandb", ".*"
+            )
             shutil.copytree(root, aside, ignore=left_out, dirs_exist_ok=True)
             (aside / "checkpoints").mkdir()
             for path in later:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 import time
 from typing import Any
 
@@ -71,16 +72,17 @@ class Results:
             **run.task.log_info(batch),
         }
 
-    def evaluate_in_training(self) -> None:
+    def evaluate_in_training(self) -> metrics.Metrics:
         run = self._experiment
-        evaluation = self._evaluate_and_log()
+        evaluation, logged = self._evaluate_and_log()
         run.evaluator.keep_if_best(run.collector.policy, evaluation)
         run.logger.remember("evaluation", run.total_frames, evaluation.mean_returns)
+        return logged
 
     def evaluate_on_request(self) -> None:
         run = self._experiment
         if run.logger.is_writing:
-            evaluation = self._evaluate_and_log()
+            evaluation, _ = self._evaluate_and_log()
             run.logger.commit()
         else:
             evaluation, video = self._play()
@@ -104,7 +106,8 @@ class Results:
             summary = _describe(final)
             if run.logger.json_writer is not None:
                 run.evaluator.keep_if_best(run.collector.policy, final)
-                run.logger.json_writer.add_absolute(run.evaluator.play_best(run.collector.policy))
+                best = run.evaluator.play_best(run.collector.policy)
+                run.logger.json_writer.add_absolute(best.returns, best.further)
         elif self.latest_returns:
             summary = f"{describe_returns(self.latest_returns)} (in collection, while exploring)"
         else:
@@ -123,11 +126,12 @@ class Results:
         self.last_evaluation, self._evaluated_at = evaluation, run.total_frames
         return evaluation, video.getvalue()
 
-    def _evaluate_and_log(self) -> Evaluation:
+    def _evaluate_and_log(self) -> tuple[Evaluation, metrics.Metrics]:
         run, start = self._experiment, time.perf_counter()
         evaluation, video = self._play()
         logged = {
             **metrics.return_metrics("eval", evaluation.returns),
+            **{f"eval/{name}": statistics.fmean(v) for name, v in evaluation.further.items()},
             "eval/reward/episode_len_mean": evaluation.lengths.float().mean().item(),
             "timers/evaluation_time": time.perf_counter() - start,
         }
@@ -136,9 +140,11 @@ class Results:
             run.logger.log_video(video, run.n_iters_performed)
         if run.logger.json_writer is not None:
             step = run.total_frames // run.config.evaluation_interval
-            run.logger.json_writer.add_evaluation(step, run.total_frames, evaluation.returns)
+            run.logger.json_writer.add_evaluation(
+                step, run.total_frames, evaluation.returns, evaluation.further
+            )
         self._tell_callbacks(evaluation)
-        return evaluation
+        return evaluation, logged
 
     def _tell_callbacks(self, evaluation: Evaluation) -> None:
         run = self._experiment
@@ -149,7 +155,10 @@ class Results:
         run = self._experiment
         # Not .json, which tools that gather marl-eval files would pick up.
         path = run.folder_name / "evaluations" / f"evaluation_{run.total_frames}.jsonl"
-        record = {"step_count": run.total_frames, **episode_lists(evaluation.returns)}
+        record = {
+            "step_count": run.total_frames,
+            **episode_lists(evaluation.returns, evaluation.further),
+        }
         try:
             earlier = path.read_text() if path.exists() else ""
             write_text(path, f"{earlier}{json.dumps(record)}\n")

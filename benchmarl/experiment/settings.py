@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import nn, optim
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass
-from benchmarl.errors import CheckpointError
+from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
@@ -77,9 +78,24 @@ def _by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
         node = settings[section]
         # The name alone: a script's classes are in __main__ or not, by how it is started.
         flat[section] = node.get("name", node["class"].partition(":")[2])
-        for key, value in node["fields"].items():
-            is_class = isinstance(value, dict) and value.keys() == {"class"}
-            flat[f"{section}.{key}"] = value["class"].partition(":")[2] if is_class else value
+        flat |= _fields_by_name(node["fields"], section)
+    return flat
+
+
+def _fields_by_name(fields: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    flat = {}
+    for key, value in fields.items():
+        name, members = f"{where}.{key}", dict[Any, Any]()
+        if isinstance(value, list | dict):
+            members = dict(enumerate(value)) if isinstance(value, list) else value
+        if set(members) in ({"class"}, {"class", "fields"}):
+            flat[name] = members["class"].partition(":")[2]
+            flat |= _fields_by_name(members.get("fields", {}), name)
+        elif members and all(isinstance(m, dict) and "fields" in m for m in members.values()):
+            flat[name] = list(members)  # The layers of a sequence, or an ensemble's groups.
+            flat |= _fields_by_name(members, name)
+        else:
+            flat[name] = value
     return flat
 
 
@@ -115,7 +131,8 @@ def _value(plain: Any, where: str) -> Any:
             "Experiment as the run's script did, with config.restore_file set."
         )
     if plain.keys() == {"class"}:
-        return _loaded_class(plain["class"], nn.Module, where)
+        base = optim.Optimizer if where.endswith(".optimizer_class") else nn.Module
+        return _loaded_class(plain["class"], base, where)
     if plain.keys() == {"class", "fields"}:
         return _config(plain, Config, where, {})
     return {key: _value(item, f"{where}.{key}") for key, item in plain.items()}
@@ -124,16 +141,23 @@ def _value(plain: Any, where: str) -> Any:
 def _config(node: Mapping[str, Any], base: type, where: str, patch: Mapping[str, Any]) -> Any:
     cls = _loaded_class(node["class"], base, where)
     fields = {key: _value(value, f"{where}.{key}") for key, value in node["fields"].items()}
-    for field in dataclasses.fields(cls):
-        # Checking the config would import a path that is given as text.
-        if "subclass_of" in field.metadata and isinstance(fields.get(field.name), str):
-            raise CheckpointError(f"The checkpoint's {where}.{field.name} is not a class.")
+    # Checking the config would import a path that is given as text.
+    classes = [field.name for field in dataclasses.fields(cls) if "subclass_of" in field.metadata]
+    found = [(name, fields.get(name)) for name in classes]
+    for overrides in fields.get("group_overrides", {}).values():
+        found += [(name, value) for name, value in overrides.items() if name.endswith("_class")]
+    for name, value in found:
+        if isinstance(value, str):
+            raise CheckpointError(f"The checkpoint's {where}.{name} is not a class.")
     return cls.from_mapping({**fields, **patch}, where)
 
 
 def _loaded_class(name: str, base: type, where: str) -> Any:
     """Imports nothing, since importing what a file names would run its author's choice of code."""
     module, _, path = name.partition(":")
+    if module.startswith("torch_geometric."):  # Our own dependency, which loads on demand.
+        require("torch_geometric", "The GNN model")
+        importlib.import_module("torch_geometric.nn")
     try:
         found = functools.reduce(lambda o, key: vars(o)[key], path.split("."), sys.modules[module])
     except (KeyError, TypeError):

@@ -40,7 +40,7 @@ class EnsembleModelConfig(ModelConfig):
         config.is_critic = self.is_critic
         return config
 
-    def get_model(  # type: ignore[override]
+    def get_model(
         self, input_spec: Composite, output_spec: Composite, agent_group: str, *args: Any, **kw: Any
     ) -> Model:
         config = self.of_group(agent_group)

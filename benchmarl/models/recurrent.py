@@ -31,7 +31,7 @@ State = tuple[Tensor, ...]
 
 def stored_key(state_key: NestedKey) -> NestedKey:
     """Where a collected batch has the state before each step: `_hidden_x` is `hidden_x`."""
-    *path, name = (state_key,) if isinstance(state_key, str) else state_key
+    *path, name = (state_key,) if isinstance(state_key, str) else unravel_key(state_key)
     return unravel_key((*path, name.removeprefix("_")))
 
 

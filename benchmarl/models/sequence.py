@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -150,9 +150,7 @@ class SequenceModelConfig(ModelConfig):
 
 def _with_leaves(spec: Composite, source: Composite, names: tuple[str, ...]) -> Composite:
     """`spec`, and the leaves of `source` that have these names."""
-    keys: list[Any] = [
-        key
-        for key in source.keys(True, True)
-        if (key if isinstance(key, str) else key[-1]) in names
-    ]
-    return spec.update(source.select(*keys)) if keys else spec
+    for key, leaf in source.items(True, True):
+        if (key if isinstance(key, str) else key[-1]) in names:
+            spec[key] = leaf.clone()
+    return spec

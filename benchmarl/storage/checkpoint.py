@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import hashlib
 import pickle
 import warnings
@@ -20,6 +21,7 @@ _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 # The key of all that BenchMARL's checkpoints lack, so that no callback's entry collides.
 OWN = "benchmarl"
 _TAG = "__benchmarl__"
+_HASHED_AT_ONCE = 2**20  # Values. A whole tensor would be a second copy of a replay buffer.
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -54,21 +56,24 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         "or the run folder, whose newest good one is then taken."
     )
     try:
-        with path.open("rb") as file:
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    content = torch.load(file, "cpu", weights_only=True)
-            except Exception as error:  # Broken bytes raise errors of many kinds.
-                holds_objects = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-                raise (foreign if holds_objects else damaged) from error
+        path.open("rb").close()
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # Mapped, so that a replay buffer need not fit in memory twice, or at all.
+            content = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # Broken bytes raise errors of many kinds.
+        holds_objects = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+        raise (foreign if holds_objects else damaged) from error
     if not isinstance(content, dict) or not {"format_version", "checksum"} & content.keys():
         raise foreign
     refuse_newer(content.get("format_version"), str(path))  # Its checksum may be another kind.
     if content.pop("checksum", None) != _checksum(content):
         raise damaged
-    return migrate(_unpack(content))
+    # The rest is copied, so that a run does not depend on the file staying as it is.
+    buffers = {key: content.pop(key) for key in list(content) if str(key).startswith("buffer_")}
+    return migrate(_unpack(copy.deepcopy(content) | buffers))
 
 
 def is_storable(value: Any) -> bool:
@@ -133,8 +138,9 @@ def _checksum(content: Any) -> str:
     def add(value: Any) -> None:
         if isinstance(value, torch.Tensor):
             digest.update(f"{value.dtype}{list(value.shape)}".encode())
-            dense = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
-            digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
+            for part in value.detach().reshape(-1).split(_HASHED_AT_ONCE):
+                dense = torch.empty(part.shape, dtype=part.dtype).copy_(part)
+                digest.update(dense.view(torch.uint8).numpy().data)
         elif isinstance(value, dict | list | tuple):
             digest.update(f"[{len(value)}".encode())
             for item in value.items() if isinstance(value, dict) else value:

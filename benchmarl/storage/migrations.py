@@ -5,14 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from benchmarl.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+def _add_replay_and_schedules(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had only on-policy runs, without schedules, normalisers or episode hooks."""
+    own, collector = checkpoint["benchmarl"], checkpoint["collector"]
+    own |= {"first_budget": None, "stopped_with": None}
+    for learner in own["learners"].values():
+        learner |= {"experience": {"length": 0, "rewards": None}, "algorithm": {}}
+    # It did not record which episodes had just begun, except before the first step.
+    collector["is_new"] = torch.full(collector["episode_ids"].shape, collector["current"] is None)
+    return checkpoint
+
 
 # MIGRATIONS[n] turns a checkpoint of version n, its config included, into one of version
 # n + 1. A new config field needs none: it takes its default. Each released version has
 # a checkpoint in test/fixtures.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _add_replay_and_schedules}
 
 
 def refuse_newer(version: object, name: str) -> None:

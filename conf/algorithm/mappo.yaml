@@ -20,3 +20,19 @@ scale_mapping: biased_softplus_1.0
 use_tanh_normal: true
 # Whether GAE runs in chunks, to save memory.
 minibatch_advantage: false
+# Give each agent's advantages in a batch mean 0 and deviation 1.
+normalize_advantages: false
+# The critic learns returns in units of their running mean and deviation.
+normalize_values: false
+# How far a value may move from the batch's and still gain; null: any way.
+clip_value: null
+# End an iteration's updates when the policy's KL passes this; null: never.
+target_kl: null
+# How the entropy's weight moves: constant, linear or cosine.
+entropy_schedule: constant
+# That weight after experiment.schedule_frames.
+entropy_coef_end: 0.0
+# A shared critic gives each agent its own value, as individual rewards need.
+value_per_agent: false
+# The critic reads every group's observations and any state, as one vector.
+critic_sees_all_groups: false

@@ -6,19 +6,19 @@ defaults:
 sampling_device: cpu
 # Device of the networks and their updates.
 train_device: cpu
-# Device of off-policy replay.
+# Device of off-policy replay, or disk.
 buffer_device: cpu
 # Whether a group's agents share one policy.
 share_policy_params: true
 # The action type, where both would work.
 prefer_continuous_actions: true
-# Differentiable rollouts. Must be false.
+# Whether on_batch_collected gets a differentiable batch.
 collect_with_grad: false
 # One process for each unbatched environment.
 parallel_collection: false
 # Discount for each step.
 gamma: 0.99
-# Adam's step size.
+# The optimiser's step size.
 lr: 5.0e-05
 # Adam's epsilon.
 adam_eps: 1.0e-06
@@ -114,3 +114,35 @@ log_interval: 0
 compile: auto
 # torch's CPU threads; null: the restored run's, or else torch's choice.
 num_threads: null
+# Steps that a recurrent model learns from in a row; null: a batch's.
+sequence_length: null
+# Steps before those, which only warm its state up.
+burn_in: 0
+# At VMAS's time limit, count on the last observation's value, not on an end.
+bootstrap_time_limit: false
+# Networks see observations in units of their running mean and deviation.
+normalize_observations: false
+# Learn from rewards divided by the running deviation of the discounted return.
+normalize_rewards: false
+# Learn from rewards within plus and minus this; logs keep the true ones.
+reward_clip: null
+# Each agent also sees its number, one-hot.
+observe_agent_id: false
+# Each agent also sees its own last action.
+observe_last_action: false
+# Such as torch.optim.RMSprop; null: Adam.
+optimizer_class: null
+# Its keywords, other than lr.
+optimizer_kwargs: {}
+# How the step size moves: constant, linear or cosine.
+lr_schedule: constant
+# The step size after schedule_frames.
+lr_end: 0.0
+# Frames that a schedule takes; null: the budget at the run's start.
+schedule_frames: null
+# By group, its own values for fields of the experiment or the algorithm.
+group_overrides: {}
+# Values of the task that differ in evaluation.
+evaluation_task_overrides: {}
+# More for the JSON. info: the task's log_info; agent_returns: each agent's return.
+evaluation_metrics: []

@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torchrl.envs import TransformedEnv
+from tensordict import TensorDictBase
+from torchrl.envs import Transform, TransformedEnv
 from vmas.simulator.core import Entity, World
 from vmas.simulator.environment import Environment
 
@@ -47,6 +48,14 @@ class VmasRandomness:
             shared[:] = others
 
 
+class TimeLimitIsNoEnd(Transform):
+    """TorchRL reports VMAS's time limit as a termination. With this, only the scenario's is."""
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        has_ended = self.parent.base_env._env.scenario.done().unsqueeze(-1)
+        return next_tensordict.set("terminated", next_tensordict["terminated"] & has_ended)
+
+
 class VmasSimulator(TensorSimulator):
     def __init__(self, env: TransformedEnv, randomness: VmasRandomness):
         super().__init__(env)
@@ -55,6 +64,9 @@ class VmasSimulator(TensorSimulator):
 
     def active(self) -> contextlib.AbstractContextManager:
         return self._randomness.active()
+
+    def allow_gradients(self) -> None:
+        self._vmas.grad_enabled = True
 
     def objects(self) -> ObjectGraph:
         world = self._vmas.world

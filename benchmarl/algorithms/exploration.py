@@ -1,0 +1,83 @@
+"""Exploration that fades with the number of frames.
+
+TorchRL's modules lower their level once for each frame, in Python, and drift as they round.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, TensorSpec
+from torchrl.envs import ExplorationType, exploration_type
+
+
+class RandomActions(TensorDictModuleBase):
+    """Replaces each agent's action, with a chance of `eps`, by a random one that is allowed."""
+
+    eps: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, group: str, spec: TensorSpec, *, is_masked: bool, eps: float):
+        super().__init__()
+        self.action_key, self.mask_key = (group, "action"), (group, "action_mask")
+        self.in_keys = [self.action_key, *[self.mask_key] * is_masked]
+        self.out_keys = [self.action_key]
+        self.n_actions = spec.space.n if isinstance(spec, Categorical) else None
+        self.register_buffer("eps", torch.tensor(float(eps), device=spec.device))
+        self.is_bounded = isinstance(spec, Bounded)
+        if self.is_bounded:
+            self.register_buffer("low", spec.space.low.clone(), persistent=False)
+            self.register_buffer("high", spec.space.high.clone(), persistent=False)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if exploration_type() in (ExplorationType.RANDOM, None):
+            tensordict.set(self.action_key, self.explore(tensordict[self.action_key], tensordict))
+        return tensordict
+
+    def explore(self, action: Tensor, data: TensorDictBase) -> Tensor:
+        if self.n_actions is not None:
+            scores = torch.rand((*action.shape, self.n_actions), device=action.device)
+            if self.mask_key in self.in_keys:
+                scores = torch.where(data[self.mask_key], scores, -1.0)
+            other = scores.argmax(-1)
+        elif self.is_bounded:
+            other = torch.lerp(self.low, self.high, torch.rand_like(action))
+        else:
+            other = torch.randn_like(action)
+        draws = torch.rand(action.shape[: data.ndim + 1], device=action.device)
+        draws = draws.view(*draws.shape, *[1] * (action.ndim - draws.ndim))
+        return torch.where(draws < self.eps, other, action)
+
+
+class EpsilonGreedy(RandomActions):
+    """`eps` goes in a straight line from the config's first value to its last."""
+
+    frames: Tensor
+
+    def __init__(self, group: str, spec: TensorSpec, config: Any, *, is_masked: bool = False):
+        super().__init__(group, spec, is_masked=is_masked, eps=config.exploration_eps_init)
+        self.first, self.last = config.exploration_eps_init, config.exploration_eps_end
+        self.span = max(config.get_exploration_anneal_frames(False), 1)
+        self.register_buffer("frames", torch.tensor(0, device=spec.device))
+
+    def step(self, frames: int = 1) -> None:
+        self.frames += frames
+        progress = min(int(self.frames) / self.span, 1)
+        self.eps.fill_(self.first + (self.last - self.first) * progress)
+
+
+class GaussianNoise(EpsilonGreedy):
+    """The same schedule gives the noise's deviation. Actions stay within their bounds."""
+
+    @property
+    def sigma(self) -> Tensor:
+        return self.eps
+
+    def explore(self, action: Tensor, data: TensorDictBase) -> Tensor:
+        action = action + self.sigma * torch.randn_like(action)
+        return action.clamp(self.low, self.high) if self.is_bounded else action

@@ -1,0 +1,75 @@
+"""What a run adds to its task's environments."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+from torchrl.envs import InitTracker, TensorDictPrimer, Transform
+
+
+def recurrent_state(states: dict[str, Composite]) -> list[Transform]:
+    """Marks the starts of episodes, and carries each group's state, which is zero at a start."""
+    spec = Composite({group: state for group, state in states.items() if not state.is_empty()})
+    carry = (
+        [] if spec.is_empty() else [TensorDictPrimer(spec, reset_key="_reset", expand_specs=True)]
+    )
+    return [InitTracker(), *carry]
+
+
+class FurtherInput(Transform):
+    """A vector of `size` for each agent of a group, beside its observation."""
+
+    name: str
+
+    def __init__(self, group: str, n_agents: int, size: int):
+        super().__init__()
+        self.key: NestedKey = (group, self.name)
+        self.group, self.shape = group, (n_agents, size)
+
+    def at_start(self, device: torch.device | None) -> Tensor:
+        return torch.zeros(self.shape, device=device)
+
+    def after(self, step: TensorDictBase) -> Tensor:
+        return step[self.key]
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        value = self.at_start(tensordict_reset.device).expand(*tensordict_reset.shape, -1, -1)
+        return tensordict_reset.set(self.key, value.clone())
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return next_tensordict.set(self.key, self.after(tensordict))
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        shape = (*observation_spec.shape, *self.shape)
+        observation_spec[self.key] = Unbounded(shape, device=observation_spec.device)
+        return observation_spec
+
+
+class AgentId(FurtherInput):
+    name = "agent_id"
+
+    def __init__(self, group: str, n_agents: int):
+        super().__init__(group, n_agents, n_agents)
+
+    def at_start(self, device: torch.device | None) -> Tensor:
+        return torch.eye(*self.shape, device=device)
+
+
+class LastAction(FurtherInput):
+    """One-hot if it is discrete, and zeros at the start of an episode."""
+
+    name = "last_action"
+
+    def __init__(self, group: str, spec: TensorSpec):
+        self.is_discrete = isinstance(spec, Categorical)
+        super().__init__(group, spec.shape[0], spec.space.n if self.is_discrete else spec.shape[-1])
+
+    def after(self, step: TensorDictBase) -> Tensor:
+        action = step[self.group, "action"]
+        if self.is_discrete:
+            action = action.unsqueeze(-1) == torch.arange(self.shape[1], device=action.device)
+        return action.to(torch.get_default_dtype(), copy=True)

@@ -1,0 +1,178 @@
+"""One group's data: from a collected batch, through its buffer, to minibatches."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import expand_right
+from torchrl.data import PrioritizedSampler
+from torchrl.envs import Transform
+
+from benchmarl.algorithms import Algorithm
+from benchmarl.errors import ConfigError
+from benchmarl.experiment.console import say
+from benchmarl.experiment.gradients import Minibatch
+from benchmarl.experiment.normalisation import ObservationNormaliser, RewardNormaliser, reward_keys
+from benchmarl.models.recurrent import LEARNED
+from benchmarl.replay.n_step import STEPS
+from benchmarl.replay.priorities import Priorities
+from benchmarl.replay.transitions import Transitions
+
+# These change what the other entries of a frame mean.
+_MARKS = {STEPS, LEARNED}
+
+
+class Experience:
+    """Owns the buffer and the normalisers."""
+
+    def __init__(
+        self, group: str, algorithm: Algorithm, transforms: list[Transform], *, keep_all: bool
+    ):
+        """`keep_all` says that code other than the algorithm's may read a minibatch."""
+        config = algorithm.experiment_config
+        self.buffer = algorithm.get_replay_buffer(group, transforms)
+        self.keys_kept = None
+        if not (algorithm.on_policy or keep_all or transforms):
+            self.keys_kept = algorithm.keys_read(group)
+        self.observations = self.rewards = None
+        if config.normalize_observations:
+            self.observations = ObservationNormaliser(group, algorithm)
+        if config.normalize_rewards:
+            self.rewards = RewardNormaliser(group, config.gamma, algorithm.device)
+        self.normalisers = [part for part in (self.observations, self.rewards) if part is not None]
+        self._group, self._algorithm, self._config = group, algorithm, config
+        self._refill_to = 0
+        self._is_restored = False
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the buffer has less than a checkpoint that left it out had."""
+        return len(self.buffer) < min(self._refill_to, self.buffer.storage.max_size)
+
+    def store(self, batch: TensorDictBase) -> None:
+        algorithm, sequences = self._algorithm, self._algorithm.sequences
+        batch = algorithm.process_batch(self._group, self._prepared(batch))
+        items = batch.reshape(-1) if sequences is None else sequences.cut(batch)
+        if algorithm.on_policy:
+            self.buffer.empty()
+        elif self.keys_kept is not None:
+            kept = self.keys_kept | _MARKS | {(self._group, STEPS)}
+            items = items.select(*(key for key in items.keys(True, True) if key in kept))
+        if self._is_restored:
+            self._make_room_for(items)
+        self.buffer.extend(items)
+
+    def _prepared(self, batch: TensorDictBase) -> TensorDictBase:
+        group, algorithm = self._group, self._algorithm
+        read = algorithm.groups_read(group)
+        unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
+        batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
+        batch = batch.to(self._config.train_device)
+        if algorithm.has_rnn:
+            # For a loss that runs a network over "next" as a sequence of its own.
+            for key in ("is_init", *algorithm.stored_state_keys(group)):
+                batch["next", key] = batch[key]
+        if (limit := self._config.reward_clip) is not None:
+            for key in filter(batch.__contains__, reward_keys(group)):
+                batch[key] = batch[key].clamp(-limit, limit)
+
+        if self.rewards is not None:
+            self.rewards.update(batch)
+        # On-policy, the networks must see the observations as the policy saw them when it acted.
+        prepared = self._normalised(batch.copy()) if algorithm.on_policy else batch
+        if self.observations is not None:
+            self.observations.update(batch)
+        return prepared
+
+    def _normalised(self, data: TensorDictBase) -> TensorDictBase:
+        for normaliser in self.normalisers:
+            data = normaliser(data)
+        return data
+
+    def minibatches(self) -> Iterator[Minibatch]:
+        buffer, on_policy = self.buffer, self._algorithm.on_policy
+        if on_policy and not len(buffer.transform):
+            stored = buffer.storage[: len(buffer)]
+            while True:
+                yield Minibatch(stored, buffer.sampler.sample(buffer.storage, buffer.batch_size)[0])
+        while True:
+            sample = buffer.sample().to(self._config.train_device)
+            sample = sample if on_policy else self._normalised(sample)
+            yield Minibatch(sample, torch.arange(len(sample)))
+
+    @property
+    def is_prioritised(self) -> bool:
+        return isinstance(self.buffer.sampler, Priorities | PrioritizedSampler)
+
+    def update_priorities(self, sample: TensorDictBase) -> None:
+        """An item's priority is its largest error, over agents and steps."""
+        errors = self._algorithm.td_errors(self._group, sample)
+        if errors is None:
+            raise ConfigError(
+                f"Prioritised replay needs the loss to write ({self._group!r}, 'td_error') into "
+                "its input. Give that key to the loss's set_keys(priority=...), or set "
+                "experiment.off_policy_use_prioritized_replay_buffer=false."
+            )
+        if LEARNED in sample:
+            errors = errors * expand_right(sample[LEARNED], errors.shape)
+        index = sample["index"].reshape(len(sample), -1)[:, 0]
+        self.buffer.update_priority(index, errors.abs().reshape(len(sample), -1).amax(1))
+
+    def _make_room_for(self, items: TensorDictBase) -> None:
+        """A restored run may store other things than the saved one did."""
+        self._is_restored, storage = False, self.buffer.storage
+        if isinstance(storage, Transitions) and len(storage):
+            saved = storage.shapes()
+            now = {key: list(leaf.shape[1:]) for key, leaf in items.items(True, True)}
+            unused = saved.keys() - now.keys()
+            if any(saved.get(key) != shape for key, shape in now.items()) or unused & _MARKS:
+                say(f"The saved replay of {self._group} lacks what this run reads. It is emptied.")
+                self.buffer.empty()
+            else:
+                storage.forget(unused)
+
+    def close(self) -> None:
+        if isinstance(self.buffer.storage, Transitions):
+            self.buffer.storage.close()
+
+    def buffer_state(self) -> dict[str, Any] | None:
+        """It shares the buffer's memory. On-policy, each iteration fills the buffer anew."""
+        is_saved = not (self._algorithm.on_policy or self._config.exclude_buffer_from_checkpoint)
+        return self.buffer.state_dict() if is_saved and len(self.buffer) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The observations' statistics are part of the policy."""
+        length = 0 if self._algorithm.on_policy else max(len(self.buffer), self._refill_to)
+        rewards = None if self.rewards is None else copy.deepcopy(self.rewards.state_dict())
+        return {"length": length, "rewards": rewards}
+
+    def load_state_dict(self, state: dict[str, Any], buffer: dict[str, Any] | None) -> None:
+        if self.rewards is not None and state["rewards"] is not None:
+            self.rewards.load_state_dict(state["rewards"])
+        self._refill_to, self._is_restored = state["length"], True
+        if buffer is None:
+            if state["length"]:
+                self.buffer.empty()
+                say(
+                    f"The checkpoint has no replay for {self._group}. Before any update it is "
+                    "refilled to its size by the present policy, outside the budget. Results "
+                    "will differ from an unbroken run's."
+                )
+            return
+        own = self.buffer.state_dict()
+        was_prioritised = bool(buffer["_sampler"])
+        sampler = buffer["_sampler"] if was_prioritised == self.is_prioritised else own["_sampler"]
+        if buffer["_storage"].get("length", 0) > self.buffer.storage.max_size:
+            raise ConfigError(
+                f"The saved replay of {self._group} does not fit experiment.off_policy_memory_size"
+                f"={self._config.off_policy_memory_size}. Use the saved size, or a larger one."
+            )
+        self.buffer.load_state_dict(
+            {**buffer, "_sampler": sampler, "_batch_size": own["_batch_size"]}
+        )
+        if self.is_prioritised and not was_prioritised:
+            self.buffer.mark_update(torch.arange(len(self.buffer)))

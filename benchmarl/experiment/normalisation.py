@@ -1,0 +1,113 @@
+"""Normalising one group's observations and rewards, whatever the algorithm.
+
+Environments, logs and off-policy replay keep the raw values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import unravel_key
+from torch import Tensor, nn
+from torchrl.data import Composite
+
+from benchmarl.algorithms import Algorithm
+from benchmarl.algorithms.moments import Moments
+from benchmarl.algorithms.networks import observed
+from benchmarl.environments.transforms import AgentId, LastAction
+
+# In deviations. A feature that was constant so far would otherwise be unbounded.
+LIMIT = 10.0
+
+
+class ObservationNormaliser(nn.Module):
+    """For all that the group's networks observe. A group's agents share their statistics."""
+
+    def __init__(self, group: str, algorithm: Algorithm):
+        super().__init__()
+        specs = Composite()
+        for name in algorithm.groups_read(group):
+            specs.update(observed(algorithm, name, None, centralised=False))
+        specs.update(algorithm.state_spec or {})
+        raw = {AgentId.name, LastAction.name}
+        for config in (algorithm.model_config, algorithm.critic_model_config):
+            raw.update(config.of_group(group).geometry_keys)
+
+        self.keys: list[NestedKey] = []
+        self.moments = nn.ModuleList()
+        for key, spec in specs.items(True, True):
+            path = (key,) if isinstance(key, str) else key
+            shape = spec.shape[path[0] in algorithm.group_map :]
+            if shape and spec.dtype.is_floating_point and path[-1] not in raw:
+                self.keys.append(key)
+                self.moments.append(Moments(shape=shape, device=algorithm.device))
+
+    def update(self, batch: TensorDictBase) -> None:
+        moments: Any
+        for key, moments in zip(self.keys, self.moments, strict=True):
+            moments.update(batch[key])
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        """Replaces the entries of `data`."""
+        moments: Any
+        for key, moments in zip(self.keys, self.moments, strict=True):
+            for place in (key, unravel_key(("next", key))):
+                if (value := data.get(place, None)) is not None:
+                    data.set(place, moments.normalize(value).clamp(-LIMIT, LIMIT))
+        return data
+
+
+class NormalisedPolicy(TensorDictModuleBase):
+    """Takes raw observations, and leaves them as they were."""
+
+    def __init__(self, policy: TensorDictModuleBase, normaliser: ObservationNormaliser):
+        super().__init__()
+        self.policy, self.normaliser = policy, normaliser
+        self.in_keys, self.out_keys = policy.in_keys, policy.out_keys
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        keys = self.normaliser.keys
+        raw = tensordict.select(*keys, *(("next", key) for key in keys), strict=False)
+        return self.policy(self.normaliser(tensordict)).update(raw)
+
+
+class RewardNormaliser(nn.Module):
+    """Divides rewards by the deviation of their discounted sums (Engstrom et al. 2020)."""
+
+    def __init__(self, group: str, gamma: float, device: str):
+        super().__init__()
+        self.keys = reward_keys(group)
+        self.gamma = gamma
+        self.moments = Moments(device=device)
+        self._sums: Tensor | None = None
+
+    def update(self, batch: TensorDictBase) -> None:
+        rewards = next(batch[key] for key in self.keys if key in batch).flatten(2)
+        sums = torch.zeros_like(rewards[:, 0])
+        if self._sums is not None and self._sums.shape == sums.shape:
+            sums = self._sums.to(sums.device)
+        seen = []
+        for reward, done in zip(rewards.unbind(1), batch["next", "done"].unbind(1), strict=True):
+            seen.append(self.gamma * sums + reward)
+            sums = seen[-1] * ~done
+        self._sums = sums
+        self.moments.update(torch.stack(seen).unsqueeze(-1))
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        for key in self.keys:
+            if (reward := data.get(key, None)) is not None:
+                data.set(key, reward / self.moments.scale())
+        return data
+
+    def get_extra_state(self) -> Tensor | None:
+        return self._sums
+
+    def set_extra_state(self, state: Tensor | None) -> None:
+        self._sums = state
+
+
+def reward_keys(group: str) -> list[NestedKey]:
+    return [("next", group, "reward"), ("next", "reward")]

@@ -1,0 +1,1 @@
+"""Keeping collected frames, and serving them to a loss."""

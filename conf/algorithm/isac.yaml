@@ -1,0 +1,28 @@
+defaults:
+  - isac_config
+  - _self_
+
+# Whether a group's agents share one critic.
+share_param_critic: true
+# Critics, of which the lowest value counts.
+num_qvalue_nets: 2
+# The critics' loss.
+loss_function: l2
+# Whether targets come from delayed copies of the critics.
+delay_qvalue: true
+# Each agent's aim, in nats. auto: minus its action's size or, if discrete, as below.
+target_entropy: auto
+# The share of a uniform policy's entropy that auto aims at.
+discrete_target_entropy_weight: 0.2
+# The first temperature, which weighs the entropy.
+alpha_init: 1.0
+# The lowest temperature; null: none.
+min_alpha: null
+# The highest temperature; null: none.
+max_alpha: null
+# Whether the temperature stays as it is, and is not learned.
+fixed_alpha: false
+# Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.
+scale_mapping: biased_softplus_1.0
+# Whether tanh squashes actions into their bounds.
+use_tanh_normal: true
