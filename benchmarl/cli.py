@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             modules, arguments = overrides.take_flag(arguments, "--import")
             if modules or any(map(_names_callbacks, arguments)):
                 _import(modules)
-            if arguments[:1] == ["run"]:  # Hydra has its own flags.
+            # Hydra has its own flags. Its help fails until an algorithm and a task are chosen.
+            if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
                 _run(arguments[1:])
             else:
                 parsed = _parser().parse_args(arguments)
@@ -52,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("benchmarl", description="Multi-agent RL benchmarks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("run", help="train, as in: run algorithm=mappo task=vmas/balance")
     for name, action, meaning in (
+        ("run", _run, "train, as in: run algorithm=mappo task=vmas/balance"),
         ("resume", _resume, "continue a run from its checkpoint"),
         ("evaluate", _evaluate, "play a checkpoint's policy, and print its return"),
         ("list", _list, "show algorithms, tasks and models"),
@@ -61,7 +62,10 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
         command.set_defaults(action=action)
         command.add_argument("--import", metavar="MODULE", help=_IMPORT)  # `main` has taken it.
-        if action is _list:
+        if action is _run:
+            command.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+            command.epilog = "-m sweeps over KEY=A,B. --hydra-help lists Hydra's other flags."
+        if action in (_run, _list):
             command.add_argument("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
         else:
             command.add_argument("checkpoint", help="a checkpoint, or a run folder for its newest")
@@ -104,8 +108,6 @@ def _run(arguments: list[str]) -> None:
     folder = _config_dir(next(iter(folders), None))
     arguments = overrides.as_meant(arguments)
     flags = [] if folder is None else [f"--config-dir={folder}"]
-    if {"-h", "--help"} & set(arguments):
-        print(f"--import MODULE: {_IMPORT}\n--config-dir FOLDER: {_CONFIG_DIR}\n")
     # With this variable Hydra raises its errors, where it would print them and exit.
     with (
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),

@@ -24,6 +24,15 @@ from helpers import (
 )
 
 from benchmarl.cli import main
+from benchmarl.experiment import Experiment
+from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
+
+SEQUENCE = [
+    *(argument for argument in TINY_COMMAND if "num_cells" not in argument),
+    "model=sequence",
+    "model/layers@model.layers.l1=mlp",
+    "model/layers@model.layers.l2=GRU",
+]
 
 
 def test_a_run_prints_its_results_and_no_library_noise():
@@ -82,6 +91,30 @@ def test_paths_and_numbers_are_taken_as_people_type_them():
     assert len(scalars("mes résultats (1), l'été/007")["counters_iter"]) == 4
 
 
+def test_sequences_are_built_from_their_layers():
+    main(
+        [
+            "run",
+            *SEQUENCE,
+            "+model/layers@model.layers.l3=mlp",
+            "model.intermediate_sizes=[6,5]",
+            "model.layers.l3.num_cells=[3]",
+            "model@critic_model=sequence",
+            "model/layers@critic_model.layers.l1=mlp",
+            "model/layers@critic_model.layers.l2=mlp",
+            "critic_model.intermediate_sizes=[4]",
+            "experiment.max_n_iters=1",
+            "experiment.run_name=job",
+        ]
+    )
+    run = Experiment.reload_from_file("job")
+    run.close()
+    assert run.model_config == SequenceModelConfig(
+        [MlpConfig(), GruConfig(), MlpConfig([3])], [6, 5]
+    )
+    assert run.critic_model_config == SequenceModelConfig([MlpConfig(), MlpConfig()], [4])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -97,6 +130,36 @@ def test_paths_and_numbers_are_taken_as_people_type_them():
         ("run @ experiment.loggers=csv", "'csv' is not a list; write [csv]"),
         ("run @ experiment.adam_extra_kwargs.amsgrad=true", "write +experiment.adam_extra"),
         ("run -m @ seed=0,1 experiment.run_name=same", "for several runs"),
+        ("run @ experiment.group_overrides.agents.lr=1", "write +experiment.group_overrides"),
+        ("run @ experiment.group_overides.agents.lr=1", "Did you mean group_overrides"),
+        ("run @ +experiment.group_overides.agents.lr=1", "Did you mean group_overrides"),
+        ("run @ +experiment.group_overrides.agents.gama=1", "Did you mean gamma"),
+        ("run @ +experiment.group_overrides.agent.lr=1", "Did you mean agents"),
+        ("run @ experiment.evaluation_task_overrides.package_mass=1", "write +experiment.eval"),
+        ("run @ +experiment.evaluation_task_overrides.pakage_mass=1", "Did you mean package_mass"),
+        ("run @ model=sequence", "No model/layers@model.layers.l"),
+        ("run @ model@critic_model=sequence", "like: model@critic_model=sequence model/layers@c"),
+        ("run @ model/layers@model.layers.l1=mlp", "like: model=sequence"),
+        ("run SEQUENCE", "model.intermediate_sizes has no value"),
+        ("run SEQUENCE model.intermediate_sizes=4", "must be a list"),
+        ("run SEQUENCE model.intermediate_sizes=[4,4]", "one size between each two"),
+        ("run SEQUENCE model/layers@model.layers.l3=mlp", "needs a plus"),
+        ("run SEQUENCE +model/layers@model.layers.l3=mpl", "no layer 'mpl'. Did you mean mlp"),
+        ("run SEQUENCE +model/layers@model.layers.l3=layers/gru", "Did you mean gru"),
+        (
+            "run SEQUENCE +model/layers@model.layers.l4=mlp model.intermediate_sizes=[4,4]",
+            "model.layers.l3 is not a model",
+        ),
+        ("run SEQUENCE model.layers.l2.hiden_size=4", "Did you mean hidden_size"),
+        ("run SEQUENCE model.hidden_size=4", "Did you mean model.layers.l2.hidden_size"),
+        ("run @ callbacks=my.Callback", "must be a list"),
+        ("run @ callbacks=[nowhere.Callback]", "cannot be imported"),
+        ("run @ callbacks=[{every:3}]", "has no _target_"),
+        ("run @ callbacks=[{_target_:benchmarl.experiment.Callback,x:1}]", "keyword argument 'x'"),
+        ("run @ --import nowhere", "--import nowhere failed"),
+        ("run @ --import mine.py", "takes a name such as"),
+        ("run @ --import", "--import needs a value"),
+        ("run @ --config-dir nowhere", "nowhere is not a folder"),
         ("run @ experiment.gamma=2", "experiment.gamma is 2.0, but must be at most 1"),
         ("run @ experiment.lr", "'experiment.lr' cannot be read"),
         ("run @ seed=0,1", "--multirun"),
@@ -109,8 +172,9 @@ def test_paths_and_numbers_are_taken_as_people_type_them():
     ],
 )
 def test_bad_input_gets_one_message(arguments, message, tmp_path):
+    short = {"@": TINY_COMMAND, "SEQUENCE": SEQUENCE}
     with pytest.raises(SystemExit) as stop:
-        main(arguments.replace("@", " ".join(TINY_COMMAND)).split())
+        main([part for word in arguments.split() for part in short.get(word, [word])])
     assert stop.value.code.startswith("Error: ")
     assert message in stop.value.code
     assert "\n" not in stop.value.code
@@ -158,6 +222,8 @@ def test_list_and_help_do_not_wait_for_torch():
     assert all(
         name in printed for name in ("ippo", "layers/mlp", "vmas/wind_flocking", "installed")
     )
+    assert "Tasks of games (task=...), built in" in printed
+    assert "--import MODULE" in python("-m", "benchmarl", "run", "--help").stdout
     assert "resume" in python("-m", "benchmarl", "--help").stdout
 
 

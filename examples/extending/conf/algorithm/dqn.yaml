@@ -1,0 +1,5 @@
+defaults:
+  - dqn_config
+  - _self_
+
+loss_function: smooth_l1

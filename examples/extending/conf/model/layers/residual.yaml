@@ -1,0 +1,4 @@
+name: residual
+
+width: 32
+activation_class: torch.nn.ReLU

@@ -1,0 +1,2 @@
+n_agents: 2
+max_steps: 5
