@@ -202,7 +202,7 @@ class Algorithm(abc.ABC):
             storage, sampler = self._transitions(group, size), RandomSampler()
             if config.off_policy_use_prioritized_replay_buffer:
                 alpha, beta = config.off_policy_prb_alpha, config.off_policy_prb_beta
-                sampler = Priorities(size, alpha=alpha, beta=beta)
+                sampler = Priorities(alpha=alpha, beta=beta)
         return TensorDictReplayBuffer(
             storage=storage,
             sampler=sampler,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tensordict.nn import TensorDictModule
+from torchrl.data import Composite
 
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.networks import Joined, value_critic
@@ -24,7 +25,7 @@ class Mappo(Ppo, MappoFields):
     def get_critic(self, group: str) -> TensorDictModule:
         joined = None
         if self.critic_sees_all_groups:
-            everything = self.observation_spec.select(*self.group_map).clone()
+            everything = Composite({g: self.observation_spec[g].clone() for g in self.group_map})
             joined = Joined(everything.update(self.state_spec or {}), "all_observations")
         return value_critic(
             self,

@@ -188,7 +188,8 @@ def critic(
         if reads_actions and group in inputs:
             inputs[group, "action"] = algorithm.action_spec[group, "action"].clone()
         elif reads_actions:
-            modules.append(Joined(algorithm.action_spec.select((group, "action")), "global_action"))
+            actions = Composite({group: algorithm.action_spec[group].clone()})
+            modules.append(Joined(actions, "global_action"))
             inputs.update(modules[-1].spec)
     is_one_for_all = not output_has_agent_dim(share_params, centralised)
     modules.append(

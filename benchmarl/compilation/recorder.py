@@ -66,6 +66,7 @@ class Recorder(TorchDispatchMode):
         self._names = {id(tensor): f"a{i}" for i, tensor in enumerate(arguments)}
         self._alive = list(arguments)  # An id is unique only while its tensor lives.
         self._own_memory = {_memory(tensor) for tensor in arguments}
+        self._outside_memory: set[int] = set()
         self._backups: list[tuple[Tensor, int]] = []
 
     @classmethod
@@ -132,6 +133,7 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(f"{calling_line()} uses a tensor made behind torch's back")
         self._names[id(tensor)] = name = f"c{len(self.captured)}"
         self.captured.append(tensor)
+        self._outside_memory.add(_memory(tensor))
         self._backups.append((tensor.detach().clone(), tensor._version))
         return name
 
@@ -151,7 +153,7 @@ class Recorder(TorchDispatchMode):
             if isinstance(tensor, Tensor):
                 self._names[id(tensor)] = f"{name}[{i}]" if several else name
                 self._alive.append(tensor)
-                if tensor._base is None and "detach" not in expression:
+                if _memory(tensor) not in self._outside_memory:
                     self._own_memory.add(_memory(tensor))
 
     def _guard(self, tensor: Tensor) -> Scalar:

@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tqdm import tqdm
@@ -16,6 +16,8 @@ from tqdm import tqdm
 _CHATTER = ("Initialized LazyTensorStorage", "Entropy not implemented for")
 logging.getLogger("torchrl").addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
 logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
+
+_LOADED_ANYWAY = {"benchmarl", "torch", "torch_geometric"}
 
 
 def say(message: str) -> None:
@@ -35,13 +37,16 @@ def describe_returns(returns: Mapping[str, float]) -> str:
     return ", ".join(f"{group} {value:.2f}" for group, value in returns.items())
 
 
-def resume_command(folder: Path, *, has_callbacks: bool) -> str:
-    if has_callbacks:
-        return f"Experiment.reload_from_file({str(folder)!r}, callbacks=[...]).run()"
+def resume_command(folder: Path, *, has_callbacks: bool, modules: Iterable[str] = ()) -> str:
+    """`modules` define the run's classes."""
+    own = sorted({name for name in modules if name.partition(".")[0] not in _LOADED_ANYWAY})
+    if has_callbacks or "__main__" in own:
+        callbacks = ", callbacks=[...]" * has_callbacks
+        return f"Experiment.reload_from_file({str(folder)!r}{callbacks}).run()"
     on_path = shutil.which("benchmarl")
     is_ours = on_path is not None and Path(on_path).parent == Path(sys.executable).parent
     program = ["benchmarl"] if is_ours else [sys.executable, "-m", "benchmarl"]
-    return shlex.join([*program, "resume", str(folder)])
+    return shlex.join([*program, "resume", str(folder), *(f"--import={name}" for name in own)])
 
 
 def _status(returns: Mapping[str, float]) -> str:

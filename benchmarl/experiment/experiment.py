@@ -384,7 +384,10 @@ class Experiment(CallbackNotifier):
             if not stop.requested:
                 return
             self.save_checkpoint()
-        command = resume_command(self.folder_name, has_callbacks=bool(self.callbacks))
+        modules = settings.modules_named(self._checkpointer.saved_config())
+        command = resume_command(
+            self.folder_name, has_callbacks=bool(self.callbacks), modules=modules
+        )
         say(f"Stopped and saved at {self.total_frames:,} frames. To continue:\n  {command}")
         raise (
             KeyboardInterrupt if stop.signal_name == "SIGINT" else SystemExit(128 + signal.SIGTERM)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,15 @@ def is_incidental(name: str) -> bool:
     section, _, field = name.partition(".")
     declared = ExperimentConfig.__dataclass_fields__.get(field)
     return section == "experiment" and declared is not None and "incidental" in declared.metadata
+
+
+def modules_named(plain: Any) -> Iterator[str]:
+    """Those of the classes in a saved config."""
+    if isinstance(plain, dict) and isinstance(plain.get("class"), str):
+        yield plain["class"].partition(":")[0]
+    if isinstance(plain, dict | list):
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            yield from modules_named(item)
 
 
 def class_name(cls: type) -> str:

@@ -197,8 +197,10 @@ class ModelConfig(Config, abc.ABC):
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
         values = read_yaml(path, f"model/layers/{cls.associated_class().__name__.lower()}")
-        values.pop("name", None)
-        return cls.from_mapping(values, "model")
+        # The fields that `option` declares import their own classes, and explain a failure.
+        declared = {field.name for field in dataclasses.fields(cls) if field.metadata}
+        plain = parse_model_config({k: v for k, v in values.items() if k not in declared})
+        return cls.from_mapping({k: values[k] for k in declared & values.keys()} | plain, "model")
 
 
 def _check_output(model: Model, *, is_rnn: bool) -> None:

@@ -19,15 +19,19 @@ _SMALLEST = 1e-6
 class Priorities(Sampler):
     """Draws item i with a chance of priority_i ** alpha. A new item has the highest priority."""
 
-    def __init__(self, capacity: int, *, alpha: float, beta: float):
+    def __init__(self, *, alpha: float, beta: float):
         self.alpha, self.beta = alpha, beta
-        self._capacity = capacity
         self._empty()
 
     def _empty(self) -> None:
-        self._masses = torch.zeros(math.ceil(self._capacity / _BLOCK), _BLOCK, dtype=torch.float64)
-        self._sums = torch.zeros(len(self._masses), dtype=torch.float64)
+        self._masses = torch.zeros(0, _BLOCK, dtype=torch.float64)
+        self._sums = torch.zeros(0, dtype=torch.float64)
         self._highest = 1.0
+
+    def _grow_to(self, items: int) -> None:
+        if (more := math.ceil(items / _BLOCK) - len(self._sums)) > 0:
+            self._masses = torch.cat([self._masses, self._masses.new_zeros(more, _BLOCK)])
+            self._sums = torch.cat([self._sums, self._sums.new_zeros(more)])
 
     @property
     def default_priority(self) -> float:
@@ -55,6 +59,7 @@ class Priorities(Sampler):
         priority = priority.reshape(len(index) if priority.numel() > 1 else 1, -1).amax(1)
         self._highest = max(self._highest, priority.max().item())
         masses = (priority + _SMALLEST).pow(self.alpha).expand(len(index))
+        self._grow_to(int(index.max()) + 1)
         # An item may have been drawn twice. Assignment would leave the winner to chance.
         self._masses.view(-1).scatter_reduce_(0, index, masses, "amax", include_self=False)
         blocks = (index // _BLOCK).unique()
@@ -75,6 +80,7 @@ class Priorities(Sampler):
         masses, self._highest = state_dict["masses"], state_dict["highest"]
         if state_dict["alpha"] not in (0, self.alpha):
             masses = masses.pow(self.alpha / state_dict["alpha"])
+        self._grow_to(len(masses))
         self._masses.view(-1)[: len(masses)] = masses
         self._sums = self._masses.cumsum(1)[:, -1].clone()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import shutil
 from collections.abc import Collection
@@ -47,7 +46,7 @@ class Transitions(Storage):
         self.device = torch.device(device)
         self.folder = folder
         self._observed, self._first_only = observed, first_only
-        self._file_numbers = itertools.count()
+        self._n_files = 0
         self._empty()
 
     def _empty(self) -> None:
@@ -186,14 +185,15 @@ class Transitions(Storage):
         shape = (rows, *like.shape[1:])
         if self.folder is None:
             return torch.empty(shape, dtype=like.dtype, device=self.device)
-        if (number := next(self._file_numbers)) == 0:
-            self.close()  # A killed run leaves its files.
+        if self._n_files == 0:  # A killed run leaves its files.
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._n_files += 1
         self.folder.mkdir(parents=True, exist_ok=True)
-        path = str(self.folder / f"{number}.memmap")
+        path = str(self.folder / f"{self._n_files}.memmap")
         return torch.from_file(path, True, math.prod(shape), dtype=like.dtype).view(shape)
 
     def close(self) -> None:
-        if self.folder is not None:
+        if self.folder is not None and self._n_files:  # If not, they may be a running run's.
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def state_dict(self) -> dict[str, Any]:
