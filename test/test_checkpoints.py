@@ -66,7 +66,9 @@ def test_the_checkpoint_of_each_released_format_opens_and_trains(version):
     run = Experiment.reload_from_file("run", {"max_n_iters": 4})
     assert (run.n_iters_performed, run.task.config["max_steps"]) == (2, 8)
     state = run.state_dict()
-    assert_same(saved["benchmarl"]["learners"], state["benchmarl"]["learners"])
+    for part, value in saved["benchmarl"]["learners"]["agents"].items():
+        assert_same(value, state["benchmarl"]["learners"]["agents"][part])
+    assert_same(saved["buffer_agents"], state["buffer_agents"])
     assert_same(
         saved["collector"]["env_state_dict"]["tensors"],
         state["collector"]["env_state_dict"]["tensors"],

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import assert_same, outcome, python, tiny, trained
+from helpers import assert_same, outcome, python, tiny, trained, weights
+from test_restore_matrix import settings as stateful_settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -36,6 +37,20 @@ def test_a_run_restores_exactly_on_its_devices_and_continues_without_them(
         ]
         assert "devices was" in python(*command, *changes, env=no_gpu).stderr
         assert outcome(half.folder_name)["checkpoint"]["state"]["n_iters_performed"] == 5
+
+
+@pytest.mark.parametrize("algorithm", ["mappo", "masac", "maddpg", "qmix"])
+@pytest.mark.parametrize(
+    "devices", [("cpu", "cuda", "cpu"), ("cuda", "cuda", "cuda"), ("cuda", "cpu", "disk")], ids=str
+)
+def test_sampling_training_and_replay_each_keep_to_their_device(algorithm, devices):
+    names = ("sampling_device", "train_device", "buffer_device")
+    config = stateful_settings(algorithm, "gru", 0) | dict(zip(names, devices, strict=True))
+    straight, half = trained(**config), trained(**config, max_n_iters=2)
+    assert_same(weights(straight), weights(trained(**config, restore_file=half.folder_name)))
+    assert next(straight.policy.parameters()).device.type == devices[1]
+    if not straight.on_policy:
+        assert straight.replay_buffers["agents"][:].device.type == devices[2].replace("disk", "cpu")
 
 
 def test_collection_on_another_device_follows_the_weights():

@@ -53,6 +53,6 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
 
 classes = [
     cls.__name__
-    for config in algorithm_config_registry.values()
+    for config in (*algorithm_config_registry.values(), EnsembleAlgorithmConfig)
     for cls in (config.associated_class(), config)
 ]

@@ -43,6 +43,6 @@ model_config_registry: dict[str, type[ModelConfig]] = {
 
 classes = [
     cls.__name__
-    for config in model_config_registry.values()
+    for config in (*model_config_registry.values(), SequenceModelConfig)
     for cls in (config.associated_class(), config)
 ]
