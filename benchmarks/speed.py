@@ -54,7 +54,8 @@ def measure(python: str | Path, overrides: list[str], iterations: int, cache: st
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         output = Path(log.name).read_text()
-        if status != 0 or "runs plain" in output:
+        # An update on long sequences is not meant to be compiled.
+        if status != 0 or output.count("runs plain") > output.count("its sequences are longer"):
             sys.exit(f"{command} failed, or was not compiled:\n{output}")
         rows = next(Path(folder).rglob("timers_iteration_time.csv")).read_text().split()
     times = [float(row.split(",")[1]) for row in rows]

@@ -1,4 +1,4 @@
-"""Random streams, intervals, schedules and eval mode."""
+"""Random streams, intervals, schedules, eval mode and arrays as plain data."""
 
 from __future__ import annotations
 
@@ -42,6 +42,17 @@ def eval_mode(network: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def array_as_plain(array: np.ndarray | np.generic) -> tuple[str, list[int] | None, bytes]:
+    """Its dtype, shape and bytes. A scalar has no shape."""
+    shape = list(array.shape) if isinstance(array, np.ndarray) else None
+    return array.dtype.str, shape, array.tobytes()
+
+
+def array_from_plain(dtype: str, shape: list[int] | None, data: bytes) -> Any:
+    array = np.frombuffer(data, dtype).copy()
+    return array[0] if shape is None else array.reshape(shape)
 
 
 def derive_seed(seed: int, *role: object) -> int:

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_same, outcome, python, tiny, trained
+from helpers import assert_same, outcome, python, tiny, trained, weights
 from test_exact_restore import RESUME_ALL
 
 from benchmarl.experiment.gradients import Minibatch
 from benchmarl.experiment.leaves import leaves_of
-from benchmarl.models import MlpConfig
+from benchmarl.models import GruConfig, MlpConfig
 
 # Twenty steps a batch and thirty an episode. A task's tests share two compiled graphs.
 SIZES = {
@@ -71,6 +71,10 @@ def check_gradients_agree(run):
         compiled = learner._compiled(minibatch)
     plain = learner._objective(minibatch)
     assert plain.values["clip_fraction"] > 0
+    assert_gradients_close(compiled, plain)
+
+
+def assert_gradients_close(compiled, plain):
     torch.testing.assert_close(compiled.values, plain.values, rtol=1e-4, atol=1e-5)
     for ours, theirs in zip(compiled.gradients, plain.gradients, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
@@ -93,6 +97,33 @@ def test_compiled_agrees_with_plain_and_restores_in_a_new_process(task):
     rows = check_steps_agree(straight, 120)
     if task == "navigation":
         assert rows["next", "agents", "info", "agent_collisions"].any()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [
+        ("masac", MlpConfig([8])),
+        pytest.param("maddpg", MlpConfig([8]), marks=pytest.mark.exhaustive),
+        pytest.param("qmix", GruConfig(4, mlp_num_cells=[]), marks=pytest.mark.exhaustive),
+    ],
+    ids=["masac", "maddpg", "qmix with a gru"],
+)
+def test_off_policy_updates_agree_with_plain_ones_and_restore(algorithm, model):
+    def run(iterations, **more):
+        settings = {"off_policy_use_prioritized_replay_buffer": True, "compile": "always"}
+        experiment = tiny("simple_spread", algorithm, model=model, **settings, **more)
+        experiment.collector.compiler.enabled = False
+        for _ in range(iterations):
+            experiment.step()
+        return experiment
+
+    straight = run(4)
+    assert_same(weights(straight), weights(run(2, restore_file=run(2).save_checkpoint())))
+    learner = straight.learners["agents"]
+    minibatch = next(learner.experience.minibatches())
+    with torch.random.fork_rng():
+        compiled = learner._compiled(minibatch)
+    assert_gradients_close(compiled, learner._objective(minibatch))
 
 
 def test_compiled_collection_follows_the_weights():

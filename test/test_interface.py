@@ -160,8 +160,9 @@ def test_an_experiment_has_its_members_optimisers_and_metrics(name):
         group_map observation_spec action_spec state_spec info_spec action_mask_spec train_group_map
         algorithm policy test_env env_func collector logger group_policies losses replay_buffers
         target_updaters optimizers"""
-    attributes = """experiment experiment_config device buffer_device model_config critic_model_config
-        on_policy group_map observation_spec action_spec state_spec action_mask_spec
+    attributes = """experiment experiment_config device buffer_device model_config
+        critic_model_config on_policy group_map observation_spec action_spec state_spec
+        action_mask_spec
         has_independent_critic has_centralized_critic has_critic has_rnn"""
     assert lacking(run, members) == lacking(run.algorithm, f"{attributes} {builders}") == []
     assert vars(run.algorithm_config).items() <= vars(run.algorithm).items()

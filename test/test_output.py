@@ -42,7 +42,7 @@ def test_the_metrics_have_their_documented_names_and_steps():
     assert np.mean(point["return"]) == pytest.approx(
         logged["eval_reward_episode_reward_mean"][1][1]
     )
-    assert yaml.safe_load((run.folder_name / "config.yaml").read_text())["format_version"] == 1
+    assert yaml.safe_load((run.folder_name / "config.yaml").read_text())["format_version"] == 2
 
 
 def test_log_interval_thins_the_logs_but_not_the_evaluations():

@@ -51,8 +51,4 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "iql": IqlConfig,
 }
 
-classes = [
-    cls.__name__
-    for config in (*algorithm_config_registry.values(), EnsembleAlgorithmConfig)
-    for cls in (config.associated_class(), config)
-]
+classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Algorithm")]

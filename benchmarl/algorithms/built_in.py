@@ -18,6 +18,14 @@ def distance_option(meaning: str) -> Any:
     return option("l2", meaning, choices=("l1", "l2", "smooth_l1"))
 
 
+def shared_critic_option() -> Any:
+    return option(True, "Whether a group's agents share one critic.")
+
+
+def tanh_option() -> Any:
+    return option(True, "Whether tanh squashes actions into their bounds.")
+
+
 class BuiltIn(Algorithm):
     """A family declares its fields once, in a dataclass that its config and algorithm inherit."""
 

@@ -19,6 +19,8 @@ from benchmarl.algorithms.built_in import (
     OffPolicyConfig,
     distance_option,
     in_group,
+    shared_critic_option,
+    tanh_option,
     weights_of,
 )
 from benchmarl.algorithms.exploration import GaussianNoise
@@ -29,10 +31,10 @@ from benchmarl.options import option
 
 @dataclass(eq=False, repr=False)
 class DdpgFields:
-    share_param_critic: bool = option(True, "Whether a group's agents share one critic.")
+    share_param_critic: bool = shared_critic_option()
     loss_function: str = distance_option("The critic's loss.")
     delay_value: bool = option(True, "Whether targets come from a delayed copy of the critic.")
-    use_tanh_mapping: bool = option(True, "Whether tanh squashes actions into their bounds.")
+    use_tanh_mapping: bool = tanh_option()
 
 
 @dataclass

@@ -18,27 +18,8 @@ from torchrl.modules import IndependentNormal, MaskedCategorical, ProbabilisticA
 
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.memory import recalling
-from benchmarl.errors import ConfigError
 from benchmarl.models import Model, ModelConfig
 from benchmarl.models.common import output_has_agent_dim
-from benchmarl.options import option
-
-
-def scale_mapping_option() -> Any:
-    return option(
-        "biased_softplus_1.0",
-        "Makes a deviation positive: softplus, exp, relu or biased_softplus_<its value at 0>.",
-    )
-
-
-def check_scale_mapping(where: str, name: str) -> None:
-    try:
-        NormalParamExtractor(scale_mapping=name)
-    except (NotImplementedError, ValueError) as error:
-        raise ConfigError(
-            f"{where}.scale_mapping is {name!r}. "
-            "Use softplus, exp, relu or a name such as biased_softplus_1.0."
-        ) from error
 
 
 def observed(
@@ -137,30 +118,6 @@ def stochastic_actor(
         return_log_prob=True,
         log_prob_key=(group, "log_prob"),
     )
-
-
-class Sampling(Algorithm):
-    """An algorithm whose policy is a `stochastic_actor`."""
-
-    scale_mapping: str
-    use_tanh_normal: bool
-
-    def _get_policy_for_loss(
-        self, group: str, model_config: ModelConfig, continuous: bool
-    ) -> TensorDictModule:
-        return stochastic_actor(
-            self,
-            group,
-            model_config,
-            continuous=continuous,
-            scale_mapping=self.scale_mapping,
-            use_tanh_normal=self.use_tanh_normal,
-        )
-
-    def _get_policy_for_collection(
-        self, policy_for_loss: TensorDictModule, group: str, continuous: bool
-    ) -> TensorDictModule:
-        return policy_for_loss  # It explores by sampling.
 
 
 def critic(

@@ -18,15 +18,18 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 from torchrl.objectives import ClipPPOLoss, LossModule, ValueEstimators
 
-from benchmarl.algorithms.built_in import SIGNALS, BuiltIn, distance_option, in_group, weights_of
-from benchmarl.algorithms.common import AlgorithmConfig
+from benchmarl.algorithms.built_in import (
+    SIGNALS,
+    BuiltIn,
+    distance_option,
+    in_group,
+    shared_critic_option,
+    tanh_option,
+    weights_of,
+)
 from benchmarl.algorithms.memory import Recalling, before, with_history
 from benchmarl.algorithms.moments import Denormalised, standardised
-from benchmarl.algorithms.networks import (
-    Sampling,
-    check_scale_mapping,
-    scale_mapping_option,
-)
+from benchmarl.algorithms.sampling import Sampling, SamplingConfig, scale_mapping_option
 from benchmarl.models.recurrent import stored_key
 from benchmarl.options import option
 from benchmarl.utils import SCHEDULES, scheduled
@@ -34,7 +37,7 @@ from benchmarl.utils import SCHEDULES, scheduled
 
 @dataclass(eq=False, repr=False)
 class PpoFields:
-    share_param_critic: bool = option(True, "Whether a group's agents share one critic.")
+    share_param_critic: bool = shared_critic_option()
     clip_epsilon: float = option(
         0.2, "How far the probability ratio may leave 1 and still be rewarded.", above=0, below=1
     )
@@ -43,7 +46,7 @@ class PpoFields:
     loss_critic_type: str = distance_option("The critic's loss.")
     lmbda: float = option(0.9, "GAE's lambda.", at_least=0, at_most=1)
     scale_mapping: str = scale_mapping_option()
-    use_tanh_normal: bool = option(True, "Whether tanh squashes actions into their bounds.")
+    use_tanh_normal: bool = tanh_option()
     minibatch_advantage: bool = option(False, "Whether GAE runs in chunks, to save memory.")
 
     normalize_advantages: bool = option(
@@ -65,21 +68,9 @@ class PpoFields:
 
 
 @dataclass
-class PpoConfig(PpoFields, AlgorithmConfig):
-    def check_fields(self, where: str) -> None:
-        super().check_fields(where)
-        check_scale_mapping(where, self.scale_mapping)
-
+class PpoConfig(PpoFields, SamplingConfig):
     @staticmethod
     def on_policy() -> bool:
-        return True
-
-    @staticmethod
-    def supports_continuous_actions() -> bool:
-        return True
-
-    @staticmethod
-    def supports_discrete_actions() -> bool:
         return True
 
 

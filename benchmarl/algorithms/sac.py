@@ -20,16 +20,18 @@ from benchmarl.algorithms.built_in import (
     OffPolicyConfig,
     distance_option,
     in_group,
+    shared_critic_option,
+    tanh_option,
     weights_of,
 )
-from benchmarl.algorithms.networks import Sampling, check_scale_mapping, scale_mapping_option
+from benchmarl.algorithms.sampling import Sampling, SamplingConfig, scale_mapping_option
 from benchmarl.errors import ConfigError
 from benchmarl.options import checked, option
 
 
 @dataclass(eq=False, repr=False)
 class SacFields:
-    share_param_critic: bool = option(True, "Whether a group's agents share one critic.")
+    share_param_critic: bool = shared_critic_option()
     num_qvalue_nets: int = option(2, "Critics, of which the lowest value counts.", at_least=1)
     loss_function: str = distance_option("The critics' loss.")
     delay_qvalue: bool = option(True, "Whether targets come from delayed copies of the critics.")
@@ -45,14 +47,13 @@ class SacFields:
     max_alpha: float | None = option(None, "The highest temperature; null: none.", above=0)
     fixed_alpha: bool = option(False, "Whether the temperature stays as it is, and is not learned.")
     scale_mapping: str = scale_mapping_option()
-    use_tanh_normal: bool = option(True, "Whether tanh squashes actions into their bounds.")
+    use_tanh_normal: bool = tanh_option()
 
 
 @dataclass
-class SacConfig(SacFields, OffPolicyConfig):
+class SacConfig(SacFields, SamplingConfig, OffPolicyConfig):
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
-        check_scale_mapping(where, self.scale_mapping)
         if str(self.target_entropy).lower() == "auto":
             self.target_entropy = "auto"
         else:
@@ -62,14 +63,6 @@ class SacConfig(SacFields, OffPolicyConfig):
             raise ConfigError(
                 f"{where}.min_alpha is {self.min_alpha}, above max_alpha, {self.max_alpha}."
             )
-
-    @staticmethod
-    def supports_continuous_actions() -> bool:
-        return True
-
-    @staticmethod
-    def supports_discrete_actions() -> bool:
-        return True
 
 
 class Sac(Sampling, OffPolicy, SacFields):

@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarl.utils import array_as_plain, array_from_plain
+
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size}
 _CODE = (
     type,
@@ -138,8 +140,7 @@ class ObjectGraph:
             kind = "tuple" if isinstance(value, tuple) else "frozenset"
             return (kind, [self._encode(item) for item in _in_order(value)])
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            shape = list(value.shape) if isinstance(value, np.ndarray) else None
-            return ("numpy", value.dtype.str, shape, value.tobytes())
+            return ("numpy", *array_as_plain(value))
         if isinstance(value, np.random.Generator):
             return ("numpy_generator", self._encode(value.bit_generator.state))
         if isinstance(value, np.random.RandomState):
@@ -248,8 +249,7 @@ class _Decoder:
             case ("enum", name, member):
                 return self._class(name)[member]
             case ("numpy", dtype, shape, data):
-                array = np.frombuffer(data, dtype).copy()
-                return array[0] if shape is None else array.reshape(shape)
+                return array_from_plain(dtype, shape, data)
             case ("numpy_generator", state):
                 current.bit_generator.state = self._fresh(state)
             case ("numpy_legacy_generator", state):

@@ -41,8 +41,4 @@ model_config_registry: dict[str, type[ModelConfig]] = {
     "lstm": LstmConfig,
 }
 
-classes = [
-    cls.__name__
-    for config in (*model_config_registry.values(), SequenceModelConfig)
-    for cls in (config.associated_class(), config)
-]
+classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Model")]

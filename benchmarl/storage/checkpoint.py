@@ -16,6 +16,7 @@ import torch
 from benchmarl.errors import CheckpointError
 from benchmarl.storage.files import replacing
 from benchmarl.storage.migrations import migrate, refuse_newer
+from benchmarl.utils import array_as_plain, array_from_plain
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
 # The key of all that BenchMARL's checkpoints lack, so that no callback's entry collides.
@@ -97,8 +98,8 @@ def _pack(value: Any) -> Any:
     if isinstance(value, collections.deque):
         return {_TAG: "deque", "items": _pack(list(value)), "maxlen": value.maxlen}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return {_TAG: "numpy", "dtype": value.dtype.str, "shape": shape, "data": value.tobytes()}
+        dtype, shape, data = array_as_plain(value)
+        return {_TAG: "numpy", "dtype": dtype, "shape": shape, "data": data}
     if isinstance(value, PurePath):
         return {_TAG: "path", "text": str(value)}
     raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
@@ -125,8 +126,7 @@ def _unpack(value: Any) -> Any:
         case "deque":
             return collections.deque(value["items"], value["maxlen"])
         case "numpy":
-            array = np.frombuffer(value["data"], value["dtype"]).copy()
-            return array[0] if value["shape"] is None else array.reshape(value["shape"])
+            return array_from_plain(value["dtype"], value["shape"], value["data"])
         case "path":
             return Path(value["text"])
     return value
