@@ -164,6 +164,26 @@ def test_opening_a_checkpoint_runs_none_of_its_authors_code(tmp_path, monkeypatc
     assert "stowaway" not in sys.modules
 
 
+@pytest.mark.parametrize("name", ["torch_geometric.nn:Sequential", "torch.fx:GraphModule"])
+def test_a_checkpoint_cannot_name_a_librarys_class_that_runs_text(name):
+    path = newest_checkpoint(trained(max_n_iters=1).folder_name)
+    state = read_checkpoint(path)
+    state["benchmarl"]["config"]["model"]["fields"]["norm_class"] = {"class": name}
+    write_checkpoint(state, path)
+    with pytest.raises(CheckpointError, match="not known to be a plain layer"):
+        Experiment.reload_from_file(path)
+
+
+def test_a_checkpoints_overrides_import_nothing():
+    path = newest_checkpoint(trained(max_n_iters=1).folder_name)
+    state = read_checkpoint(path)
+    overrides = {"agents": {"optimizer_class": "stowaway.Adam"}}
+    state["benchmarl"]["config"]["experiment"]["fields"]["group_overrides"] = overrides
+    write_checkpoint(state, path)
+    with pytest.raises(CheckpointError, match=r"agents\.optimizer_class is not a class"):
+        Experiment.reload_from_file(path)
+
+
 def test_a_full_disk_leaves_the_previous_checkpoint():
     run = tiny(checkpoint_interval=12, keep_checkpoints_num=1)
     run.step()

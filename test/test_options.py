@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from helpers import assert_differ, assert_same, json_points, scalars, tiny, trained, weights
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl.data import Unbounded
@@ -13,6 +14,7 @@ from torchrl.envs import TensorDictPrimer
 from toys import DoorsTask, Reach, ScenarioTask
 
 from benchmarl.algorithms import (
+    EnsembleAlgorithm,
     EnsembleAlgorithmConfig,
     IppoConfig,
     IqlConfig,
@@ -26,6 +28,7 @@ from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.experiment import Callback, Experiment
 from benchmarl.models import (
     EnsembleModelConfig,
+    GnnConfig,
     Gru,
     GruConfig,
     Mlp,
@@ -316,6 +319,7 @@ def test_ensembles_give_each_group_its_algorithm_and_model_and_restore():
     kinds = {g: set(map(type, policy.modules())) for g, policy in straight.group_policies.items()}
     assert (kinds["adversary"] >= {Gru, Mlp}, Gru in kinds["agent"]) == (True, False)
     assert straight.target_updaters["agent"] is None
+    assert [buffer.sample().shape for buffer in straight.replay_buffers.values()] == [(1, 6), (6,)]
     resumed = Experiment.reload_from_file(half.folder_name, {"max_n_iters": 4})
     resumed.run()
     assert_same(weights(straight), weights(resumed))
@@ -502,8 +506,85 @@ def test_what_excludes_each_other_raises_the_errors_of_benchmarl():
 
 
 @pytest.mark.parametrize(
-    "change", [{"normalize_observations": True}, {"algorithm": MappoConfig(normalize_values=True)}]
+    "change",
+    [
+        {"normalize_observations": True},
+        {"normalize_rewards": True},
+        {"algorithm": MappoConfig(normalize_values=True)},
+        {"group_overrides": {"agents": {"optimizer_class": "torch.optim.SGD"}}},
+    ],
 )
 def test_a_restore_refuses_an_option_that_adds_state(change):
-    with pytest.raises(ConfigError, match=r"normalize_\w+ was False, and is now True"):
+    with pytest.raises(ConfigError, match=r"was (False, and is now True|None, and is now .*SGD)"):
         tiny(restore_file=trained(max_n_iters=1).folder_name, **change)
+
+
+def test_a_schedule_that_has_run_out_says_so_and_can_be_switched_off():
+    algorithm = MappoConfig(entropy_coef=1, entropy_schedule="linear")
+    folder = trained(algorithm=algorithm, lr_schedule="linear", max_n_iters=2).folder_name
+    with pytest.warns(UserWarning, match="step size of agents to 0"):
+        Experiment.reload_from_file(folder, {"max_n_iters": 3}).run()
+    run = trained(algorithm=MappoConfig(entropy_coef=1), restore_file=folder)
+    assert run.optimizers["agents"]["loss_critic"].param_groups[0]["lr"] == 0.01
+    assert run.losses["agents"].entropy_coeff == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sequence_length": 3}, "sequence_length has no effect without a recurrent"),
+        ({"lr_end": 0.001}, "lr_end has no effect"),
+        ({"algorithm": MappoConfig(entropy_coef_end=1)}, "entropy_coef_end has no effect"),
+        ({"model": GnnConfig(k_nearest=2)}, "no effect without topology=from_pos"),
+        (
+            {
+                "algorithm": "iql",
+                "model": GruConfig(4),
+                "off_policy_use_prioritized_replay_buffer": True,
+            },
+            "importance weight cancels",
+        ),
+        (
+            {
+                "algorithm": MappoConfig(target_kl=1e-6),
+                "model": MlpConfig([8], activation_class=nn.Dropout),
+            },
+            "before its first update",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_option_that_does_nothing_is_warned_of(settings, message):
+    with pytest.warns(UserWarning, match=message):
+        tiny(**settings).step()
+
+
+def test_an_edit_of_the_config_reaches_a_group_with_overrides():
+    run = tiny(algorithm="iql", group_overrides={"agents": {"gamma": 0.5}})
+    run.config.off_policy_n_optimizer_steps, run.config.gamma = 5, 0.1
+    run.step()
+    assert {int(s["step"]) for s in run.optimizers["agents"]["loss"].state.values()} == {5}
+    assert run.algorithm.of_group("agents").experiment_config.gamma == 0.5
+
+
+class Frozen(EnsembleAlgorithm):
+    def process_loss_vals(self, group, loss_vals):
+        return super().process_loss_vals(group, loss_vals) * 0
+
+    def get_policy_for_collection(self):
+        mark = TensorDictModule(torch.clone, [("agents", "action")], [("agents", "mark")])
+        return TensorDictSequential(super().get_policy_for_collection(), mark)
+
+
+class FrozenConfig(EnsembleAlgorithmConfig):
+    @staticmethod
+    def associated_class():
+        return Frozen
+
+
+def test_a_subclass_of_the_ensemble_keeps_its_overrides_under_a_normaliser():
+    run = tiny(algorithm=FrozenConfig({"agents": IppoConfig()}), normalize_observations=True)
+    before = weights(run)
+    run.step()
+    assert_same(before, weights(run))
+    assert "mark" in run.collector.collect()["agents"]

@@ -10,7 +10,7 @@ from torchrl.data import Composite, Unbounded
 from toys import DoorsTask, Reach, ScenarioTask
 
 from benchmarl.algorithms import IqlConfig, MappoConfig, algorithm_config_registry
-from benchmarl.algorithms.memory import with_history
+from benchmarl.algorithms.recall import with_history
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback
 from benchmarl.models import (

@@ -9,6 +9,7 @@ from torchrl.data import TensorDictReplayBuffer
 from benchmarl.algorithms import Iql, IqlConfig
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment
+from benchmarl.models import GruConfig
 from benchmarl.replay.n_step import STEPS, n_step_transitions
 from benchmarl.replay.priorities import Priorities
 from benchmarl.replay.sequences import Sequences
@@ -220,12 +221,16 @@ def test_a_buffer_that_was_left_out_is_refilled_before_any_update(capsys):
         def on_train_step(self, batch, group):
             lengths.append(len(self.experiment.replay_buffers[group]))
 
-    lengths, settings = [], {"exclude_buffer_from_checkpoint": True, "off_policy_memory_size": 100}
+        def on_episode_step(self, step, env_index):
+            steps.append(env_index)
+
+    lengths, steps = [], []
+    settings = {"exclude_buffer_from_checkpoint": True, "off_policy_memory_size": 100}
     half = trained(algorithm="iql", max_n_iters=3, **settings)
     assert torch.load(newest_checkpoint(half.folder_name))["buffer_agents"] is None
     run = trained(algorithm="iql", restore_file=half.folder_name, callbacks=[Lengths()], **settings)
     assert "refilled" in capsys.readouterr().err
-    assert (lengths, run.total_frames) == ([48, 48], 48)
+    assert (lengths, len(steps), run.total_frames) == ([48, 48], 48, 48)
 
 
 def test_replay_on_disk_gives_the_same_bits_and_is_removed():
@@ -269,3 +274,37 @@ def test_a_restore_may_change_how_replay_is_kept(capsys):
     assert "It is emptied" in capsys.readouterr().err
     with pytest.raises(ConfigError, match="off_policy_memory_size=10"):
         tiny(algorithm="iql", restore_file=folder, off_policy_memory_size=10)
+
+
+def test_a_restore_says_what_becomes_of_the_saved_frames(capsys):
+    def stored(folder, **settings):
+        run = tiny(restore_file=folder, save_folder=str(next(names)), max_n_iters=9, **settings)
+        run.step()
+        return len(run.replay_buffers["agents"]), capsys.readouterr().err
+
+    names, algorithm = iter(range(9)), IqlConfig(n_step=2)
+    folder = trained(algorithm=algorithm).folder_name
+    for change, notice in (
+        ({"callbacks": [Reader()]}, "minibatches have no others"),
+        ({"reward_clip": 1}, "the old reward_clip"),
+        ({"gamma": 0.5}, "the old gamma"),
+    ):
+        length, said = stored(folder, algorithm=algorithm, **change)
+        assert (length, notice in said) == (30, True)
+    recurrent = {"algorithm": "iql", "model": GruConfig(4, mlp_num_cells=[])}
+    folder = trained(**recurrent, sequence_length=2).folder_name
+    length, said = stored(folder, **recurrent, sequence_length=3)
+    assert (length, "It is emptied" in said) == (4, True)
+
+
+def test_a_state_with_no_frames_empties_the_buffer_and_an_emptied_one_is_not_refilled():
+    run = tiny(algorithm="iql")
+    first = run.state_dict()
+    run.step(), run.step()
+    later, buffer = run.state_dict(), run.replay_buffers["agents"]
+    run.load_state_dict(first)
+    assert len(buffer) == 0
+    run.load_state_dict(later)
+    buffer.empty()
+    run.step()
+    assert len(buffer) == 12

@@ -8,8 +8,9 @@ from tensordict.utils import unravel_key
 from torch import Tensor
 
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig, ExperimentView
-from benchmarl.algorithms.memory import with_history
+from benchmarl.algorithms.recall import with_history
 from benchmarl.options import option
+from benchmarl.replay.sequences import Sequences
 
 SIGNALS = ("reward", "done", "terminated")
 
@@ -27,11 +28,20 @@ def tanh_option() -> Any:
 
 
 class BuiltIn(Algorithm):
-    """A family declares its fields once, in a dataclass that its config and algorithm inherit."""
+    """A family declares its fields once, in a dataclass that its config and algorithm inherit.
+
+    That dataclass comes after `Algorithm` among the bases, and its constructor takes the values.
+    """
 
     def __init__(self, *values: Any, experiment: ExperimentView, **named: Any):
         super().__init__(experiment)
         super(Algorithm, self).__init__(*values, **named)
+
+    def sequences_of(self, group: str) -> Sequences | None:
+        """A group whose own models are feed-forward learns from single frames."""
+        configs = [self.model_config, *[self.critic_model_config] * self.has_critic]
+        is_recurrent = any(config.of_group(group).is_rnn for config in configs)
+        return super().sequences_of(group) if is_recurrent else None
 
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
         """Gives each agent the reward and the ends that the task has only for all."""
@@ -47,7 +57,7 @@ class OffPolicy(BuiltIn):
     squares_td_error: ClassVar[bool] = True
 
     def process_minibatch(self, group: str, minibatch: TensorDictBase) -> TensorDictBase:
-        return with_history(minibatch) if self.has_rnn else minibatch
+        return minibatch if self.sequences_of(group) is None else with_history(minibatch)
 
     def td_errors(self, group: str, minibatch: TensorDictBase) -> Tensor | None:
         errors = super().td_errors(group, minibatch)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.utils import unravel_key
 from torch import Tensor
 from torchrl.data import (
     Categorical,
@@ -149,9 +150,8 @@ class Algorithm(abc.ABC):
         """The algorithm that trains `group`, which differs from this one in an ensemble."""
         return self
 
-    @property
-    def sequences(self) -> Sequences | None:
-        """How batches are cut for recurrent models."""
+    def sequences_of(self, group: str) -> Sequences | None:
+        """How the group's batches are cut for recurrent models."""
         config = self.experiment_config
         steps = config.steps_per_batch(self.on_policy)
         length = min(config.sequence_length or steps, steps)
@@ -172,6 +172,9 @@ class Algorithm(abc.ABC):
             )
         return self._policies_for_collection[group]
 
+    def set_group_policy(self, group: str, policy: TensorDictModule) -> None:
+        self._policies_for_collection[group] = policy
+
     def get_policy_for_collection(self) -> TensorDictSequential:
         return TensorDictSequential(*map(self.get_group_policy, self.group_map))
 
@@ -190,11 +193,12 @@ class Algorithm(abc.ABC):
         self, group: str, transforms: list[Transform] | None = None
     ) -> TensorDictReplayBuffer:
         """Its items are frames or, for recurrent models, sequences. On-policy it has one batch."""
-        config, sequences = self.experiment_config, self.sequences
+        config, sequences = self.experiment_config, self.sequences_of(group)
         length = 1 if sequences is None else sequences.length
         batch_size = math.ceil(config.train_minibatch_size(self.on_policy) / length)
         if self.on_policy:
-            size = config.n_envs_per_worker(True) * math.ceil(config.steps_per_batch(True) / length)
+            per_env = config.steps_per_batch(True) if sequences is None else sequences.per_env
+            size = config.n_envs_per_worker(True) * per_env
             storage = LazyTensorStorage(size, device=self.device)
             sampler, batch_size = SamplerWithoutReplacement(), min(batch_size, size)
         else:
@@ -214,7 +218,8 @@ class Algorithm(abc.ABC):
     def stored_state_keys(self, group: str) -> list[NestedKey]:
         """Where a collected batch has the recurrent state of the group's actor."""
         spec = self.model_config.of_group(group).get_model_state_spec()
-        return [stored_key((group, key)) for key in spec.keys(True, True)]
+        keys = (unravel_key((group, key)) for key in spec.keys(True, True))
+        return [stored_key(key) for key in keys if stored_key(key) != key]
 
     def _transitions(self, group: str, size: int) -> Transitions:
         specs = (self.observation_spec, self.state_spec, self.action_mask_spec)

@@ -1,5 +1,6 @@
 """One algorithm for each group. `experiment.group_overrides` is served the same way."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,15 @@ from torchrl.envs import EnvBase
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig, ExperimentView
 from benchmarl.errors import ConfigError
 from benchmarl.options import PathLike, check_members
+
+_HOOKS = (
+    "_get_policy_for_loss",
+    "_get_policy_for_collection",
+    "_get_loss",
+    "_get_parameters",
+    "process_batch",
+    "process_loss_vals",
+)
 
 
 class GroupView:
@@ -26,8 +36,8 @@ class GroupView:
 def _of_member(name: str) -> Any:
     """A method that the algorithm of the named group answers."""
 
-    def method(self: Algorithm, group: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.of_group(group), name)(group, *args, **kwargs)
+    def method(self: "EnsembleAlgorithm", group: str, *args: Any, **kwargs: Any) -> Any:
+        return self._own_hook(group, name)(group, *args, **kwargs)
 
     return method
 
@@ -47,9 +57,18 @@ class EnsembleAlgorithm(Algorithm):
         for group, config in algorithm_configs_map.items():
             view: Any = GroupView(experiment, group, config)
             self.algorithms_map[group] = view.algorithm_config.get_algorithm(view)
+        # A run deals with the members, so they get the hooks that a subclass overrides.
+        for name in _HOOKS:
+            if getattr(type(self), name) is not getattr(EnsembleAlgorithm, name):
+                for member in self.algorithms_map.values():
+                    setattr(member, name, getattr(self, name))
 
     def of_group(self, group: str) -> Algorithm:
         return self.algorithms_map[group]
+
+    def _own_hook(self, group: str, name: str) -> Any:
+        member = self.of_group(group)
+        return functools.partial(getattr(type(member), name), member)
 
     _get_policy_for_loss = _of_member("_get_policy_for_loss")
     _get_loss = _of_member("_get_loss")
@@ -62,7 +81,8 @@ class EnsembleAlgorithm(Algorithm):
     get_replay_buffer = _of_member("get_replay_buffer")
 
     def _get_policy_for_collection(self, policy_for_loss: Any, group: str, continuous: bool) -> Any:
-        return self.of_group(group)._get_policy_for_collection(policy_for_loss, group, continuous)
+        hook = self._own_hook(group, "_get_policy_for_collection")
+        return hook(policy_for_loss, group, continuous)
 
     def process_env_fun(self, env_fun: Callable[[], EnvBase]) -> Callable[[], EnvBase]:
         """All groups share the environments, so a config that serves several wraps them once."""

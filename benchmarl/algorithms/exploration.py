@@ -54,7 +54,7 @@ class RandomActions(TensorDictModuleBase):
         return torch.where(draws < self.eps, other, action)
 
 
-class EpsilonGreedy(RandomActions):
+class Fading(RandomActions):
     """`eps` goes in a straight line from the config's first value to its last."""
 
     frames: Tensor
@@ -71,8 +71,12 @@ class EpsilonGreedy(RandomActions):
         self.eps.fill_(self.first + (self.last - self.first) * progress)
 
 
-class GaussianNoise(EpsilonGreedy):
-    """The same schedule gives the noise's deviation. Actions stay within their bounds."""
+class EpsilonGreedy(Fading):
+    """The schedule gives the chance of a random action."""
+
+
+class GaussianNoise(Fading):
+    """The schedule gives the noise's deviation. Actions stay within their bounds."""
 
     @property
     def sigma(self) -> Tensor:

@@ -35,7 +35,7 @@ class Iql(QLearner):
         return {"loss": weights_of(loss.value_network_params)}
 
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        batch = self._n_step(super().process_batch(group, batch), (group, "reward"))
+        batch = self._n_step(group, super().process_batch(group, batch), (group, "reward"))
         if STEPS in batch:  # TorchRL wants it in the shape of the reward.
             batch[group, STEPS] = batch[STEPS].unsqueeze(-2).expand(*batch[group].shape, 1)
         return batch

@@ -17,7 +17,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, TanhNormal
 
 from benchmarl.algorithms.common import Algorithm
-from benchmarl.algorithms.memory import recalling
+from benchmarl.algorithms.recall import recalling
 from benchmarl.models import Model, ModelConfig
 from benchmarl.models.common import output_has_agent_dim
 

@@ -27,8 +27,8 @@ from benchmarl.algorithms.built_in import (
     tanh_option,
     weights_of,
 )
-from benchmarl.algorithms.memory import Recalling, before, with_history
 from benchmarl.algorithms.moments import Denormalised, standardised
+from benchmarl.algorithms.recall import Recalling, before, with_history
 from benchmarl.algorithms.sampling import Sampling, SamplingConfig, scale_mapping_option
 from benchmarl.models.recurrent import stored_key
 from benchmarl.options import option
@@ -178,11 +178,13 @@ class Ppo(Sampling, BuiltIn, PpoFields):
             carried[key] = whole[key][:, -1].clone()
 
     def group_state(self, group: str) -> dict[str, Any]:
-        return {"critic": self._critic_states[group]}
+        return {"critic": self._critic_states[group], "entropy_schedule": self.entropy_schedule}
 
     def load_group_state(self, group: str, state: dict[str, Any]) -> None:
         saved = state.get("critic", {})
         self._critic_states[group] = {key: value.to(self.device) for key, value in saved.items()}
+        if state.get("entropy_schedule", "constant") != self.entropy_schedule:
+            self.get_loss_and_updater(group)[0].entropy_coeff.fill_(self.entropy_coef)
 
 
 class _NormalisedLoss(ClipPPOLoss):

@@ -6,8 +6,9 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import QMixer
 
 from benchmarl.algorithms.common import Algorithm
+from benchmarl.algorithms.mixing import Mixing
 from benchmarl.algorithms.networks import Joined, observed
-from benchmarl.algorithms.q import Mixing, QConfig, QFields
+from benchmarl.algorithms.q import QConfig, QFields
 from benchmarl.options import option
 
 

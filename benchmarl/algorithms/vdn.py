@@ -6,7 +6,8 @@ from tensordict.nn import TensorDictModule
 from torchrl.modules import VDNMixer
 
 from benchmarl.algorithms.common import Algorithm
-from benchmarl.algorithms.q import Mixing, QConfig
+from benchmarl.algorithms.mixing import Mixing
+from benchmarl.algorithms.q import QConfig
 
 
 class Vdn(Mixing):

@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tensordict.nn import TensorDictSequential
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
@@ -19,15 +18,15 @@ from benchmarl.environments import TaskClass
 from benchmarl.environments.building import EnvBuilder, check_observations
 from benchmarl.environments.transforms import AgentId, FurtherInput, LastAction, recurrent_state
 from benchmarl.errors import ConfigError, nearest
+from benchmarl.experiment.capacity import check_batch_fits, check_replay_fits
 from benchmarl.experiment.collection import Collector
 from benchmarl.experiment.console import say
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.experience import Experience
+from benchmarl.experiment.idle_options import warn_of_idle_options
 from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.normalisation import NormalisedPolicy
 from benchmarl.models import Model
-from benchmarl.replay.room import bytes_of, require_room
-from benchmarl.replay.transitions import Transitions
 from benchmarl.utils import RandomStream
 
 
@@ -71,7 +70,7 @@ class Assembly:
         self._read_task()
         evaluation_builder, evaluation_steps = self._evaluation_variant()
         self._build_algorithm()
-        self._check_batch_fits()
+        check_batch_fits(run, self._states())
         run.policy = run.algorithm.get_policy_for_collection()
         run.group_policies = {g: run.algorithm.get_group_policy(g) for g in run.group_map}
 
@@ -82,7 +81,9 @@ class Assembly:
         run.test_env = run.evaluator.simulator.env
         self._cleanup.callback(run.test_env.close, raise_if_closed=False)
         self._build_learners()
-        self._check_replay_fits()
+        self._normalise_policies()
+        check_replay_fits(run, self._states())
+        warn_of_idle_options(run)
         self._build_collector()
 
     def _read_task(self) -> None:
@@ -171,14 +172,25 @@ class Assembly:
             self._cleanup.callback(experience.close)
             compiler = self._compiler(f"The update of {group}")
             run.learners[group] = Learner(group, algorithm, experience, compiler)
-            if experience.observations is not None:
-                policy = run.group_policies[group]
-                run.group_policies[group] = NormalisedPolicy(policy, experience.observations)
-                run.policy = TensorDictSequential(*run.group_policies.values())
         run.losses = {g: learner.loss for g, learner in run.learners.items()}
         run.optimizers = {g: learner.optimizers for g, learner in run.learners.items()}
         run.replay_buffers = {g: learner.buffer for g, learner in run.learners.items()}
         run.target_updaters = {g: learner.target_updater for g, learner in run.learners.items()}
+
+    def _normalise_policies(self) -> None:
+        run, wrapped = self._run, set()
+        for group, learner in run.learners.items():
+            if (normaliser := learner.experience.observations) is not None:
+                run.group_policies[group] = NormalisedPolicy(run.group_policies[group], normaliser)
+                run.algorithm.of_group(group).set_group_policy(group, run.group_policies[group])
+                wrapped.add(run.group_policies[group])
+        if wrapped:
+            run.policy = run.algorithm.get_policy_for_collection()
+            if not wrapped <= set(run.policy.modules()):
+                raise ConfigError(
+                    "With experiment.normalize_observations, an algorithm's "
+                    "get_policy_for_collection must build on super()'s, or on get_group_policy."
+                )
 
     def _build_collector(self) -> None:
         run, config = self._run, self._run.config
@@ -210,54 +222,6 @@ class Assembly:
     def _compiler(self, part: str) -> Compiler:
         insist = self._run.config.compile == "always"
         return Compiler(part, enabled=self._compiled, insist=insist, say=say)
-
-    def _check_batch_fits(self) -> None:
-        run = self._run
-        frames = run.config.frames_per_batch(run.on_policy)
-        # Each is there now and next. Stacking the steps holds the batch twice.
-        frame = 2 * bytes_of(run.observation_spec, run.state_spec, run.info_spec)
-        frame += bytes_of(run.action_spec, *self._states().values())
-        field = f"{'on' if run.on_policy else 'off'}_policy_collected_frames_per_batch"
-        for device in {run.config.sampling_device, run.config.train_device}:
-            require_room(
-                2 * frames * frame,
-                device,
-                what=f"A batch of {frames:,} frames",
-                remedy=f"Lower experiment.{field}.",
-            )
-
-    def _check_replay_fits(self) -> None:
-        run, size = self._run, 0
-        specs = (run.observation_spec, run.state_spec, run.action_spec, run.action_mask_spec)
-        for group, learner in run.learners.items():
-            if isinstance(storage := learner.buffer.storage, Transitions):
-                read = learner.experience.keys_kept
-                others = run.group_map.keys() - {group}
-                own = [
-                    leaf
-                    for spec in specs
-                    if spec is not None
-                    for key, leaf in spec.items(True, True)
-                    if (key[0] not in others if read is None else key in read)
-                ]
-                # Each agent's reward and two ends, and the link to the next observation.
-                frame = bytes_of(*own) + 6 * len(run.group_map[group]) + 4
-                sequences = run.algorithm.of_group(group).sequences
-                width = 1 if sequences is None else sequences.width
-                size += storage.max_size * (width * frame + bytes_of(self._states()[group]))
-        on_disk = run.config.buffer_device == "disk"
-        if size:
-            require_room(
-                size,
-                run.folder_name if on_disk else run.config.buffer_device,
-                what=f"Replay of {run.config.off_policy_memory_size:,} frames",
-                remedy="Lower experiment.off_policy_memory_size, or set "
-                + (
-                    "another experiment.save_folder."
-                    if on_disk
-                    else "experiment.buffer_device=disk."
-                ),
-            )
 
 
 def _checked_shapes(task: TaskClass, env: EnvBase) -> dict[Any, list[int]]:

@@ -120,6 +120,8 @@ class Checkpointer:
         ]
         now = [part.state_dict() for part in (run.policy, *run.losses.values())]
         compatibility.check_parts(saved, now, changes)
+        for group in run.learners:
+            self._changes_of(group, state)
         return changes
 
     def scatter(self, state: dict[str, Any]) -> None:
@@ -130,7 +132,9 @@ class Checkpointer:
             setattr(run, name, state["state"][name])
         for group, learner in run.learners.items():
             beside = {name: state[f"{name}_{group}"] for name in ("loss", "buffer")}
-            learner.load_state_dict({**own["learners"][group], **beside})
+            learner.load_state_dict(
+                {**own["learners"][group], **beside}, self._changes_of(group, state)
+            )
         self.stopped_with, collector = own["stopped_with"], _collector_of(state)
         # A simulator's state holds its task's values too, and would undo a change to them.
         same_task = not any(name.startswith("task.") for name in changes)
@@ -156,6 +160,9 @@ class Checkpointer:
     def _changes(self, state: dict[str, Any]) -> compatibility.Changes:
         saved, now = state[OWN]["config"], self._as_built
         return compatibility.check_config(saved, now, by_name=self._origin.by_name)
+
+    def _changes_of(self, group: str, state: dict[str, Any]) -> set[str]:
+        return set(compatibility.changes_of_group(state[OWN]["config"], self._as_built, group))
 
     def _describe(self) -> dict[str, Any]:
         run = self._experiment

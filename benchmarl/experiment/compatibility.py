@@ -11,7 +11,7 @@ import benchmarl
 from benchmarl.compilation.cache import processor
 from benchmarl.errors import ConfigError
 from benchmarl.experiment.console import say
-from benchmarl.experiment.settings import differences, is_incidental
+from benchmarl.experiment.settings import differences, is_incidental, of_group
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -27,6 +27,10 @@ _SHAPING = (
     "experiment.group_overrides",
     "algorithm.",
 )
+_OF_STATE = {
+    "optimizer_class": "the optimiser's state is another kind",
+    "normalize_rewards": "the values were learned in other units",
+}
 
 
 def platform(*, threads: int, compiled: bool, devices: tuple[str, str]) -> dict[str, Any]:
@@ -67,11 +71,22 @@ def check_parts(
     saved: list[Mapping[str, Any]], now: list[Mapping[str, Any]], changes: Changes
 ) -> None:
     """Refuse options that add or remove state. The lists hold modules' state dicts."""
-    if "experiment.optimizer_class" in changes:
-        raise _refusal(_of_learning(changes), "the optimiser's state is another kind")
     for before, after in zip(saved, now, strict=True):
         if odd := sorted(before.keys() ^ after.keys()):
             raise _refusal(_of_learning(changes), f"only one of the two has {odd[0]}")
+
+
+def changes_of_group(saved: Mapping[str, Any], now: Mapping[str, Any], group: str) -> Changes:
+    """By the field's own name, wherever it is set. Refuses those that the state depends on."""
+    old, new = of_group(saved, group), of_group(now, group)
+    changes = {name: (old[name], new[name]) for name in old.keys() & new.keys()}
+    changes = {name: pair for name, pair in changes.items() if pair[0] != pair[1]}
+    for name, effect in _OF_STATE.items():
+        # A file from before these options lacks them, and had them off.
+        if (old.get(name) or None) != (new[name] or None):
+            values = [v["class"] if isinstance(v, dict) else v for v in (old.get(name), new[name])]
+            raise _refusal({f"{name} of {group}": (values[0], values[1])}, effect)
+    return changes
 
 
 def report_changes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:

@@ -233,6 +233,11 @@ class ExperimentConfig(Config):
             self, {k: v for k, v in overrides.items() if k in self.__dataclass_fields__}, group
         )
 
+    def pass_edits_to(self, own: Self, group: str) -> None:
+        """Bring the result of `of_group` up to date with what was assigned here since."""
+        overrides = self.group_overrides.get(group, {})
+        vars(own).update({k: v for k, v in vars(self).items() if k not in overrides})
+
     def algorithm_of_group(self, group: str, algorithm: ConfigT) -> ConfigT:
         """`algorithm`, with the group's other overrides."""
         overrides = self.group_overrides.get(group, {})

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_right
 from torchrl.data import PrioritizedSampler
 from torchrl.envs import Transform
@@ -54,17 +54,22 @@ class Experience:
         return len(self.buffer) < min(self._refill_to, self.buffer.storage.max_size)
 
     def store(self, batch: TensorDictBase) -> None:
-        algorithm, sequences = self._algorithm, self._algorithm.sequences
+        algorithm, sequences = self._algorithm, self._algorithm.sequences_of(self._group)
         batch = algorithm.process_batch(self._group, self._prepared(batch))
         items = batch.reshape(-1) if sequences is None else sequences.cut(batch)
         if algorithm.on_policy:
             self.buffer.empty()
-        elif self.keys_kept is not None:
-            kept = self.keys_kept | _MARKS | {(self._group, STEPS)}
-            items = items.select(*(key for key in items.keys(True, True) if key in kept))
         if self._is_restored:
             self._make_room_for(items)
-        self.buffer.extend(items)
+        self.buffer.extend(self._only(self.keys_kept, items))
+        if not self.is_short:
+            self._refill_to = 0
+
+    def _only(self, keys: set[NestedKey] | None, items: TensorDictBase) -> TensorDictBase:
+        if keys is None:
+            return items
+        kept = keys | _MARKS | {(self._group, STEPS)}
+        return items.select(*(key for key in items.keys(True, True) if key in kept))
 
     def _prepared(self, batch: TensorDictBase) -> TensorDictBase:
         group, algorithm = self._group, self._algorithm
@@ -72,7 +77,7 @@ class Experience:
         unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
         batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
         batch = batch.to(self._config.train_device)
-        if algorithm.has_rnn:
+        if algorithm.sequences_of(group) is not None:
             # For a loss that runs a network over "next" as a sequence of its own.
             for key in ("is_init", *algorithm.stored_state_keys(group)):
                 batch["next", key] = batch[key]
@@ -125,15 +130,26 @@ class Experience:
     def _make_room_for(self, items: TensorDictBase) -> None:
         """A restored run may store other things than the saved one did."""
         self._is_restored, storage = False, self.buffer.storage
-        if isinstance(storage, Transitions) and len(storage):
-            saved = storage.shapes()
-            now = {key: list(leaf.shape[1:]) for key, leaf in items.items(True, True)}
-            unused = saved.keys() - now.keys()
-            if any(saved.get(key) != shape for key, shape in now.items()) or unused & _MARKS:
-                say(f"The saved replay of {self._group} lacks what this run reads. It is emptied.")
-                self.buffer.empty()
-            else:
-                storage.forget(unused)
+        if not (isinstance(storage, Transitions) and len(storage)):
+            return
+        saved = storage.shapes()
+        for keys in (self.keys_kept, self._algorithm.keys_read(self._group)):
+            now = dict(self._only(keys, items).items(True, True))
+            fits = all(saved.get(key) == list(leaf.shape[1:]) for key, leaf in now.items())
+            if fits and not (saved.keys() - now.keys()) & _MARKS:
+                storage.forget(saved.keys() - now.keys())
+                if keys != self.keys_kept:
+                    say(
+                        f"The saved replay of {self._group} has only the keys that the algorithm "
+                        "reads, so minibatches have no others."
+                    )
+                self.keys_kept = keys
+                return
+        self._give_up_saved()
+
+    def _give_up_saved(self) -> None:
+        say(f"The saved replay of {self._group} lacks what this run reads. It is emptied.")
+        self.buffer.empty()
 
     def close(self) -> None:
         if isinstance(self.buffer.storage, Transitions):
@@ -150,19 +166,32 @@ class Experience:
         rewards = None if self.rewards is None else copy.deepcopy(self.rewards.state_dict())
         return {"length": length, "rewards": rewards}
 
-    def load_state_dict(self, state: dict[str, Any], buffer: dict[str, Any] | None) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], buffer: dict[str, Any] | None, changed_fields: Collection[str]
+    ) -> None:
         if self.rewards is not None and state["rewards"] is not None:
             self.rewards.load_state_dict(state["rewards"])
-        self._refill_to, self._is_restored = state["length"], True
-        if buffer is None:
-            if state["length"]:
-                self.buffer.empty()
-                say(
-                    f"The checkpoint has no replay for {self._group}. Before any update it is "
-                    "refilled to its size by the present policy, outside the budget. Results "
-                    "will differ from an unbroken run's."
-                )
+        self._refill_to, self._is_restored = state["length"] if buffer is None else 0, True
+        if buffer is not None:
+            self._load_buffer(buffer, set(changed_fields))
             return
+        self.buffer.empty()
+        if self._refill_to:
+            say(
+                f"The checkpoint has no replay for {self._group}. Before any update it is "
+                "refilled to its size by the present policy, outside the budget. Results "
+                "will differ from an unbroken run's."
+            )
+
+    def _load_buffer(self, buffer: dict[str, Any], changed: set[str]) -> None:
+        if (sequences := self._algorithm.sequences_of(self._group)) is not None:
+            same_width = buffer["_storage"].get("item_shape") in (None, [sequences.width])
+            if changed & {"sequence_length", "burn_in"} or not same_width:
+                self._give_up_saved()
+                return
+        sums_rewards = STEPS in buffer["_storage"].get("columns", ())
+        for name in changed & {"reward_clip", *["gamma"] * sums_rewards}:
+            say(f"The saved replay of {self._group} keeps the rewards that the old {name} gave.")
         own = self.buffer.state_dict()
         was_prioritised = bool(buffer["_sampler"])
         sampler = buffer["_sampler"] if was_prioritised == self.is_prioritised else own["_sampler"]

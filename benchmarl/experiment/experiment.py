@@ -325,9 +325,7 @@ class Experiment(CallbackNotifier):
         self.total_frames += batch.numel()
         logged = self.results.of_collection(batch.detach())
         collected = time.perf_counter()
-        with self._streams["callbacks"].active():
-            self._notify_of_episodes(batch, self.collector.episode_starts)
-            self._notify("on_batch_collected", batch)
+        self._notify_of_batch(batch)
         with self._streams["training"].active():
             for group in list(self.train_group_map):
                 logged |= self._train(group, batch.detach())
@@ -349,12 +347,18 @@ class Experiment(CallbackNotifier):
         }
         return logged, evaluated
 
+    def _notify_of_batch(self, batch: TensorDictBase) -> None:
+        with self._streams["callbacks"].active():
+            self._notify_of_episodes(batch, self.collector.episode_starts)
+            self._notify("on_batch_collected", batch)
+
     def _train(self, group: str, batch: TensorDictBase) -> metrics.Metrics:
         def after_update(minibatch: TensorDictBase) -> list[TensorDictBase | None]:
             return self._notify("on_train_step", minibatch, group)
 
         has_hook = self._has_hook("on_train_step")
         learner = self.learners[group]
+        self.config.pass_edits_to(self.algorithm.of_group(group).experiment_config, group)
         learner.follow_schedules(self.total_frames - batch.numel(), self._checkpointer.first_budget)
         values = learner.train(batch, after_update if has_hook else None)
         logged = metrics.mean_metrics(f"train/{group}", values)
@@ -367,8 +371,7 @@ class Experiment(CallbackNotifier):
         experiences = [self.learners[group].experience for group in self.train_group_map]
         while short := [experience for experience in experiences if experience.is_short]:
             batch = self.collector.collect(is_counted=False)
-            with self._streams["callbacks"].active():
-                self._notify("on_batch_collected", batch)
+            self._notify_of_batch(batch)
             with self._streams["training"].active():
                 for experience in short:
                     experience.store(batch.detach())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Learner:
         }
         self._algorithm = algorithm
         self._config = config
+        policy = algorithm.get_group_policy(group)
+        self._explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
         self._objective = Objective(group, algorithm, config, self.optimizers)
         self._compiled = CompiledGradients(self._objective, compiler)
         self._as_configured = self._hyperparameters()
@@ -50,22 +53,25 @@ class Learner:
         progress = min(frames / max(config.schedule_frames or first_budget, 1), 1)
         self._algorithm.follow_schedule(self.group, progress)
         if config.lr_schedule != "constant":
+            rate = scheduled(config.lr_schedule, config.lr, config.lr_end, progress)
             for optimizer in self.optimizers.values():
                 for settings in optimizer.param_groups:
-                    settings["lr"] = scheduled(
-                        config.lr_schedule, config.lr, config.lr_end, progress
-                    )
+                    settings["lr"] = rate
+            if progress == 1 and config.lr_end == 0:
+                warnings.warn(
+                    f"The schedule has brought the step size of {self.group} to 0, so it learns "
+                    "no more. Raise experiment.schedule_frames or experiment.lr_end.",
+                    stacklevel=1,
+                )
 
     def fade_exploration(self, frames: int) -> None:
-        policy = self._algorithm.get_group_policy(self.group)
-        explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
-        if hasattr(explorer, "step"):
-            explorer.step(frames)
+        if hasattr(self._explorer, "step"):
+            self._explorer.step(frames)
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
         self.experience.store(batch)
-        sequences = self._algorithm.sequences
+        sequences = self._algorithm.sequences_of(self.group)
         if self.compiler.active and sequences is not None and sequences.width > MAX_UNROLLED_STEPS:
             self.compiler.refuse(f"its sequences are longer than {MAX_UNROLLED_STEPS} steps")
 
@@ -83,6 +89,13 @@ class Learner:
                 # An entry for each frame has another shape in a short minibatch.
                 fits = value.shape == columns[key].shape[1:]
                 columns[key][update] = value if fits else value.float().mean()
+            if is_last and update == 0:
+                warnings.warn(
+                    f"The algorithm ended an iteration of {self.group} before its first update. "
+                    "With target_kl, the cause is dropout or batch norm in the actor, or a "
+                    "limit that is too low.",
+                    stacklevel=1,
+                )
             if is_last:
                 return TensorDict(columns, n_updates)[: update + 1]
         return TensorDict(columns, n_updates)
@@ -148,12 +161,14 @@ class Learner:
         }
         return copy.deepcopy(state)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], changed_fields: Collection[str] = ()) -> None:
         """Saved values win, a schedule's too, except where the config has changed."""
         changed = {
             part: {k: v for k, v in values.items() if state["as_configured"][part].get(k) != v}
             for part, values in self._as_configured.items()
         }
+        if "lr_schedule" in changed_fields:
+            changed["optimizer"]["lr"] = self._config.lr
         self.loss.load_state_dict(state["loss"])
         for name, value in changed["loss"].items():
             self.loss.get_buffer(name).fill_(value)
@@ -165,5 +180,5 @@ class Learner:
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
         self.compiler.load_state_dict(state["compiler"])
-        self.experience.load_state_dict(state["experience"], state["buffer"])
+        self.experience.load_state_dict(state["experience"], state["buffer"], changed_fields)
         self._algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))

@@ -28,6 +28,20 @@ _SECTIONS: dict[str, tuple[str, type[Config]]] = {
     "experiment": ("config", ExperimentConfig),
 }
 
+# A checkpoint chooses a class's arguments too, and some modules of these libraries run text as
+# code. So it may name only their layers and optimisers. Other modules are the user's choice.
+_LIBRARIES = ("torch", "torchrl", "tensordict", "torch_geometric", "vmas")
+_HARMLESS = (
+    "torch.nn.modules.",
+    "torch.optim.",
+    "torchrl.modules.models.batchrenorm",
+    "torchrl.modules.models.exploration",
+    "torchrl.modules.models.utils",
+    "torch_geometric.nn.conv.",
+    "torch_geometric.nn.dense.",
+    "torch_geometric.nn.norm.",
+)
+
 
 def to_plain(experiment: Any) -> dict[str, Any]:
     """What `config.yaml` and each checkpoint hold."""
@@ -48,6 +62,11 @@ def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) ->
         name: _config(saved[key], base, key, experiment_patch if key == "experiment" else {})
         for key, (name, base) in _SECTIONS.items()
     }
+    algorithm = arguments["algorithm_config"]
+    for group, overrides in kept.get("group_overrides", {}).items():
+        own = getattr(algorithm, "algorithm_configs_map", {}).get(group, algorithm)
+        for cls in (ExperimentConfig, type(own)):
+            _refuse_paths(cls, overrides, f"experiment.group_overrides.{group}")
     task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
     task = task_class(saved["task"]["name"], _value(saved["task"]["fields"], "task"))
     return {**arguments, "task": task, "seed": saved["seed"]}
@@ -60,6 +79,14 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
     return {
         name: (old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)
     }
+
+
+def of_group(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
+    """The fields of the experiment and the algorithm, as `group` learns with them."""
+    experiment, algorithm = (settings[section]["fields"] for section in ("experiment", "algorithm"))
+    if member := algorithm.get("algorithm_configs_map", {}).get(group):
+        algorithm = member["fields"]
+    return algorithm | experiment | experiment.get("group_overrides", {}).get(group, {})
 
 
 def is_incidental(name: str) -> bool:
@@ -150,15 +177,15 @@ def _value(plain: Any, where: str) -> Any:
 def _config(node: Mapping[str, Any], base: type, where: str, patch: Mapping[str, Any]) -> Any:
     cls = _loaded_class(node["class"], base, where)
     fields = {key: _value(value, f"{where}.{key}") for key, value in node["fields"].items()}
-    # Checking the config would import a path that is given as text.
-    classes = [field.name for field in dataclasses.fields(cls) if "subclass_of" in field.metadata]
-    found = [(name, fields.get(name)) for name in classes]
-    for overrides in fields.get("group_overrides", {}).values():
-        found += [(name, value) for name, value in overrides.items() if name.endswith("_class")]
-    for name, value in found:
-        if isinstance(value, str):
-            raise CheckpointError(f"The checkpoint's {where}.{name} is not a class.")
+    _refuse_paths(cls, fields, where)
     return cls.from_mapping({**fields, **patch}, where)
+
+
+def _refuse_paths(cls: type, fields: Mapping[str, Any], where: str) -> None:
+    """Checking the config would import a class that is given as text."""
+    for field in dataclasses.fields(cls):
+        if "subclass_of" in field.metadata and isinstance(fields.get(field.name), str):
+            raise CheckpointError(f"The checkpoint's {where}.{field.name} is not a class.")
 
 
 def _loaded_class(name: str, base: type, where: str) -> Any:
@@ -177,4 +204,10 @@ def _loaded_class(name: str, base: type, where: str) -> Any:
         ) from None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise CheckpointError(f"The checkpoint's {where} is {name}, which is no {base.__name__}.")
+    home = found.__module__
+    if home.partition(".")[0] in _LIBRARIES and not home.startswith(_HARMLESS):
+        raise CheckpointError(
+            f"The checkpoint's {where} is {name}, which is not known to be a plain layer. If you "
+            "trust the file, run the run's own script with config.restore_file set."
+        )
     return found

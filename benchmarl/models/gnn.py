@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,6 +112,12 @@ class Gnn(Model):
     def _check_topology(self) -> None:
         topology, problem = self._topology, f"The {self.role}'s topology is from_pos, but it has no"
         if topology.name != "from_pos":
+            if topology.radius or topology.k_nearest:
+                warnings.warn(
+                    f"{self.role}.edge_radius and k_nearest have no effect without "
+                    "topology=from_pos.",
+                    stacklevel=1,
+                )
             return
         if self._position is None:
             raise ConfigError(f"{problem} position_key. Set it to the name of the position input.")

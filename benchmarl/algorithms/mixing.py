@@ -1,0 +1,89 @@
+"""Q-learning under a mixer, which makes the team's value from the agents'.
+
+It learns from the team's reward, which is the agents' mean unless the task has one of its own.
+"""
+
+import abc
+from collections.abc import Iterable
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from torch import Tensor
+from torchrl.objectives import LossModule, QMixerLoss, ValueEstimators
+
+from benchmarl.algorithms.built_in import weights_of
+from benchmarl.algorithms.q import QLearner
+from benchmarl.models.recurrent import LEARNED
+
+# The next actions that the trained network picks.
+_CHOICE = "double_q_action"
+
+
+class Mixing(QLearner):
+    """A subclass chooses the mixer."""
+
+    @abc.abstractmethod
+    def get_mixer(self, group: str) -> TensorDictModule:
+        """From `(group, "chosen_action_value")` to the team's `chosen_action_value`."""
+
+    def _get_loss(
+        self, group: str, policy_for_loss: TensorDictModule, continuous: bool
+    ) -> tuple[LossModule, bool]:
+        mixer = self.get_mixer(group)
+        loss = _MixerLoss(
+            policy_for_loss,
+            TensorDictSequential(_ValueOfChoice(group), mixer),
+            delay_value=self.delay_value,
+            loss_function=self.loss_function,
+            action_space="categorical",
+        )
+        loss.double_q = self.double_q
+        loss.set_keys(
+            action=(group, "action"),
+            action_value=(group, "action_value"),
+            local_value=(group, "chosen_action_value"),
+        )
+        loss.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
+        return loss, self.delay_value
+
+    def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
+        return {"loss": weights_of(loss.local_value_network_params, loss.mixer_network_params)}
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        for name, pool in (("reward", torch.mean), ("done", torch.any), ("terminated", torch.any)):
+            if batch.get(("next", name), None) is None:
+                batch["next", name] = pool(batch["next", group, name], dim=-2)
+        return self._n_step(group, batch, "reward")
+
+
+class _MixerLoss(QMixerLoss):
+    """Adds double Q (van Hasselt et al. 2016), and leaves out the steps of a burn-in."""
+
+    double_q = False
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        data, keys = tensordict.copy(), self.tensor_keys
+        if self.double_q:
+            with torch.no_grad():
+                data["next", _CHOICE] = self.local_value_network(data["next"].copy())[keys.action]
+        if (learned := data.get(LEARNED, None)) is not None:
+            data[keys.priority_weight] = learned * data.get(keys.priority_weight, 1.0)
+        losses = super().forward(data)
+        tensordict.set(keys.priority, data[keys.priority])
+        return losses
+
+
+class _ValueOfChoice(TensorDictModuleBase):
+    """Where double Q has made a choice of actions, the mixer gets their values."""
+
+    def __init__(self, group: str):
+        super().__init__()
+        self.in_keys = [(group, "action_value")]
+        self.out_keys = [(group, "chosen_action_value")]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if _CHOICE in tensordict:
+            values = tensordict[self.in_keys[0]].gather(-1, tensordict[_CHOICE].unsqueeze(-1))
+            tensordict.set(self.out_keys[0], values)
+        return tensordict
