@@ -57,6 +57,9 @@ def checked_callbacks(cfg: Any) -> list[tuple[type[Callback], dict[str, Any]]]:
 
 
 def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
+    for role, group in (("model", "model"), ("critic_model", "model@critic_model")):
+        if not OmegaConf.is_dict(cfg[role]):
+            raise ConfigError(f"{role} is {cfg[role]!r}. Choose one as in {group}=layers/gru.")
     return {
         "task": load_task_config_from_hydra(cfg.task, task_name),
         "algorithm_config": load_algorithm_config_from_hydra(cfg.algorithm),

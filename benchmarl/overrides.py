@@ -49,6 +49,10 @@ def as_meant(arguments: Sequence[str]) -> list[str]:
 
 def _as_meant(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
+    if key == "critic_model" and not value.startswith("{"):
+        key = "model@critic_model"
+    if re.fullmatch(r"[\w.]+_(kwargs|overrides)", key) and value.startswith("{"):
+        return f"++{argument}"  # Any key may be in these, so none is a typing error.
     if key in _GROUPS or re.fullmatch(rf"\+?{_LAYER}", key):
         known = choices(key.lstrip("+").partition("@")[0])
         return f"{key}={','.join(v.lower() if v.lower() in known else v for v in value.split(','))}"
@@ -216,7 +220,7 @@ def _missing_option(group: str, name: str, given: dict[str, str], config_dir: Pa
 
 def _tree(arguments: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
     """The config that the arguments' choices of files give."""
-    choosing = rf"\+?(experiment|{'|'.join(_GROUPS)}|{_LAYER}|hydra\.searchpath)=.*"
+    choosing = rf"\+?(experiment|{'|'.join(_GROUPS)}|{_LAYER}|hydra\.searchpath)=[^{{].*"
     job = [axis[0] for axis in _axes([a for a in arguments if re.fullmatch(choosing, a)])]
     try:
         tree: Any = OmegaConf.to_container(_compose(job, config_dir))
@@ -236,6 +240,8 @@ def _unknown_key(key: str, tree: dict[str, Any]) -> str:
         if section.endswith(("_kwargs", "_overrides")):
             return f"{key} is not set yet. To add it, write +{key}=..."
         node = node[section]
+    if isinstance(node, dict) and isinstance(node.get(field), dict):
+        return f"The value of {key} has a key that is not set yet. To add it, write +{key}=..."
     hint = ""
     if elsewhere := [name for name in _dotted(tree) if name.endswith(f".{field}")]:
         hint = f" Did you mean {' or '.join(elsewhere)}?"

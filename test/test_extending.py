@@ -12,7 +12,7 @@ from unittest import mock
 import hydra
 import omegaconf
 import pytest
-from helpers import ROOT, python, scalars
+from helpers import ROOT, python, scalars, tiny
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 
@@ -233,3 +233,40 @@ def test_the_schemas_reach_a_launcher_in_another_process():
     importlib.import_module("my_algorithm")
     schemas = pickle.loads(pickle.dumps(ConfigStore.instance().repo))["algorithm"]
     assert schemas["dqn_config.yaml"].node.loss_function == "l2"
+
+
+def corridor_run(**changes):
+    """With these methods of the example's environment, task, model or algorithm replaced."""
+    task, model, algorithm = map(importlib.import_module, ("my_task", "my_model", "my_algorithm"))
+    owners = (task.CorridorClass, task.Corridor, model.Residual, algorithm.Dqn)
+    for name, wrap in changes.items():
+        owner = next(owner for owner in owners if name in vars(owner))
+        plain = getattr(owner, name)
+        setattr(owner, name, lambda *args, wrap=wrap, plain=plain: wrap(plain(*args)))
+    corridor = task.CorridorTask.MIDDLE.get_task({"n_agents": 2, "max_steps": 5})
+    tiny(corridor, algorithm.DqnConfig(), model=model.ResidualConfig()).step()
+
+
+REWARD = ("walkers", "reward")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"_step": lambda data: data.exclude(REWARD)}, "reward .* is missing"),
+        ({"_step": lambda data: data.set(REWARD, data[REWARD][..., 0])}, r"\[1, 2\], but its"),
+        ({"group_map": lambda groups: {"agents": groups["walkers"]}}, "group_map gives 'agents'"),
+        ({"group_map": lambda _: {"walkers": list("abc")}}, "'walkers' 3 agents"),
+        ({"_forward": lambda _: None}, "_forward returns a NoneType"),
+        ({"_get_loss": lambda made: made[0]}, "_get_loss must return"),
+        ({"process_batch": lambda _: None}, "process_batch must return"),
+    ],
+)
+def test_a_mistake_in_an_extension_is_named(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        corridor_run(**changes)
+
+
+def test_evaluation_says_when_it_cuts_episodes_short():
+    with pytest.warns(UserWarning, match="cut episodes short after 2 steps"):
+        corridor_run(max_steps=lambda _: 2)

@@ -534,6 +534,11 @@ def test_a_schedule_that_has_run_out_says_so_and_can_be_switched_off():
     [
         ({"sequence_length": 3}, "sequence_length has no effect without a recurrent"),
         ({"lr_end": 0.001}, "lr_end has no effect"),
+        ({"model": GruConfig(4), "sequence_length": 7}, "batches of at least"),
+        (
+            {"algorithm": IqlConfig(n_step=2), "model": GruConfig(4), "sequence_length": 1},
+            "n_step has no effect",
+        ),
         ({"algorithm": MappoConfig(entropy_coef_end=1)}, "entropy_coef_end has no effect"),
         ({"model": GnnConfig(k_nearest=2)}, "no effect without topology=from_pos"),
         (

@@ -26,6 +26,7 @@ from torchrl.envs import Compose, EnvBase, Transform
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
+from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
 from benchmarl.models.recurrent import stored_key
 from benchmarl.options import Config, PathLike, read_yaml
@@ -180,9 +181,15 @@ class Algorithm(abc.ABC):
 
     def get_loss_and_updater(self, group: str) -> tuple[LossModule, TargetNetUpdater | None]:
         if group not in self._losses_and_updaters:
-            loss, has_targets = self._get_loss(
+            made = self._get_loss(
                 group, self.get_policy_for_loss(group), self._is_continuous(group)
             )
+            if not isinstance(made, tuple | list):
+                raise ConfigError(
+                    f"{type(self).__name__}._get_loss must return the loss, and whether it has "
+                    "target networks: `return loss, True`."
+                )
+            loss, has_targets = made
             self._losses_and_updaters[group] = loss, self._updater(loss) if has_targets else None
         return self._losses_and_updaters[group]
 

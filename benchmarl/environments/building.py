@@ -22,7 +22,6 @@ from benchmarl.environments.games.game import Game
 from benchmarl.environments.games.simulator import GameSimulator
 from benchmarl.environments.simulator import Simulator
 from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasRandomness, VmasSimulator
-from benchmarl.errors import ConfigError
 from benchmarl.utils import RandomStream, derive_seed
 
 EnvFactory = Callable[[], EnvBase]
@@ -85,16 +84,3 @@ def _with_transforms(
     if bootstrap and isinstance(getattr(env, "base_env", env), VmasWrapper):
         transforms.append(TimeLimitIsNoEnd())
     return TransformedEnv(env, Compose(*transforms), auto_unwrap=True)
-
-
-def check_observations(env: EnvBase) -> None:
-    """Reset `env`, and compare what it returns with what it declares."""
-    first = env.reset()
-    for key, spec in env.observation_spec.items(True, True):
-        value = first.get(key, None)
-        if value is None or value.shape != spec.shape:
-            found = "missing" if value is None else f"of shape {list(value.shape)}"
-            raise ConfigError(
-                f"The task's observation {key} is {found}, but its spec has shape "
-                f"{list(spec.shape)}. Correct the spec or the environment."
-            )

@@ -15,7 +15,8 @@ from benchmarl.algorithms import EnsembleAlgorithm
 from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.environments import TaskClass
-from benchmarl.environments.building import EnvBuilder, check_observations
+from benchmarl.environments.building import EnvBuilder
+from benchmarl.environments.checks import check_task
 from benchmarl.environments.transforms import AgentId, FurtherInput, LastAction, recurrent_state
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment.capacity import check_batch_fits, check_replay_fits
@@ -97,7 +98,7 @@ class Assembly:
             )
             run.state_spec, run.info_spec = task.state_spec(env), task.info_spec(env)
             self.has_render = task.has_render(env)
-            self._shapes = _checked_shapes(task, env)
+            self._shapes = self._checked_shapes(task, env)
         run.train_group_map = copy.deepcopy(run.group_map)
         for group in run.config.group_overrides.keys() - run.group_map.keys():
             raise ConfigError(
@@ -116,7 +117,7 @@ class Assembly:
             return self._builder, run.max_steps
         builder = dataclasses.replace(self._builder, task=task)
         with _blaming_overrides(), builder.sample() as env:
-            shapes = _checked_shapes(task, env)
+            shapes = self._checked_shapes(task, env)
             for key in {**self._shapes, **shapes}:
                 if shapes.get(key) != self._shapes.get(key):
                     raise ConfigError(
@@ -223,12 +224,10 @@ class Assembly:
         insist = self._run.config.compile == "always"
         return Compiler(part, enabled=self._compiled, insist=insist, say=say)
 
-
-def _checked_shapes(task: TaskClass, env: EnvBase) -> dict[Any, list[int]]:
-    check_observations(env)
-    task.check_env(env)
-    specs = (task.observation_spec(env), task.action_spec(env))
-    return {key: list(leaf.shape) for spec in specs for key, leaf in spec.items(True, True)}
+    def _checked_shapes(self, task: TaskClass, env: EnvBase) -> dict[Any, list[int]]:
+        check_task(task, env, continuous_actions=self._run.continuous_actions)
+        specs = (task.observation_spec(env), task.action_spec(env))
+        return {key: list(leaf.shape) for spec in specs for key, leaf in spec.items(True, True)}
 
 
 def _has_a_users_model(loss: Any) -> bool:

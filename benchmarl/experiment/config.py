@@ -19,6 +19,8 @@ LOGGERS = ("csv", "tensorboard", "wandb", "mlflow")
 # when compiled, and compiling takes about a minute.
 COMPILE_REPAID_AT = 15_000
 
+_ENSEMBLE_HINT = "For a group's own, use EnsembleAlgorithmConfig or EnsembleModelConfig."
+
 
 def _incidental(default: Any, meaning: str, **rules: Any) -> Any:
     """A field that may differ between two commands that mean the same run."""
@@ -246,7 +248,8 @@ class ExperimentConfig(Config):
             known = [*self.__dataclass_fields__, *algorithm.__dataclass_fields__]
             raise ConfigError(
                 f"experiment.group_overrides.{group}.{name} is a field of neither the experiment "
-                f"nor {type(algorithm).__name__}. {nearest(str(name), known)}"
+                f"nor {type(algorithm).__name__}. "
+                + (_ENSEMBLE_HINT if name in ("algorithm", "model") else nearest(str(name), known))
             )
         return _with(algorithm, rest, group)
 
@@ -359,5 +362,6 @@ def _check_device(name: str, device: str) -> None:
     except Exception as error:  # Each backend fails in its own way.
         raise ConfigError(
             f"{name} is {device!r}, and this machine has no such device "
-            f"({str(error).splitlines()[0].partition('. ')[0]}). Set {name}=cpu."
+            f"({str(error).splitlines()[0].partition('. ')[0]}). Set {name}=cpu"
+            f"{', or disk' if name.endswith('buffer_device') else ''}."
         ) from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -152,6 +153,12 @@ class Evaluator:
                 current = env.step_mdp(row)
                 if not isinstance(simulator, TensorSimulator):  # Those may step past their end.
                     current = env.maybe_reset(current)
+        if running.any():
+            warnings.warn(
+                f"Evaluation cut episodes short after {self._max_steps} steps, the task's "
+                "max_steps. If they are meant to be longer, their returns are too low.",
+                stacklevel=1,
+            )
         rollouts = []
         if keep:
             episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)

@@ -56,6 +56,8 @@ class Experience:
     def store(self, batch: TensorDictBase) -> None:
         algorithm, sequences = self._algorithm, self._algorithm.sequences_of(self._group)
         batch = algorithm.process_batch(self._group, self._prepared(batch))
+        if batch is None:
+            raise ConfigError(f"{type(algorithm).__name__}.process_batch must return the batch.")
         items = batch.reshape(-1) if sequences is None else sequences.cut(batch)
         if algorithm.on_policy:
             self.buffer.empty()

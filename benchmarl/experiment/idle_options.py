@@ -32,6 +32,10 @@ def _idle(run: Any, group: str) -> Iterator[tuple[str, str]]:
         for name in ("sequence_length", "burn_in"):
             if getattr(config, name):
                 yield f"experiment.{name}", "a recurrent model"
+    elif (config.sequence_length or 0) > config.steps_per_batch(algorithm.on_policy):
+        yield "experiment.sequence_length", "batches of at least that many steps"
+    elif config.sequence_length == 1 and getattr(algorithm, "n_step", 1) > 1:
+        yield "algorithm.n_step", "sequences of several steps"
     if config.lr_end and config.lr_schedule == "constant":
         yield "experiment.lr_end", "experiment.lr_schedule"
     has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"

@@ -86,7 +86,7 @@ class Cnn(Model):
                     f"The {self.role}'s cnn_kernel_sizes is {kernel} in layer {number}, where the "
                     f"image {next(iter(image.leaves))} of shape {list(image.shape)} measures "
                     f"{size[0]}x{size[1]}. Use smaller cnn_kernel_sizes or cnn_strides, larger "
-                    "cnn_paddings, or fewer layers in cnn_num_cells."
+                    "cnn_paddings, or fewer layers in cnn_num_cells. An image is [H, W, C]."
                 )
             size = [(side + 2 * padding - kernel) // stride + 1 for side in size]
 

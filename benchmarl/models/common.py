@@ -211,9 +211,15 @@ def _check_output(model: Model, *, is_rnn: bool) -> None:
     data["is_init"] = torch.zeros(*batch, 1, dtype=torch.bool, device=model.device)
     try:
         with torch.no_grad(), eval_mode(model):
-            output = model(data).get(model.out_key, None)
+            returned = model(data)
     except Exception:
         return  # It may need more than zeros. If the fault is real, the first step raises it.
+    if not isinstance(returned, TensorDictBase):
+        raise ConfigError(
+            f"The {model.role} {type(model).__name__}'s _forward returns a "
+            f"{type(returned).__name__}. End it with `return tensordict.set(self.out_key, ...)`."
+        )
+    output = returned.get(model.out_key, None)
     expected = [*batch, *model.output_leaf_spec.shape]
     if output is None or list(output.shape) != expected:
         found = "nothing" if output is None else f"the shape {list(output.shape)}"

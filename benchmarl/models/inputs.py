@@ -74,7 +74,7 @@ def parts_of(model: Model, kind: int, *, required: bool) -> list[Part]:
     by_size: dict[tuple[int, ...], dict[NestedKey, tuple[int, ...]]] = {}
     for key, shape in leaf_shapes(model).items():
         if len(shape) > VECTOR and len(shape) != kind:
-            raise unsuitable(model, f"cannot read {key}")
+            raise unsuitable(model, f"cannot read {key}, which is not {_KINDS[kind]}")
         by_size.setdefault(shape[:-1], {})[key] = shape
     parts = sorted(map(Part.of, by_size.values()), key=lambda part: -part.kind)
     if required and not any(part.kind == kind for part in parts):
