@@ -254,7 +254,7 @@ REWARD = ("walkers", "reward")
     ("changes", "message"),
     [
         ({"_step": lambda data: data.exclude(REWARD)}, "reward .* is missing"),
-        ({"_step": lambda data: data.set(REWARD, data[REWARD][..., 0])}, r"\[1, 2\], but its"),
+        ({"_step": lambda data: data.set(REWARD, data[REWARD][..., 0])}, r"\[2, 2\], but its"),
         ({"group_map": lambda groups: {"agents": groups["walkers"]}}, "group_map gives 'agents'"),
         ({"group_map": lambda _: {"walkers": list("abc")}}, "'walkers' 3 agents"),
         ({"_forward": lambda _: None}, "_forward returns a NoneType"),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from unittest import mock
+
 from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, OneHot
 from torchrl.envs import EnvBase
@@ -11,17 +14,22 @@ from benchmarl.errors import ConfigError
 
 
 def check_task(task: TaskClass, env: EnvBase, *, continuous_actions: bool) -> None:
-    """`env` is a spare one: it is reset, and takes a step."""
+    """`env` is a spare one: it is reset."""
     _check_groups(task, env, continuous_actions)
-    first = env.reset()
-    _compare("observation", first, env.observation_spec)
+    _compare("observation", env.reset(), env.observation_spec)
     task.check_env(env)
-    try:
-        # Not `step`, which takes a reward that is missing or misshapen for its own fault.
-        following = env.base_env._step(env.rand_action(first))
-    except Exception:
-        return  # A random action may be forbidden. A real fault is raised by the first step.
-    _compare("reward", following, env.base_env.full_reward_spec)
+
+
+def checking_rewards(env: EnvBase) -> contextlib.AbstractContextManager:
+    """Checks a step's rewards before a transform stumbles over them."""
+    plain_step = env._step
+
+    def step(data: TensorDictBase) -> TensorDictBase:
+        following = plain_step(data)
+        _compare("reward", following, env.full_reward_spec)
+        return following
+
+    return mock.patch.object(env, "_step", step)
 
 
 def _check_groups(task: TaskClass, env: EnvBase, continuous_actions: bool) -> None:

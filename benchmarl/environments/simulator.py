@@ -12,6 +12,7 @@ from torchrl.envs import TransformedEnv
 
 from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.tracing import Tracer
+from benchmarl.environments.checks import checking_rewards
 from benchmarl.errors import CheckpointError, DivergedError
 
 
@@ -23,7 +24,7 @@ class Simulator:
 
     def active(self) -> contextlib.AbstractContextManager:
         """Entered around all use of the environment."""
-        return contextlib.nullcontext()
+        return checking_rewards(self.env.base_env)
 
     def allow_gradients(self) -> None:
         """Let gradients flow from rewards and observations to actions, if it can."""
@@ -46,6 +47,9 @@ class Simulator:
 
 class TensorSimulator(Simulator):
     """An environment made of Python objects and tensors. It can be saved and traced."""
+
+    def active(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
 
     def objects(self) -> ObjectGraph:
         raise NotImplementedError
