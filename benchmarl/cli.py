@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         ("run", _run, "train, as in: run algorithm=mappo task=vmas/balance"),
         ("resume", _resume, "continue a run from its checkpoint"),
         ("evaluate", _evaluate, "play a checkpoint's policy, and print its return"),
+        ("explain", _explain, "say what a run compiled, what it did not, and why"),
         ("list", _list, "show algorithms, tasks and models"),
     ):
         command = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
@@ -136,11 +138,13 @@ def _resume(parsed: argparse.Namespace) -> None:
 
 def _evaluate(parsed: argparse.Namespace) -> None:
     # Nothing is logged, so the run's own loggers need not be installed.
-    experiment = _reload(parsed, loggers=["csv"], evaluation=True)
-    try:
+    with contextlib.closing(_reload(parsed, loggers=["csv"], evaluation=True)) as experiment:
         experiment.evaluate()
-    finally:
-        experiment.close()
+
+
+def _explain(parsed: argparse.Namespace) -> None:
+    with contextlib.closing(_reload(parsed, loggers=[], evaluation=False)) as experiment:
+        print(experiment.compile_report())
 
 
 def _list(parsed: argparse.Namespace) -> None:

@@ -1,5 +1,4 @@
 import os
-import types
 
 # Before torch is imported. Tests run two at a time, and nothing may leave the machine.
 os.environ.update(
@@ -17,15 +16,3 @@ import pytest
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def interpreted(monkeypatch):
-    """Traced graphs run without Inductor, which takes half a minute for each."""
-
-    def library(graph):
-        return types.SimpleNamespace(
-            path=types.SimpleNamespace(exists=lambda: True), load=graph.interpreted
-        )
-
-    monkeypatch.setattr("benchmarl.compilation.compiler.CachedLibrary", library)

@@ -66,6 +66,11 @@ def test_the_checkpoint_of_each_released_format_opens_and_trains(version):
     run = Experiment.reload_from_file("run", {"max_n_iters": 4})
     assert (run.n_iters_performed, run.task.config["max_steps"]) == (2, 8)
     state = run.state_dict()
+    if version < 3:
+        saved["benchmarl"]["learners"]["agents"]["compiler"] |= {
+            "counts": (0, 0, None),
+            "notes": {},
+        }
     for part, value in saved["benchmarl"]["learners"]["agents"].items():
         assert_same(value, state["benchmarl"]["learners"]["agents"][part])
     assert_same(saved["buffer_agents"], state["buffer_agents"])

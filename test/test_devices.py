@@ -61,6 +61,12 @@ def test_collection_on_another_device_follows_the_weights():
     assert (run.collector.collect()["agents", "action"] == 4).all()
 
 
-def test_compile_on_a_gpu_runs_plain_and_says_so(capsys):
-    trained(sampling_device="cuda", train_device="cuda", compile="always")
-    assert capsys.readouterr().err.count("only the CPU has a compiled path") == 2
+@pytest.mark.parametrize(("algorithm", "model"), [("mappo", "mlp"), ("masac", "gru")])
+def test_cuda_graphs_agree_with_the_plain_path_and_restore(algorithm, model):
+    devices = dict.fromkeys(("sampling_device", "train_device", "buffer_device"), "cuda")
+    config = stateful_settings(algorithm, model, 0) | devices | {"compile": "always"}
+    straight, half = trained(**config), trained(**config, max_n_iters=2)
+    assert "plain" not in straight.compile_report()
+    assert_same(weights(straight), weights(trained(**config, restore_file=half.folder_name)))
+    plain = trained(**config | {"compile": "never"})
+    torch.testing.assert_close(weights(straight), weights(plain), rtol=1e-2, atol=1e-3)

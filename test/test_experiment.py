@@ -95,7 +95,7 @@ def test_construction_steps_no_environment():
 
 
 @pytest.mark.parametrize("mode", ["never", "always"])
-def test_a_batch_keeps_the_last_observation_of_an_episode(mode, interpreted):
+def test_a_batch_keeps_the_last_observation_of_an_episode(mode):
     batch = tiny(task_config={"max_steps": 4}, compile=mode).collector.collect()
     seen, following = batch["agents", "observation"], batch["next", "agents", "observation"]
     assert (

@@ -150,7 +150,7 @@ def test_no_dimension_is_dropped_or_broadcast(envs, agents, steps, hidden, conti
 
 
 @pytest.mark.parametrize("mode", ["never", "always"])
-def test_a_loss_that_is_not_finite_stops_before_it_harms(mode, interpreted):
+def test_a_loss_that_is_not_finite_stops_before_it_harms(mode):
     class Poison(Callback):
         def on_batch_collected(self, batch):
             self.weights = weights(self.experiment)

@@ -317,7 +317,6 @@ def test_a_run_trains_every_weight_and_restores_exactly(name):
     assert_same(outcome(straight.folder_name), outcome(restored.folder_name))
 
 
-@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
     ("sees", "config", "traced"),
     [

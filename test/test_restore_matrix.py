@@ -113,7 +113,7 @@ def test_a_gnn_is_a_critic_that_learns(algorithm, continuous):
     ("algorithm", "model"),
     [("masac", "mlp"), ("maddpg", "lstm"), ("qmix", "gru"), ("iql", "cnn"), ("mappo", "gru")],
 )
-def test_traced_runs_equal_plain_ones_and_restore(algorithm, model, interpreted):
+def test_traced_runs_equal_plain_ones_and_restore(algorithm, model):
     def run(**more):
         return trained(**settings(algorithm, model, 0) | {"evaluation": False} | more)
 

@@ -1,32 +1,45 @@
 """A trace never freezes something that changes: it gives the plain result, or is refused."""
 
+import itertools
+import linecache
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 from helpers import assert_same, outcome, tiny, trained, weights
-from test_compiled import check_steps_agree
-from test_exact_restore import TASKS
+from tensordict import TensorDict
 from torch import nn
 from toys import Reach, ScenarioTask
 
 from benchmarl.algorithms import Mappo, MappoConfig
-from benchmarl.compilation.graph import Program
-from benchmarl.compilation.recorder import Untraceable
+from benchmarl.compilation import compiler
+from benchmarl.compilation.graph import Untraceable
+from benchmarl.compilation.program import Program, Replay
 from benchmarl.compilation.tracing import trace
+from benchmarl.compilation.watching import fingerprint
 from benchmarl.experiment import Callback
 from benchmarl.models import MlpConfig
 
-pytestmark = pytest.mark.usefixtures("interpreted")
 BONUS = {"value": 0.0}
+CHANCE, TICKS = np.random.default_rng(), itertools.count()
+LEVELS = itertools.cycle([0, 1])
+
+
+def bonus():
+    return BONUS["value"] + bonus.value
+
+
+bonus.value = 0.0
 
 
 def assert_as_plain(make, **settings):
     """Trains traced and plain, and returns the traced run."""
     runs = []
     for mode in ("never", "always"):
-        BONUS["value"] = 0.0
+        BONUS["value"], CountsInItsClass.count, bonus.value = 0.0, 0, 0.0
+        CHANCE.bit_generator.state = np.random.default_rng(0).bit_generator.state
         runs.append(trained(**make(), compile=mode, max_n_iters=8, evaluation=False, **settings))
     torch.testing.assert_close(weights(runs[0]), weights(runs[1]), rtol=1e-4, atol=1e-5)
     return runs[1]
@@ -38,6 +51,41 @@ class CountsInPython(Reach):
     def reward(self, agent):
         self.count += 1
         return super().reward(agent) + self.count
+
+
+class CountsInAGlobal(Reach):
+    def reward(self, agent):
+        BONUS["value"] += 1
+        return super().reward(agent) + BONUS["value"]
+
+
+class CountsInItsClass(Reach):
+    count = 0
+
+    def reward(self, agent):
+        CountsInItsClass.count += 1
+        return super().reward(agent) + self.count
+
+
+class CountsInAnIterator(Reach):
+    def reward(self, agent):
+        return super().reward(agent) + (next(TICKS) > 10**9)
+
+
+class ReadsACycle(Reach):
+    def reward(self, agent):
+        return super().reward(agent) + next(LEVELS)
+
+
+class DrawsFromAGlobal(Reach):
+    def reward(self, agent):
+        return super().reward(agent) + 100 * (CHANCE.random() < 0.01)
+
+
+class ResetsFromAGlobal(Reach):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.goal.state.pos += CHANCE.random()
 
 
 class DrawsWithTorch(Reach):
@@ -105,6 +153,49 @@ class KeepsAView(WithClock):
         return super().reward(agent) + self.view
 
 
+class WritesThroughData(WithClock):
+    def reward(self, agent):
+        self.extra.data.add_(1)
+        return super().reward(agent) + self.extra
+
+
+class AssignsData(WithClock):
+    def reward(self, agent):
+        self.extra.data = self.extra.data + 1e-5
+        return super().reward(agent) + 1e4 * self.extra
+
+
+class ResetsThroughAView(WithClock):
+    def make_world(self, batch_dim, device):
+        self.pairs = torch.zeros(batch_dim, 2)
+        return super().make_world(batch_dim, device)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.pairs[env_index] = 0
+
+    def reward(self, agent):
+        reward = super().reward(agent) + self.extra
+        self.pairs = self.pairs + 1
+        self.extra = self.pairs[:, 1]
+        return reward
+
+
+class SharesWithNumpy(Reach):
+    def make_world(self, batch_dim, device):
+        self.array = np.zeros(batch_dim, np.float32)
+        self.shared = torch.from_numpy(self.array)
+        return super().make_world(batch_dim, device)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.array[env_index] = 0
+
+    def reward(self, agent):
+        self.shared += 1
+        return super().reward(agent) + self.shared
+
+
 class SumsASelection(Reach):
     def reward(self, agent):
         return super().reward(agent) + agent.state.pos[agent.state.pos > 0].sum()
@@ -140,38 +231,84 @@ class SwapsGoals(Reach):
         self.goal = random.choice(self.world.entities)
 
 
+def line_named_in(refusal):
+    return linecache.getline(__file__, int(re.search(r"test_tracing.py:(\d+)", refusal)[1]))
+
+
 @pytest.mark.parametrize(
-    ("scenario", "refusal"),
+    "scenario",
     [
-        (Reach, None),
-        (BranchesLate, None),
-        (WritesUnderIf, None),
-        (EndsUnevenly, None),
-        (CountsInPython, "CountsInPython.count keeps changing"),
-        (DrawsWithTorch, "draws random numbers"),
-        (DrawsWithPython, "draws random numbers"),
-        (CallsItem, "test_tracing.py"),
-        (CallsNumpy, "numpy()"),
-        (RebindsUnderIf, "sets an attribute under"),
-        (KeepsAView, "view"),
-        (SumsASelection, "size varies"),
-        (DrawsRarely, "keeps changing"),
-        (HoldsSlots, "holds a Slots"),
-        (SwapsGoals, "a reset changes SwapsGoals.goal"),
+        Reach,
+        BranchesLate,
+        WritesUnderIf,
+        EndsUnevenly,
+        DrawsWithTorch,
+        SwapsGoals,
+        ResetsFromAGlobal,
+        WritesThroughData,
+        ResetsThroughAView,
+        SharesWithNumpy,
     ],
 )
-def test_a_scenario_is_traced_faithfully_or_refused_with_a_reason(scenario, refusal, capsys):
+def test_a_scenario_is_traced_faithfully(scenario):
+    compiler = assert_as_plain(lambda: {"task": ScenarioTask(scenario)}).collector.compiler
+    assert compiler.active
+    assert compiler.calls >= 30
+
+
+@pytest.mark.parametrize(
+    ("scenario", "refusal", "line"),
+    [
+        (CountsInPython, "CountsInPython.count keeps changing", "self.count += 1"),
+        (CountsInAGlobal, "changes a Python value", '["value"] += 1'),
+        (DrawsWithPython, "random stream", "random.random()"),
+        (CallsItem, "a tensor's value", ".item()"),
+        (CallsNumpy, "numpy()", ".numpy()"),
+        (RebindsUnderIf, "sets an attribute under", "raise_extra()"),
+        (SumsASelection, "size varies", "pos > 0"),
+        (KeepsAView, "view", None),
+        (DrawsRarely, "keeps changing", "self.chance.rand()"),
+        (DrawsFromAGlobal, "draws from a generator", "CHANCE.random()"),
+        (CountsInItsClass, "changes a Python value", "count += 1"),
+        (CountsInAnIterator, "changes a Python value", "next(TICKS)"),
+        (ReadsACycle, "an iterator", None),
+        (AssignsData, "a tensor's .data", "self.extra.data ="),
+        (HoldsSlots, "holds a Slots", None),
+    ],
+)
+def test_a_scenario_is_refused_with_a_reason_and_its_physics_is_compiled(
+    scenario, refusal, line, capsys
+):
     run = assert_as_plain(lambda: {"task": ScenarioTask(scenario)})
-    if refusal is None:
-        assert run.collector.compiler.active
-    else:
-        assert refusal in run.collector.compiler.refusal
-        assert capsys.readouterr().err.count("runs plain") == 1
+    collection, physics, *_ = run.compile_report().splitlines()
+    assert refusal in collection
+    assert line is None or line in line_named_in(collection)
+    assert physics.startswith("Collection's physics: compiled")
+    assert capsys.readouterr().err.count("runs plain") == 1
+
+
+def test_a_branch_that_first_flips_after_thousands_of_steps_is_taken():
+    class BranchesVeryLate(WithClock):
+        def reward(self, agent):
+            if self.clock[0] > 3000:
+                return torch.ones_like(self.clock)
+            return torch.zeros_like(self.clock)
+
+    task = ScenarioTask(BranchesVeryLate, max_steps=500)
+    run = tiny(task, compile="always", on_policy_collected_frames_per_batch=2 * 3300)
+    rewards = run.collector.collect()["next", "agents", "reward"][0, :, 0, 0]
+    assert rewards.tolist() == [0] * 3000 + [1] * 300
+    assert run.collector.compiler.calls > 3200
 
 
 class ReadsAGlobal(Reach):
+    def make_world(self, batch_dim, device):
+        self.levels, self.squash = range(1), torch.tanh
+        self.noise = torch.distributions.Normal(0.0, 0.1)
+        return super().make_world(batch_dim, device)
+
     def reward(self, agent):
-        return super().reward(agent) + BONUS["value"]
+        return self.squash(super().reward(agent)) + bonus() + len(self.levels) + self.noise.sample()
 
 
 class At(Callback):
@@ -194,6 +331,12 @@ def double_scale(run):
 CHANGES = {
     "an attribute": double_scale,
     "a global": lambda run: BONUS.update(value=3.0),
+    "a function's attribute": lambda run: setattr(bonus, "value", 3.0),
+    "a range": lambda run: setattr(scenario_of(run), "levels", range(3)),
+    "a function of torch": lambda run: setattr(scenario_of(run), "squash", torch.relu),
+    "a distribution": lambda run: setattr(
+        scenario_of(run), "noise", torch.distributions.Normal(3.0, 0.1)
+    ),
     "a method": lambda run: setattr(
         scenario_of(run), "reward", lambda agent: agent.state.pos[:, 0]
     ),
@@ -222,7 +365,9 @@ def test_what_a_callback_changes_reaches_the_graphs(change):
     assert run.learners["agents"].compiler.active
 
 
-def test_a_value_that_keeps_changing_ends_compiling_at_the_same_point_after_a_restore():
+def test_a_value_that_keeps_changing_ends_compiling_at_the_same_point_after_a_restore(monkeypatch):
+    monkeypatch.setattr(compiler, "FIRST_GRAPHS", 3)
+
     def run(**settings):
         callbacks = [At(range(8), double_scale)]
         return trained(ScenarioTask(Reach), callbacks=callbacks, compile="always", **settings)
@@ -281,6 +426,80 @@ def test_a_users_loss_may_read_the_experiment():
     assert run.learners["agents"].compiler.active
 
 
+class Counting(Mappo):
+    updates = 0
+
+    def process_loss_vals(self, group, loss_vals):
+        self.updates += 1
+        return loss_vals.set("loss_objective", (-1) ** self.updates * loss_vals["loss_objective"])
+
+
+class CountingConfig(MappoConfig):
+    @staticmethod
+    def associated_class():
+        return Counting
+
+
+def test_a_counter_in_a_users_loss_counts_the_updates_and_is_named():
+    run = assert_as_plain(lambda: {"task": ScenarioTask(Reach), "algorithm": CountingConfig()})
+    assert run.algorithm.updates == 8 * 4
+    assert "self.updates += 1" in line_named_in(run.learners["agents"].compiler.refusal)
+
+
+class Fading(Mappo):
+    def after_update(self, group):
+        loss, _ = self.get_loss_and_updater(group)
+        loss.loss_critic_type = "l1" if loss.loss_critic_type == "l2" else "l2"
+
+
+class FadingConfig(MappoConfig):
+    @staticmethod
+    def associated_class():
+        return Fading
+
+
+def test_what_an_algorithm_changes_after_each_update_is_seen():
+    run = assert_as_plain(lambda: {"task": ScenarioTask(Reach), "algorithm": FadingConfig()})
+    assert run.learners["agents"].compiler.active
+
+
+def test_a_hook_that_a_callback_puts_on_a_gradient_is_called():
+    def mask(run):
+        next(run.policy.parameters()).register_hook(lambda gradient: 0 * gradient)
+
+    run = assert_as_plain(lambda: {"task": ScenarioTask(Reach), "callbacks": [At([2], mask)]})
+    assert "has a hook" in run.learners["agents"].compiler.refusal
+
+
+def test_a_fingerprint_sees_a_switch_between_tensors_that_it_knows():
+    a, b = torch.zeros(1), torch.zeros(1)
+    assert fingerprint([[a, a, b]]) != fingerprint([[b, a, b]])
+    assert fingerprint([TensorDict(x=a)]) != fingerprint([TensorDict(x=b)])
+
+
+def test_a_restore_where_the_traced_branch_would_raise_stays_compiled():
+    class ReadsATable(WithClock):
+        def reward(self, agent):
+            if (self.clock % 48 < 36).all():
+                return torch.arange(36.0)[self.clock.long() % 48]
+            return super().reward(agent)
+
+    def run(**settings):
+        return trained(ScenarioTask(ReadsATable), compile="always", **settings)
+
+    straight = run(max_n_iters=10)
+    restored = run(max_n_iters=10, restore_file=run(max_n_iters=6).folder_name)
+    assert restored.collector.compiler.active
+    assert_same(weights(straight), weights(restored))
+
+
+def test_the_kl_stop_ends_the_same_updates():
+    algorithm = MappoConfig(target_kl=1e-3)
+    run = assert_as_plain(lambda: {"task": ScenarioTask(Reach), "algorithm": algorithm})
+    assert run.learners["agents"].compiler.active
+    assert 8 < run.learners["agents"].compiler.calls < 8 * 4
+
+
 def test_a_global_that_a_reset_changes_is_seen():
     class Levels(ReadsAGlobal):
         def reset_world_at(self, env_index=None):
@@ -292,11 +511,11 @@ def test_a_global_that_a_reset_changes_is_seen():
         pass
 
     run = tiny(ScenarioTask(Scenario), compile="always", on_policy_collected_frames_per_batch=120)
-    run.collector._compiled._try_out = lambda *_: None  # It would meet the change too.
+    run.collector.stepper._whole._try_out = lambda *_: None  # It would meet the change too.
     BONUS["value"] = 0.0
     rewards = run.collector.collect()["next", "agents", "reward"]
     assert run.collector.compiler.active
-    assert rewards[:, :48].max() < 2 < rewards[:, 48:].min()
+    assert rewards[:, :48].max() < 3.5 < rewards[:, 48:].min()
 
 
 def test_a_tensor_that_a_callback_holds_stays_the_scenarios():
@@ -350,12 +569,13 @@ def test_a_change_after_each_update_is_seen():
 
 
 def test_a_graph_that_disagrees_is_not_trusted(monkeypatch):
-    call = Program.__call__
+    class OffByALittle(Replay):
+        def bind(self, inputs, outputs):
+            kernel = super().bind(inputs, outputs)
+            return lambda: kernel() and bool([t.mul_(1.05) for t in outputs if t.dtype == float32])
 
-    def off_by_a_little(self, arguments):
-        return [t * 1.05 if t.is_floating_point() else t for t in call(self, arguments)]
-
-    monkeypatch.setattr(Program, "__call__", off_by_a_little)
+    float32 = torch.float32
+    monkeypatch.setattr(compiler, "backend_for", OffByALittle)
     run = assert_as_plain(lambda: {"task": ScenarioTask(Reach)})
     assert "disagree" in run.collector.compiler.refusal
     assert "disagree" in run.learners["agents"].compiler.refusal
@@ -375,8 +595,11 @@ def test_the_scenarios_own_test_of_closeness_is_kept():
         for agent in (first, second, third):
             agent.mass = 1e9
         with collector._simulator.active():
-            (row,), _ = collector._compiled.run(collector._current, 1)
-        assert (row["next", "agents", "info", "agent_collisions"][:, 0, 0] < 0).tolist() == punished
+            collector.stepper.begin()
+            row, _ = collector.stepper.compiled(collector._current, 1)
+        assert (
+            row["next", "agents", "info", "agent_collisions"][:, 0, 0, 0] < 0
+        ).tolist() == punished
 
 
 def test_a_failed_guard_leaves_the_arguments_and_the_random_stream():
@@ -384,18 +607,16 @@ def test_a_failed_guard_leaves_the_arguments_and_the_random_stream():
         inputs[0] += torch.rand(1)
         return [inputs[0] * 2 if inputs[0] > 0 else inputs[0]]
 
-    graph = trace(function, [torch.ones(1)], {})
-    program, negative, stream = (
-        Program(graph, graph.interpreted()),
-        torch.tensor([-5.0]),
-        torch.get_rng_state(),
-    )
-    assert program([negative]) is None
-    assert negative.item() == -5
+    given, stream = torch.tensor([-5.0]), torch.get_rng_state()
+    program = Program(Replay(trace(function, [torch.ones(1)], {})), [given])
+    assert not program.run()
+    assert given.item() == -5
     assert torch.equal(stream, torch.get_rng_state())
     with torch.random.fork_rng():
         expected = (3 + torch.rand(1)) * 2
-    assert program([torch.tensor([3.0])]) == [expected]
+    given.fill_(3)
+    assert program.run()
+    assert program.results == [expected]
 
 
 def test_tracing_undoes_a_write_to_an_outside_tensor():
@@ -403,18 +624,3 @@ def test_tracing_undoes_a_write_to_an_outside_tensor():
     with pytest.raises(Untraceable):
         trace(lambda _, inputs: [outside.add_(inputs[0])], [torch.ones(1)], {})
     assert outside.item() == 0
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("continuous", [True, False])
-@pytest.mark.parametrize("task", TASKS)
-def test_every_task_is_traced_faithfully_or_refused_and_restores(task, continuous, capsys):
-    settings = {"compile": "always", "prefer_continuous_actions": continuous}
-    straight, half = trained(task, **settings), trained(task, **settings, max_n_iters=2)
-    trained(task, **settings, restore_file=half.folder_name)
-    assert_same(outcome(straight.folder_name), outcome(half.folder_name))
-    assert all(learner.compiler.active for learner in straight.learners.values())
-    if straight.collector.compiler.active:
-        check_steps_agree(straight, 40)
-    else:
-        assert "Collection runs plain" in capsys.readouterr().err

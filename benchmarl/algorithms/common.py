@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from tensordict.utils import unravel_key
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import (
     Categorical,
     Composite,
@@ -75,6 +76,7 @@ class Algorithm(abc.ABC):
             self.has_critic and self.critic_model_config.is_rnn
         )
 
+        self.predictors: dict[str, Callable] = {}  # By group. The experiment fills it.
         self._losses_and_updaters: dict[str, tuple[LossModule, TargetNetUpdater | None]] = {}
         self._policies_for_loss: dict[str, TensorDictModule] = {}
         self._policies_for_collection: dict[str, TensorDictModule] = {}
@@ -146,6 +148,18 @@ class Algorithm(abc.ABC):
 
     def load_group_state(self, group: str, state: dict[str, Any]) -> None:
         return
+
+    def predict(
+        self, group: str, network: nn.Module, batch: TensorDictBase, envs_at_once: int
+    ) -> dict[NestedKey, Tensor]:
+        """The dict of tensors that `network` returns, for a batch that it is given in parts.
+
+        It has no gradients, and is compiled where the updates are.
+        """
+        parts = list(torch.arange(len(batch)).split(envs_at_once))
+        with torch.no_grad():
+            results = self.predictors.get(group, _predict_plain)(network, batch, parts)
+        return {key: torch.cat([result[key] for result in results]) for key in results[0]}
 
     def of_group(self, group: str) -> Algorithm:
         """The algorithm that trains `group`, which differs from this one in an ensemble."""
@@ -248,6 +262,10 @@ class Algorithm(abc.ABC):
 
     def _is_continuous(self, group: str) -> bool:
         return not isinstance(self.action_spec[group, "action"], Categorical | OneHot)
+
+
+def _predict_plain(network: nn.Module, batch: TensorDictBase, parts: list[Tensor]) -> list[dict]:
+    return [network(batch[rows]) for rows in parts]
 
 
 def _as_it_is(sample: TensorDictBase) -> TensorDictBase:

@@ -6,16 +6,16 @@ and count VMAS's time limit as the end of the return.
 """
 
 import abc
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import tensordict
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss, LossModule, ValueEstimators
 
 from benchmarl.algorithms.built_in import (
@@ -33,6 +33,9 @@ from benchmarl.algorithms.sampling import Sampling, SamplingConfig, scale_mappin
 from benchmarl.models.recurrent import stored_key
 from benchmarl.options import option
 from benchmarl.utils import SCHEDULES, scheduled
+
+# The critic values a batch in parts of about this size, which bounds the memory that it takes.
+FRAMES_AT_ONCE = 8192
 
 
 @dataclass(eq=False, repr=False)
@@ -123,9 +126,10 @@ class Ppo(Sampling, BuiltIn, PpoFields):
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
         batch = super().process_batch(group, batch)
         loss, _ = self.get_loss_and_updater(group)
-        if memory := _memory_of(loss.critic_network):
-            self._add_recurrent_values(group, batch, loss, memory)
-        batch = loss.value_estimator(batch)
+        self._add_values(group, batch, loss)
+        from_values = copy.copy(loss.value_estimator)
+        from_values.value_network = None
+        batch = from_values(batch)
         own = batch[group]
         if self.normalize_advantages:
             own["advantage"] = standardised(own["advantage"], over=(0, 1))
@@ -157,25 +161,26 @@ class Ppo(Sampling, BuiltIn, PpoFields):
         """By group, the recurrent critic's state at the end of the last batch."""
         return {group: {} for group in self.group_map}
 
-    def _add_recurrent_values(
-        self, group: str, batch: TensorDictBase, loss: LossModule, memory: Recalling
-    ) -> None:
-        """A critic does not act, so its state is stored here and not in collection."""
+    @cached_property
+    def _values(self) -> dict[str, "_Values"]:
+        return {}
+
+    def _add_values(self, group: str, batch: TensorDictBase, loss: LossModule) -> None:
+        """A critic does not act, so a recurrent one's state is stored here, not in collection."""
+        network = self._values.setdefault(
+            group, _Values(loss.critic_network, loss.tensor_keys.value)
+        )
         carried = self._critic_states[group]
         starts = {key: state for key, state in carried.items() if len(state) == len(batch)}
         for key, start in starts.items():
             batch[stored_key(key)] = start.unsqueeze(1).expand(*batch.shape, *start.shape[1:])
-        value, parts = loss.tensor_keys.value, []
-        for envs in batch.split(loss.value_estimator.value_chunk_size or len(batch)):
-            part = envs.empty().update(memory.states_after(envs))
-            part[value] = loss.critic_network(envs.copy())[value]
-            part["next", value] = loss.critic_network(with_history(envs.copy())["next"])[value]
-            parts.append(part)
-        whole = tensordict.cat(parts)
-        batch[value], batch["next", value] = whole[value], whole["next", value]
-        for key in memory.state_keys:
-            batch[stored_key(key)] = before(whole[key], starts.get(key))
-            carried[key] = whole[key][:, -1].clone()
+        envs = loss.value_estimator.value_chunk_size or -(-FRAMES_AT_ONCE // batch.shape[1])
+        for key, output in self.predict(group, network, batch, envs).items():
+            if key in network.state_keys:
+                batch[stored_key(key)] = before(output, starts.get(key))
+                carried[key] = output[:, -1].clone()
+            else:
+                batch[key] = output
 
     def group_state(self, group: str) -> dict[str, Any]:
         return {"critic": self._critic_states[group], "entropy_schedule": self.entropy_schedule}
@@ -185,6 +190,23 @@ class Ppo(Sampling, BuiltIn, PpoFields):
         self._critic_states[group] = {key: value.to(self.device) for key, value in saved.items()}
         if state.get("entropy_schedule", "constant") != self.entropy_schedule:
             self.get_loss_and_updater(group)[0].entropy_coeff.fill_(self.entropy_coef)
+
+
+class _Values(nn.Module):
+    """The critic's values before and after each step, and a recurrent one's states after it."""
+
+    def __init__(self, critic: TensorDictModule, key: tuple[str, ...]):
+        super().__init__()
+        self.critic, self.key, self.memory = critic, key, _memory_of(critic)
+        self.state_keys = self.memory.state_keys if self.memory else []
+
+    def forward(self, envs: TensorDictBase) -> dict[NestedKey, Tensor]:
+        following = (with_history(envs.copy()) if self.memory else envs.copy())["next"]
+        return {
+            **(self.memory.states_after(envs) if self.memory else {}),
+            self.key: self.critic(envs.copy())[self.key],
+            ("next", *self.key): self.critic(following)[self.key],
+        }
 
 
 class _NormalisedLoss(ClipPPOLoss):

@@ -65,7 +65,7 @@ def _is_maskable(branch: ast.If, function: ast.FunctionDef) -> bool:
         return False
     names_outside = {node.id for node in outside if isinstance(node, ast.Name)}
     for node in inside:
-        if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AugAssign):
+        if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AugAssign | ast.If):
             return False
         if not isinstance(getattr(node, "ctx", None), ast.Store):
             continue

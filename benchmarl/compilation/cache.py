@@ -1,33 +1,28 @@
-"""Compiled graphs on disk, shared by runs, seeds and processes."""
+"""Compiled code on disk, shared by runs, seeds and processes."""
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import hashlib
-import json
 import os
-import platform
-import shutil
-import subprocess
-import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from filelock import FileLock
 
-from benchmarl.compilation.graph import Graph, Kernel
-from benchmarl.compilation.recorder import Unavailable
+from benchmarl.compilation.graph import Unavailable
 
-_BUILDER = Path(__file__).with_name("build.py")
-_OPTIONS = {
-    # Each of these costs more compile time than it gives back.
-    "aot_inductor.precompile_headers": False,
-    "aot_inductor.enable_line_tables": False,
-}
+Loaded = TypeVar("Loaded")
+
+DEFAULT_MEGABYTES = 1000
+_ENTRIES = "[0-9a-f]" * 64 + ".*"
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "benchmarl")
-    return Path(os.environ.get("BENCHMARL_CACHE_DIR") or default).absolute()
+    return Path(os.environ.get("BENCHMARL_CACHE_DIR") or default).expanduser().absolute()
 
 
 def processor() -> str:
@@ -38,66 +33,60 @@ def processor() -> str:
     return f"{features.get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()}, {digest})"
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns a graph's buffers to the system after each call, at a quarter of its time."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        mallopt(trim_threshold, 64 << 20)
-        mallopt(mmap_threshold, 16 << 20)
+def cached(
+    identity: object, write: Callable[[Path], None], read: Callable[[Path], Loaded]
+) -> Loaded:
+    """What `read` makes of the file for `identity`. One process alone will `write` it.
+
+    A file's name holds its checksum, so that a damaged one is written again.
+    """
+    key = _digest(repr((identity, torch.__version__, processor())).encode())
+    folder, limit = cache_folder(), _limit()
+    try:
+        if (path := _intact(folder, key)) is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / f"{key[:2]}.lock"):
+                path = _intact(folder, key) or _add(folder / f"{key}.partial", write)
+            _prune(folder, limit, keep=path)
+        with contextlib.suppress(OSError):  # A cache may be read-only.
+            os.utime(path)
+        return read(path)
+    except OSError as error:
+        raise Unavailable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
 
 
-class CachedLibrary:
-    """The compiled form of one graph, for this torch, processor and thread count."""
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
-    def __init__(self, graph: Graph):
-        layouts = [
-            (shape, stride, str(dtype).removeprefix("torch."))
-            for shape, stride, dtype in graph.layouts
-        ]
-        self._request = json.dumps(
-            {
-                "source": graph.source,
-                "layouts": layouts,
-                "options": _OPTIONS,
-                "threads": torch.get_num_threads(),
-            }
-        )
-        identity = [self._request, torch.__version__, processor(), _BUILDER.read_text()]
-        self.path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.so"
 
-    def build(self) -> None:
-        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-        if shutil.which(compiler) is None:
-            raise Unavailable(f"there is no C++ compiler ({compiler}); install one or set CXX")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise Unavailable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
-        # A process of its own keeps Inductor's memory out of the run. A session of its
-        # own keeps Ctrl-C from it, which would turn a compiled run into a plain one.
-        # A scheduler signals every process of a job, hence the second attempt.
-        for _ in range(2):
-            result = subprocess.run(
-                [sys.executable, "-m", "benchmarl.compilation.build", str(self.path)],
-                input=self._request,
-                capture_output=True,
-                text=True,
-                cwd=Path(__file__).parents[2],
-                start_new_session=True,
-            )
-            if result.returncode >= 0:
-                break
-        if result.returncode != 0:
-            log = self.path.with_suffix(".log")
-            try:
-                log.write_text(result.stderr)
-            except OSError as error:
-                raise Unavailable(f"{error}; set BENCHMARL_CACHE_DIR to another folder") from error
-            raise Unavailable(f"Inductor failed; its output is in {log}")
+def _limit() -> float:
+    given = os.environ.get("BENCHMARL_CACHE_MB") or DEFAULT_MEGABYTES
+    try:
+        return float(given) * 1e6
+    except ValueError as error:
+        raise Unavailable(f"BENCHMARL_CACHE_MB is {given!r}, which is no number") from error
 
-    def load(self) -> Kernel:
-        _keep_freed_memory()
-        try:
-            return torch._C._aoti.AOTIModelContainerRunnerCpu(str(self.path), 1).run
-        except RuntimeError as error:
-            raise Unavailable(f"{self.path} does not load; delete it") from error
+
+def _intact(folder: Path, key: str) -> Path | None:
+    for path in folder.glob(f"{key}.*"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.suffix[1:] == _digest(path.read_bytes())[:16]:
+                return path
+    return None
+
+
+def _add(partial: Path, write: Callable[[Path], None]) -> Path:
+    write(partial)
+    return partial.replace(partial.with_suffix(f".{_digest(partial.read_bytes())[:16]}"))
+
+
+def _prune(folder: Path, limit: float, keep: Path) -> None:
+    """Deletes the files that were used longest ago."""
+    entries = []
+    for path in folder.glob(_ENTRIES):
+        with contextlib.suppress(FileNotFoundError):  # Another process prunes too.
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        limit -= status.st_size
+        if limit < 0 and path != keep:
+            path.unlink(missing_ok=True)

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from benchmarl.compilation.cache import CachedLibrary
-from benchmarl.compilation.graph import Graph, Program
-from benchmarl.compilation.recorder import Scalar, Unavailable, Untraceable
+from benchmarl.compilation.backends import backend_for
+from benchmarl.compilation.graph import Graph, Missed, Unavailable, Untraceable
+from benchmarl.compilation.program import Backend
+from benchmarl.compilation.recorder import Scalar
 from benchmarl.compilation.tracing import Traceable, trace
 
-# A value that keeps changing would cost a compile each time.
-MAX_GRAPHS = 3
+# A value that keeps changing would cost a compile each time. So a part starts with this
+# many graphs to spend, and earns another with each so many compiled calls.
+FIRST_GRAPHS, CALLS_A_GRAPH = 12, 2000
 # After this many calls in a row have failed a guard, the other branch is traced.
 MAX_MISSES = 20
-
-
-def require_cpu(tensors: Sequence[Tensor]) -> None:
-    if any(tensor.device.type != "cpu" for tensor in tensors):
-        raise Unavailable("only the CPU has a compiled path")
 
 
 class Compiler:
@@ -37,10 +34,12 @@ class Compiler:
         self.part = part
         self.enabled = enabled
         self.refusal: str | None = None
-        self.seconds = 0.0
+        self.was_unavailable = False
+        self.calls = self.missed_calls = 0
+        self.last_miss: str | None = None
+        self.notes: dict[str, Any] = {}  # What else the part's choices depend on.
         self._say = say
         self._insist = insist
-        self._was_unavailable = False
         self._misses = 0
         self._decisions: dict[str, Scalar] = {}
         self._trusted: list[str] = []
@@ -49,71 +48,103 @@ class Compiler:
     def active(self) -> bool:
         return self.enabled and self.refusal is None
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._trusted or self.refusal)
+
+    @property
+    def allowance(self) -> int:
+        return FIRST_GRAPHS + self.calls // CALLS_A_GRAPH
+
+    def for_part(self, part: str, *, enabled: bool = True) -> Compiler:
+        return Compiler(part, enabled=enabled and self.enabled, insist=self._insist, say=self._say)
+
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Surrounds `trace` and `build`. `Untraceable` ends the block, and is reported."""
-        start = time.perf_counter()
         try:
             yield
         except Untraceable as error:
-            self._was_unavailable = isinstance(error, Unavailable)
+            self.was_unavailable = isinstance(error, Unavailable)
+            if self.was_unavailable and self._trusted:
+                self._say("Results will differ from an unbroken run's, which stays compiled.")
             self.refuse(str(error))
-        finally:
-            self.seconds += time.perf_counter() - start
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
         self._say(f"{self.part} runs plain, not compiled: {reason}.")
 
-    def is_stale(self, *, missed: bool) -> bool:
-        """Told of each call. True means: forget the programs, and trace again."""
-        self._misses = self._misses + 1 if missed else 0
+    def count(self, calls: int, failure: str) -> bool:
+        """Told of calls in a row; none means that one failed. True means: trace again."""
+        self.calls += calls
+        self._misses = 0 if calls else self._misses + 1
+        if not calls:
+            self.missed_calls, self.last_miss = self.missed_calls + 1, failure
         if self._misses < MAX_MISSES:
             return False
         self._misses, self._decisions = 0, {}
         return True
 
-    def trace(self, function: Traceable, arguments: Sequence[Tensor]) -> Graph:
-        require_cpu(arguments)
-        return trace(function, arguments, self._decisions)
+    def trace(self, function: Traceable, arguments: Sequence[Tensor], rows: int) -> Graph:
+        """After a restore, earlier decisions may meet data on which their branch raises.
 
-    def build(self, graph: Graph, check: Callable[[Program], None]) -> Program:
-        """`check` raises `Untraceable` when a program disagrees with the plain code."""
+        An unbroken run, which has the graph, would only miss that call.
+        """
+        is_replayed = bool(self._decisions and self._trusted)
+        try:
+            return trace(function, arguments, self._decisions, rows)
+        except Untraceable as error:
+            if is_replayed and error.__cause__ is not None:
+                raise Missed(str(error)) from error
+            raise
+
+    def build(self, graph: Graph, check: Callable[[Backend], None], culprit: str) -> Backend:
+        """`check` raises `Untraceable` when the back end disagrees with the plain code.
+
+        `culprit` is what has changed since the last graph.
+        """
         is_new = graph.digest not in self._trusted
-        if is_new and len(self._trusted) == MAX_GRAPHS:
-            raise Untraceable("a Python value that it reads keeps changing")
+        if is_new and len(self._trusted) >= self.allowance:
+            raise Untraceable(f"{culprit} keeps changing")
+        backend = backend_for(graph)
         if is_new:
-            check(Program(graph, graph.interpreted()))
-        library = CachedLibrary(graph)
-        if not library.path.exists():
-            self._say(f"{self.part} is being compiled: about a minute, once.")
-            try:
-                library.build()
-            except Untraceable:
-                if not is_new:
-                    self._say("Results will differ from an unbroken run's, which stays compiled.")
-                raise
-        program = Program(graph, library.load())
-        if is_new:
-            check(program)
+            check(backend)
             self._trusted.append(graph.digest)
-        return program
+        return backend
+
+    def report(self) -> str:
+        if not self.enabled:
+            return f"{self.part}: plain, by experiment.compile."
+        if self.refusal is not None:
+            return f"{self.part}: plain, because {self.refusal}."
+        if not self._trusted:
+            return f"{self.part}: not run yet."
+        missed = f" {self.missed_calls:,} ran plain, the last because {self.last_miss}."
+        counts = f"{len(self._trusted)} graph(s), {self.calls:,} calls"
+        return f"{self.part}: compiled ({counts}).{missed if self.missed_calls else ''}"
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "refusal": self.refusal,
-            "was_unavailable": self._was_unavailable,
+            "was_unavailable": self.was_unavailable,
             "misses": self._misses,
             "decisions": dict(self._decisions),
             "trusted": list(self._trusted),
+            "counts": (self.calls, self.missed_calls, self.last_miss),
+            "notes": copy.deepcopy(self.notes),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """None is the state of a part that has not run."""
+        if state is None:
+            return
         self._decisions = dict(state["decisions"])
         self._trusted = list(state["trusted"])
         self._misses = state["misses"]
+        self.calls, self.missed_calls, self.last_miss = state["counts"]
+        self.notes = copy.deepcopy(state["notes"])
         if self._insist and state["was_unavailable"]:
             self._say(f"{self.part} ran plain so far. If it compiles here, it rounds differently.")
         elif self.active and state["refusal"] is not None:
-            self._was_unavailable = state["was_unavailable"]
+            self.was_unavailable = state["was_unavailable"]
             self.refuse(state["refusal"])

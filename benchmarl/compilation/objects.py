@@ -9,6 +9,8 @@ import collections
 import contextlib
 import enum
 import functools
+import itertools
+import operator
 import pathlib
 import random
 import types
@@ -31,6 +33,7 @@ _CODE = (
     functools.partial,
 )
 _UNCHANGING = (torch.device, np.dtype, range, slice, pathlib.PurePath)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _SEQUENCES = {"list": list, "set": set, "deque": collections.deque}
 
 # A value is plain, or a tuple that starts with its kind. A node, which is something
@@ -63,17 +66,59 @@ class ObjectGraph:
         self._codes: dict[int, tuple] = {}
         self._enums: set[type[enum.Enum]] = set()
         self._tensors_met = 0
+        self._references: collections.Counter[int] = collections.Counter()  # By tensor.
         self._holders: list[tuple[Any, Any, Any]] = []
+        self._arrays: list[tuple[Any, tuple]] = []
+        self._has_generator = False
         for root in roots:
             self._encode(root)
         for value in self.objects:  # Grows while it is read.
             self.nodes.append(self._expand(value))
+        self._views = [view for value in self.objects for view in _live_views(value)]
+        self._entries = list(itertools.chain.from_iterable(self._views))
+        self._sizes = list(map(len, self._views))
+        self._kinds = [(tensor.shape, tensor.dtype) for tensor in self.tensors]
+
+    def catch_up(self) -> bool:
+        """Whether `nodes` and the tensors' shapes are sure to be current. `tensors` then is.
+
+        Many times as fast as a new graph.
+        """
+        if self._has_generator or list(map(len, self._views)) != self._sizes:
+            return False
+        entries = list(itertools.chain.from_iterable(self._views))
+        successors: dict[int, Any] = {}
+        moved = 0
+        differs = map(operator.is_not, self._entries, entries)
+        for old, new in itertools.compress(zip(self._entries, entries, strict=True), differs):
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                moved += 1
+                if successors.setdefault(id(old), new) is not new:
+                    return False
+            elif type(old) not in _PLAIN or type(old) is not type(new) or old != new:
+                return False
+        tensors = [successors.get(id(tensor), tensor) for tensor in self.tensors]
+        places = (
+            n
+            for n, t in zip(self._references.values(), self.tensors, strict=True)
+            if id(t) in successors
+        )
+        if (
+            moved != sum(places)
+            or len(set(map(id, tensors))) < len(tensors)
+            or [(tensor.shape, tensor.dtype) for tensor in tensors] != self._kinds
+            or any(array_as_plain(array) != plain for array, plain in self._arrays)
+        ):
+            return False
+        self.tensors, self._entries = tensors, entries
+        return True
 
     def rebind(self, tensors: Sequence[Tensor]) -> None:
         """Put `tensors` in the places that `self.tensors` had."""
         decoder = _Decoder(self.nodes, tensors, dict(enumerate(self.objects)), {}, set())
         for container, key, code in self._holders:
-            container[key] = decoder.value(code, container[key])
+            is_bare = code[0] == "tensor"
+            container[key] = tensors[code[1]] if is_bare else decoder.value(code, container[key])
 
     def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
         """Make the objects what another graph of the same program described.
@@ -89,13 +134,14 @@ class ObjectGraph:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Afterwards the objects are as described, with the same tensors as before."""
-        backups = [(tensor.clone(), tensor._version) for tensor in self.tensors]
+        backups = [(tensor.clone(), tensor.data) for tensor in self.tensors]
         try:
             yield
         finally:
-            for tensor, (backup, version) in zip(self.tensors, backups, strict=True):
-                if tensor._version != version and 0 not in tensor.stride():
-                    tensor.copy_(backup)
+            for tensor, (backup, data) in zip(self.tensors, backups, strict=True):
+                tensor.data = data
+                if 0 not in data.stride() and not torch.equal(data, backup):
+                    data.copy_(backup)
             self._load(self.nodes, self.tensors, set(), keep_new=False)
 
     def _load(
@@ -132,7 +178,9 @@ class ObjectGraph:
             return value
         if isinstance(value, Tensor):
             self._tensors_met += 1
-            return self._number("tensor", value, self.tensors)
+            code = self._number("tensor", value, self.tensors)
+            self._references[code[1]] += 1
+            return code
         if isinstance(value, enum.Enum):
             self._enums.add(type(value))
             return ("enum", type(value).__qualname__, value.name)
@@ -140,7 +188,9 @@ class ObjectGraph:
             kind = "tuple" if isinstance(value, tuple) else "frozenset"
             return (kind, [self._encode(item) for item in _in_order(value)])
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            return ("numpy", *array_as_plain(value))
+            self._arrays.append((value, array_as_plain(value)))
+            return ("numpy", *self._arrays[-1][1])
+        self._has_generator |= isinstance(value, _GENERATORS)
         if isinstance(value, np.random.Generator):
             return ("numpy_generator", self._encode(value.bit_generator.state))
         if isinstance(value, np.random.RandomState):
@@ -203,6 +253,21 @@ def sharing_memory(tensors: Sequence[Tensor]) -> set[int]:
     return {i for i, address in enumerate(addresses) if address and counts[address] > 1}
 
 
+def memory_groups(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Those positions, by the memory that they share."""
+    groups = collections.defaultdict(list)
+    for i in sorted(sharing_memory(tensors)):
+        groups[tensors[i].untyped_storage().data_ptr()].append(i)
+    return list(groups.values())
+
+
+def _live_views(value: Any) -> list[Collection]:
+    if isinstance(value, list | set | collections.deque):
+        return [value]
+    mapping = value if isinstance(value, dict) else vars(value)
+    return [mapping.keys(), mapping.values()]
+
+
 def _in_order(items: Any) -> Any:
     # A set's own order changes from process to process.
     return sorted(items, key=str) if isinstance(items, set | frozenset) else items
@@ -249,6 +314,9 @@ class _Decoder:
             case ("enum", name, member):
                 return self._class(name)[member]
             case ("numpy", dtype, shape, data):
+                # An array that is right stays, since a tensor may share its memory.
+                if isinstance(current, np.ndarray) and ("numpy", *array_as_plain(current)) == code:
+                    return current
                 return array_from_plain(dtype, shape, data)
             case ("numpy_generator", state):
                 current.bit_generator.state = self._fresh(state)

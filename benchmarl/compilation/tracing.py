@@ -7,9 +7,9 @@ import pickle
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,14 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarl.compilation import masks
 from benchmarl.compilation.branches import Branch, maskable_body
-from benchmarl.compilation.graph import Graph, Layout
-from benchmarl.compilation.recorder import Recorder, Scalar, Untraceable, calling_line
+from benchmarl.compilation.graph import Changing, Graph, Untraceable
+from benchmarl.compilation.recorder import Recorder, Scalar, calling_line
 
 # These hand a tensor's content to Python without passing torch's dispatcher.
 _LEAKS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+# Up to this length, a list is read one guarded number at a time.
+_SHORT_LIST = 4
 
 
 class Tracer(TorchFunctionMode):
@@ -37,28 +40,30 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
         self.python_state: Callable[[], object] | None = None
-        self._assumed: list[Tensor] | None = None
+        self._assumed: dict[CodeType, list[Tensor]] = {}
         self._branches: list[Branch] = []
         recorder.conditions = self.open_conditions
 
     @contextlib.contextmanager
-    def assuming_true(self) -> Iterator[list[Tensor]]:
-        """Take every test of a tensor as true. The caller must apply the listed tests."""
-        self._assumed = []
+    def assuming_true(self, code: CodeType) -> Iterator[list[Tensor]]:
+        """Take every test of a tensor in `code` as true. The caller must apply the listed tests."""
         try:
-            yield self._assumed
+            yield self._assumed.setdefault(code, [])
         finally:
-            self._assumed = None
+            del self._assumed[code]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
+            return [number.item() for number in args[0]]
         if func in _LEAKS:
             raise Untraceable(f"{calling_line()} reads a tensor with {func.__name__}()")
+        if func == _SET_DATA:
+            raise Untraceable(f"{calling_line()} assigns to a tensor's .data")
         if func is Tensor.__bool__ and self._take_branch(args[0], sys._getframe(1)):
             return True
-        if func is Tensor.__getitem__ and masks.is_mask(args[1]):
-            return masks.Selection(args[0].clone(), args[1])
-        if func is Tensor.__setitem__ and masks.is_mask(args[1]):
-            return masks.assign(*args)
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and masks.has_mask(args[1]):
+            selection = masks.Selection.of(args[0], args[1], self.recorder)
+            return selection.copy() if func is Tensor.__getitem__ else selection.assign(args[2])
         return func(*args, **(kwargs or {}))
 
     def open_conditions(self) -> list[Tensor]:
@@ -73,8 +78,8 @@ class Tracer(TorchFunctionMode):
         return [branch.condition for branch in self._branches]
 
     def _take_branch(self, test: Tensor, frame: FrameType) -> bool:
-        if self._assumed is not None:
-            self._assumed.append(test.reshape(()).bool())
+        if frame.f_code in self._assumed:
+            self._assumed[frame.f_code].append(test.reshape(()).bool())
             return True
         if self.python_state is None or (lines := maskable_body(frame)) is None:
             return False
@@ -86,20 +91,24 @@ class Tracer(TorchFunctionMode):
 Traceable = Callable[[Tracer, list[Tensor]], Sequence[Tensor]]
 
 
-def trace(function: Traceable, arguments: Sequence[Tensor], decisions: dict[str, Scalar]) -> Graph:
+def trace(
+    function: Traceable, arguments: Sequence[Tensor], decisions: dict[str, Scalar], rows: int = 1
+) -> Graph:
     """Record `function(tracer, arguments)`, leaving tensors and random streams as they were.
 
     The function gets copies of the arguments, and may write into them.
     """
     examples = [tensor.detach().contiguous().clone() for tensor in arguments]
     recorder = Recorder(examples, decisions)
-    streams = random.getstate(), np.random.get_state()
+    streams = pickle.dumps(_python_streams())
     try:
-        with torch.random.fork_rng(devices=[]), recorder, Tracer(recorder) as tracer:
+        with forked_streams(examples), recorder, Tracer(recorder) as tracer:
             results = function(tracer, [example.clone() for example in examples])
-            outputs = [t.detach().clone(memory_format=torch.contiguous_format) for t in results]
-        if pickle.dumps(streams) != pickle.dumps((random.getstate(), np.random.get_state())):
-            raise Untraceable("it draws from Python's or NumPy's random stream")
+            guards = [test.reshape(()).to(examples[0].device) for _, test in recorder.guards]
+            held = torch.stack(guards or [examples[0].new_ones((), dtype=torch.bool)])
+            if streams != pickle.dumps(_python_streams()):
+                raise Changing("it draws from Python's or NumPy's random stream")
+        outputs = [recorder.value_of(tensor) for tensor in (*results, held)]
     except Untraceable:
         raise
     except Exception as error:
@@ -110,25 +119,34 @@ def trace(function: Traceable, arguments: Sequence[Tensor], decisions: dict[str,
             f"while it was traced: {str(error).partition(chr(10))[0]}"
         ) from error
     finally:
-        random.setstate(streams[0])
-        np.random.set_state(streams[1])
         wrote_outside = recorder.undo_writes()
     if wrote_outside:
         raise Untraceable("it writes into a module's buffers or another outside tensor")
 
-    with torch.random.fork_rng(devices=[]):
-        noise = [draw() for draw in recorder.draws]
-    inputs = {
-        f"{kind}{i}": Layout.of(tensor)
-        for kind, tensors in (("a", examples), ("c", recorder.captured), ("r", noise))
-        for i, tensor in enumerate(tensors)
-    }
-    guards = ", ".join(recorder.guards.values()) or "torch.full([], True)"
-    body = [*recorder.lines, f"return (*{recorder.text(outputs)}, torch.stack([{guards}]))"]
     return Graph(
-        source=f"def forward({', '.join(inputs)}):\n    " + "\n    ".join(body) + "\n",
-        layouts=list(inputs.values()),
+        operations=recorder.operations,
+        layouts=recorder.layouts,
+        arguments=recorder.arguments,
         captured=recorder.captured,
         draws=recorder.draws,
-        guard_lines=[site.partition("#")[0] for site in recorder.guards],
+        constants=recorder.constants,
+        results=outputs,
+        guard_lines=[line for line, _ in recorder.guards],
+        rows=rows,
     )
+
+
+@contextlib.contextmanager
+def forked_streams(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards the global random streams, those of these tensors' devices too, are as before."""
+    of_python, of_numpy = _python_streams()
+    try:
+        with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def _python_streams() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()

@@ -5,7 +5,7 @@ from collections import UserDict
 
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.games.common import GamesClass, GamesTask
-from benchmarl.environments.vmas.common import VmasClass, VmasTask
+from benchmarl.environments.vmas.common import VmasClass, VmasTask, from_vmas
 from benchmarl.options import option
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "TaskClass",
     "VmasClass",
     "VmasTask",
+    "from_vmas",
     "task_config_registry",
     "tasks",
 ]

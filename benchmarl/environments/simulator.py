@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv
 
+from benchmarl.compilation.compiler import Compiler
 from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.environments.checks import checking_rewards
@@ -57,6 +58,12 @@ class TensorSimulator(Simulator):
     def traced(self, tracer: Tracer) -> contextlib.AbstractContextManager:
         """Entered around a step that is being traced."""
         return contextlib.nullcontext()
+
+    def compiled_physics(
+        self, compiler: Compiler
+    ) -> Callable[[], contextlib.AbstractContextManager] | None:
+        """Makes a context in which the part of a step that no user writes runs compiled."""
+        return None
 
     def cut_gradients(self) -> None:
         graph = self.objects()

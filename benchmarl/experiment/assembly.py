@@ -24,7 +24,7 @@ from benchmarl.experiment.collection import Collector
 from benchmarl.experiment.console import say
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.experience import Experience
-from benchmarl.experiment.idle_options import warn_of_idle_options
+from benchmarl.experiment.idle_options import warn_of_idle_options, warn_of_slow_bfloat16
 from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.normalisation import NormalisedPolicy
 from benchmarl.models import Model
@@ -78,13 +78,20 @@ class Assembly:
         for builder in (self._builder, evaluation_builder):
             builder.process_env_fun = run.algorithm.process_env_fun
             builder.transforms = self._transforms()
-        run.evaluator = Evaluator(evaluation_builder, run.config, run.group_map, evaluation_steps)
+        run.evaluator = Evaluator(
+            evaluation_builder,
+            run.config,
+            run.group_map,
+            evaluation_steps,
+            self._compiler("Evaluation"),
+        )
         run.test_env = run.evaluator.simulator.env
         self._cleanup.callback(run.test_env.close, raise_if_closed=False)
         self._build_learners()
         self._normalise_policies()
         check_replay_fits(run, self._states())
         warn_of_idle_options(run)
+        warn_of_slow_bfloat16(run)
         self._build_collector()
 
     def _read_task(self) -> None:

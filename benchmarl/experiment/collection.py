@@ -13,10 +13,10 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
-from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
-from benchmarl.experiment.compiled_steps import CompiledSteps
+from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
+from benchmarl.experiment.stepping import Stepper
 from benchmarl.models.recurrent import stored_key
 from benchmarl.utils import RandomStream
 
@@ -55,15 +55,12 @@ class Collector:
         self._with_grad = with_grad
         self._is_new = torch.ones(self.env.batch_size, dtype=torch.bool)
         self.episode_starts = torch.zeros(0, dtype=torch.bool)  # Of the last batch, [envs, time].
-        self._compiled: CompiledSteps | None = None
+        self.stepper = Stepper(simulator, self.policy, self._transition, compiler)
         if with_grad:
             simulator.allow_gradients()
+            self.stepper.physics_compiler.enabled = False
             if compiler.active:
                 compiler.refuse("it keeps its gradients")
-        elif isinstance(simulator, TensorSimulator):
-            self._compiled = CompiledSteps(simulator, self.policy, self._transition, compiler)
-        elif compiler.active:
-            compiler.refuse("only VMAS and the games are traced")
 
     def collect(self, *, is_counted: bool = True) -> TensorDictBase:
         self.update_policy_weights_()
@@ -75,8 +72,10 @@ class Collector:
             torch.set_grad_enabled(self._with_grad),
             set_exploration_type(ExplorationType.RANDOM),
         ):
-            rows = self._rollout()
-        columns = {key: torch.stack([row[key] for row in rows], dim=1) for key in rows[0]}
+            parts = self._rollout()
+        columns = {
+            key: torch.cat([part[key] for part in parts], 1).contiguous() for key in parts[0]
+        }
         batch = from_leaves(columns, self.env, steps=self._steps)
         batch["collector"] = TensorDict(
             traj_ids=self._number_episodes(batch), batch_size=batch.shape
@@ -93,24 +92,24 @@ class Collector:
             self.policy.load_state_dict(self._trained_policy.state_dict())
 
     def _rollout(self) -> list[Leaves]:
+        """The batch in parts, each shaped [envs, time]."""
         current = self.env.reset() if self._current is None else self._current
-        if self._compiled is not None:
-            self._compiled.begin_batch()
-        rows: list[Leaves] = []
-        while len(rows) < self._steps:
-            made: list[Leaves] = []
-            if self._compiled is not None and self.compiler.active:
-                made, current = self._compiled.run(current, self._steps - len(rows))
-            if not made:
-                with explaining_nan(current):
-                    row, current = self._transition(current)
-                made = [leaves_of(row)]
-            rows += made
+        self.stepper.begin()
+        parts: list[Leaves] = []
+        left = self._steps
+        while left:
+            if made := self.stepper.compiled(current, left):
+                rows, current = made
+            else:
+                row, current = self.stepper.plain(current)
+                rows = {key: leaf.unsqueeze(1) for key, leaf in leaves_of(row).items()}
+            parts.append(rows)
+            left -= rows["next", "done"].shape[1]
             current = self.env.maybe_reset(current)
         if self._with_grad:
             self._simulator.cut_gradients()
         self._current = current.detach()
-        return rows
+        return parts
 
     def _transition(self, current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """One row of the batch, and the next step's input. The compiled step is its trace."""
@@ -137,7 +136,7 @@ class Collector:
             "episode_ids": self._episode_ids,
             "is_new": self._is_new,
             "stream": self._stream.state_dict(),
-            "compiler": self.compiler.state_dict(),
+            **self.stepper.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], *, same_environments: bool = True) -> bool:
@@ -145,7 +144,7 @@ class Collector:
         self._trained_policy.load_state_dict(state["policy_state_dict"])
         self._frames, self._iterations = state["frames"], state["iter"]
         self._stream.load_state_dict(state["stream"])
-        self.compiler.load_state_dict(state["compiler"])
+        self.stepper.load_state_dict(state)
         self._current = None
         if same_environments:
             self._simulator.load_state_dict(state["env_state_dict"])

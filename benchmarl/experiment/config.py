@@ -15,9 +15,9 @@ from benchmarl.utils import SCHEDULES
 
 LOGGERS = ("csv", "tensorboard", "wandb", "mlflow")
 
-# `compile=auto` compiles from this many steps and updates on. Each takes about 5 ms less
-# when compiled, and compiling takes about a minute.
-COMPILE_REPAID_AT = 15_000
+# `compile=auto` compiles from this many steps and updates on. Each takes about 6 ms less
+# when compiled, and compiling with an empty cache takes about half a minute.
+COMPILE_REPAID_AT = 5_000
 
 _ENSEMBLE_HINT = "For a group's own, use EnsembleAlgorithmConfig or EnsembleModelConfig."
 
@@ -120,6 +120,11 @@ class ExperimentConfig(Config):
         "auto",
         "Compile collection and updates. auto: when the budget repays it.",
         choices=("auto", "always", "never"),
+    )
+    precision: str = option(
+        "float32",
+        "Of the networks' products in updates. Weights, acting and the simulator stay float32.",
+        choices=("float32", "bfloat16"),
     )
     num_threads: int | None = _incidental(
         None, "torch's CPU threads; null: the restored run's, or else torch's choice.", at_least=1

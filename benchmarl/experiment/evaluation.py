@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensordict
@@ -15,10 +15,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from benchmarl.compilation.compiler import Compiler
 from benchmarl.environments.building import EnvBuilder
-from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
+from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.experiment.config import ExperimentConfig
+from benchmarl.experiment.leaves import from_leaves
 from benchmarl.experiment.metrics import episode_metrics, group_value, over_groups
+from benchmarl.experiment.stepping import Stepper
 from benchmarl.utils import RandomStream, derive_seed, eval_mode
 
 # The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
@@ -55,6 +58,7 @@ class Evaluator:
         config: ExperimentConfig,
         groups: dict[str, list[str]],
         max_steps: int,
+        compiler: Compiler,
     ):
         self.simulator = builder.build(config.evaluation_episodes, "evaluation")
         self.best_return = -math.inf
@@ -63,6 +67,8 @@ class Evaluator:
         self._config = config
         self._groups = groups
         self._max_steps = max_steps
+        self._player = nn.ModuleDict()  # Holds the policy that is being evaluated.
+        self.stepper = self._stepper(self.simulator, compiler)
 
     def play(
         self,
@@ -72,7 +78,7 @@ class Evaluator:
     ) -> Evaluation:
         """`film` is called at each step of the first episode."""
         occasion = 0 if self._config.evaluation_static else frames
-        evaluation = self._episodes(self.simulator, policy, occasion, film, keep=True)
+        evaluation = self._episodes(self.stepper, policy, occasion, film, keep=True)
         evaluation.further = self._further(evaluation.rollouts)
         return evaluation
 
@@ -88,12 +94,14 @@ class Evaluator:
         rounds = 1 if isinstance(self.simulator, TensorSimulator) else ABSOLUTE_FACTOR
         n_envs = self._config.evaluation_episodes * ABSOLUTE_FACTOR // rounds
         simulator = self._builder.build(n_envs, "absolute")
+        # Compiling would take longer than these few steps.
+        stepper = self._stepper(simulator, self.stepper.compiler.for_part("", enabled=False))
         present = copy.deepcopy(policy.state_dict())
         policy.load_state_dict(self._best_weights)
         try:
             keep = bool(self._config.evaluation_metrics)
             played = [
-                self._episodes(simulator, policy, f"absolute {i}", None, keep=keep)
+                self._episodes(stepper, policy, f"absolute {i}", None, keep=keep)
                 for i in range(rounds)
             ]
         finally:
@@ -111,21 +119,50 @@ class Evaluator:
             rollouts, log_info, self._groups if "agent_returns" in wanted else {}
         )
 
+    def _stepper(self, simulator: Simulator, compiler: Compiler) -> Stepper:
+        def transition(current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+            row = simulator.env.step(self._player["policy"](current.copy()))
+            return row, simulator.env.step_mdp(row)
+
+        return Stepper(simulator, self._player, transition, compiler)
+
+    def _rows(self, stepper: Stepper, is_filmed: Callable[[], bool]) -> Iterator[TensorDictBase]:
+        """While it `is_filmed`, the simulator is in the state after the row that is yielded."""
+        env, left = stepper.simulator.env, self._max_steps
+        current = env.reset()
+        stepper.begin()
+        while left:
+            if made := stepper.compiled(current, 1 if is_filmed() else left):
+                leaves = {key: leaf.clone() for key, leaf in made[0].items()}
+                steps, current = leaves["next", "done"].shape[1], made[1]
+                yield from from_leaves(leaves, env, steps).unbind(1)
+            else:
+                steps, (row, current) = 1, stepper.plain(current)
+                yield row
+            left -= steps
+            if not isinstance(stepper.simulator, TensorSimulator):  # Those may step past their end.
+                current = env.maybe_reset(current)
+
     def _episodes(
         self,
-        simulator: Simulator,
+        stepper: Stepper,
         policy: nn.Module,
         occasion: object,
         film: Callable[[TensorDictBase], None] | None,
         *,
         keep: bool,
     ) -> Evaluation:
+        simulator, self._player["policy"] = stepper.simulator, policy
         env, seed = simulator.env, self._builder.seed
         deterministic = self._config.evaluation_deterministic_actions
         running = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
         lengths = torch.zeros_like(running, dtype=torch.long)
         returns = {g: torch.zeros(env.batch_size, device=env.device) for g in self._groups}
         rows = []
+
+        def is_filmed() -> bool:
+            return film is not None and bool(running[0])
+
         with (
             RandomStream(seed, "evaluation actions", occasion).active(),
             simulator.active(),
@@ -136,13 +173,10 @@ class Evaluator:
             ),
         ):
             env.set_seed(derive_seed(seed, "evaluation", occasion))
-            current = env.reset()
-            for _ in range(self._max_steps):
-                with explaining_nan(current):
-                    row = env.step(policy(current))
+            for row in self._rows(stepper, is_filmed):
                 if keep:
                     rows.append(row.copy())
-                if film is not None and running[0]:
+                if film is not None and is_filmed():
                     film(row)
                 for group, total in returns.items():
                     total += torch.where(running, group_value(row, group, "reward"), 0.0)
@@ -150,9 +184,6 @@ class Evaluator:
                 running &= ~row["next", "done"].squeeze(-1)
                 if not running.any():
                     break
-                current = env.step_mdp(row)
-                if not isinstance(simulator, TensorSimulator):  # Those may step past their end.
-                    current = env.maybe_reset(current)
         if running.any():
             warnings.warn(
                 f"Evaluation cut episodes short after {self._max_steps} steps, the task's "
@@ -174,9 +205,11 @@ class Evaluator:
             "best_weights": self._best_weights,
             # A scenario may carry values from one episode to the next.
             "simulator": self.simulator.state_dict(),
+            **self.stepper.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], *, same_environments: bool = True) -> None:
         self.best_return, self._best_weights = state["best_return"], state["best_weights"]
+        self.stepper.load_state_dict(state)
         if same_environments:
             self.simulator.load_state_dict(state["simulator"])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_right
-from torchrl.data import PrioritizedSampler
+from torchrl.data import Composite, PrioritizedSampler, RandomSampler
 from torchrl.envs import Transform
 
 from benchmarl.algorithms import Algorithm
@@ -24,6 +24,8 @@ from benchmarl.replay.transitions import Transitions
 
 # These change what the other entries of a frame mean.
 _MARKS = {STEPS, LEARNED}
+# Observed numbers in the minibatches that are drawn from replay together.
+SAMPLED_AT_ONCE = 2**19
 
 
 class Experience:
@@ -106,10 +108,27 @@ class Experience:
             stored = buffer.storage[: len(buffer)]
             while True:
                 yield Minibatch(stored, buffer.sampler.sample(buffer.storage, buffer.batch_size)[0])
+        is_uniform = type(buffer.sampler) is RandomSampler and not len(buffer.transform)
         while True:
-            sample = buffer.sample().to(self._config.train_device)
+            sample = self._many_at_once() if is_uniform else buffer.sample()
+            sample = sample.to(self._config.train_device)
             sample = sample if on_policy else self._normalised(sample)
-            yield Minibatch(sample, torch.arange(len(sample)))
+            size = buffer.batch_size if is_uniform else len(sample)
+            yield from (Minibatch(sample, rows) for rows in torch.arange(len(sample)).split(size))
+
+    def _many_at_once(self) -> TensorDictBase:
+        """Each sample has a fixed cost, and these do not depend on the updates between them."""
+        buffer, config = self.buffer, self._config
+        specs = (
+            self._algorithm.observation_spec[self._group],
+            self._algorithm.state_spec or Composite(),
+        )
+        numbers = sum(leaf.shape.numel() for spec in specs for leaf in spec.values(True, True))
+        count = SAMPLED_AT_ONCE // (numbers * config.train_minibatch_size(False))
+        count = max(min(count, config.updates_per_iteration(False)), 1)
+        index, _ = buffer.sampler.sample(buffer.storage, count * buffer.batch_size)
+        sample = buffer.storage.get(index)
+        return sample.set("index", expand_right(index, sample.shape).to(sample.device))
 
     @property
     def is_prioritised(self) -> bool:

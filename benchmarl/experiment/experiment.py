@@ -225,6 +225,13 @@ class Experiment(CallbackNotifier):
         with self._own_threads():
             self.results.evaluate_on_request()
 
+    def compile_report(self) -> str:
+        """For each part, whether it has run compiled so far, and if not, what prevented it."""
+        updates = [line for learner in self.learners.values() for line in learner.report()]
+        return "\n".join(
+            [*self.collector.stepper.report(), *updates, *self.evaluator.stepper.report()]
+        )
+
     def save_checkpoint(self) -> Path:
         """From a callback, the file is written when the iteration is whole."""
         if self._is_stepping:

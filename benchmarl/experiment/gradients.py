@@ -11,13 +11,14 @@ from torch import Tensor
 from benchmarl.algorithms import Algorithm
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.leaves import Leaves, leaves_of
+from benchmarl.models.precision import products_in_bfloat16
 
 # Begins the keys of the values that the loss wrote into its input. They are not logged.
 WRITTEN = "written"
 
 
 class Minibatch(NamedTuple):
-    """Rows of `data`. They are gathered late, so that a graph gathers only what it reads."""
+    """Rows of `data`. They are gathered late, so that only what a graph reads is."""
 
     data: TensorDictBase
     rows: Tensor
@@ -42,7 +43,7 @@ class Objective:
         config: ExperimentConfig,
         optimizers: dict[str, torch.optim.Optimizer],
     ):
-        self.loss, _ = algorithm.get_loss_and_updater(group)
+        self.module, _ = algorithm.get_loss_and_updater(group)
         self._group = group
         self._algorithm = algorithm
         self._config = config
@@ -52,10 +53,14 @@ class Objective:
         groups = self._optimizers[name].param_groups
         return [p for group in groups for p in group["params"] if p.requires_grad]
 
-    def __call__(self, minibatch: Minibatch) -> Gradients:
-        with torch.enable_grad():
-            data = self._algorithm.process_minibatch(self._group, minibatch.gather())
-            losses = self._algorithm.process_loss_vals(self._group, self.loss(data))
+    @property
+    def is_mixed(self) -> bool:
+        return self._config.precision == "bfloat16"
+
+    def __call__(self, sample: TensorDictBase) -> Gradients:
+        with torch.enable_grad(), products_in_bfloat16(self.is_mixed):
+            data = self._algorithm.process_minibatch(self._group, sample)
+            losses = self._algorithm.process_loss_vals(self._group, self.module(data))
         values = leaves_of(losses.detach())
         for key in ((self._group, "td_error"), ("td_error",)):
             if (errors := data.get(key, None)) is not None:
@@ -82,19 +87,22 @@ class Objective:
             return gradient * (limit / (norm + 1e-6)).clamp(max=1)
         return gradient.clamp(-limit, limit)
 
-    def reads(self) -> list[Any]:
-        """The Python objects on which a call depends."""
+    def checked(self, result: Gradients) -> list[Tensor]:
+        return [gradient for gradient in result.gradients if gradient is not None]
+
+    def reads(self) -> tuple[list[Any], list[Any]]:
         hooks = self._algorithm.process_minibatch, self._algorithm.process_loss_vals
         # A user's hook may read anything of the algorithm, and through it of the experiment.
         return [
-            self.loss,
+            self.module,
             [hook for hook in hooks if not hook.__module__.startswith("benchmarl.")],
+            self._config.precision,
             self._config.clip_grad_val,
             self._config.clip_grad_norm,
             [[id(parameter) for parameter in self.parameters(name)] for name in self._optimizers],
-        ]
+        ], self._machinery()
 
-    def machinery(self) -> list[Any]:
+    def _machinery(self) -> list[Any]:
         """The experiment's own parts, which a user's hook reaches and no loss reads."""
         parts = (
             "learners",

@@ -9,6 +9,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from benchmarl.models.precision import has_fast_bfloat16
+
 
 def warn_of_idle_options(run: Any) -> None:
     by_group = [dict(_idle(run, group)) for group in run.group_map]
@@ -22,6 +26,16 @@ def warn_of_idle_options(run: Any) -> None:
                 "experiment.sequence_length, or raise experiment.off_policy_train_batch_size.",
                 stacklevel=1,
             )
+
+
+def warn_of_slow_bfloat16(run: Any) -> None:
+    is_wanted = any(run.config.of_group(group).precision == "bfloat16" for group in run.group_map)
+    if is_wanted and not has_fast_bfloat16(torch.device(run.config.train_device)):
+        warnings.warn(
+            "This processor has no fast bfloat16, so experiment.precision=bfloat16 gains "
+            "nothing, and may be slower than float32.",
+            stacklevel=1,
+        )
 
 
 def _idle(run: Any, group: str) -> Iterator[tuple[str, str]]:

@@ -13,16 +13,15 @@ from tensordict import TensorDict, TensorDictBase
 from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.errors import DivergedError
-from benchmarl.experiment.compiled_gradients import CompiledGradients
+from benchmarl.experiment.compiled_calls import CompiledCalls
+from benchmarl.experiment.descent import Descent
 from benchmarl.experiment.experience import Experience
 from benchmarl.experiment.gradients import WRITTEN, Gradients, Minibatch, Objective
 from benchmarl.experiment.leaves import Leaves, leaves_of
+from benchmarl.experiment.prediction import Predictor
 from benchmarl.utils import scheduled
 
 AfterUpdate = Callable[[TensorDictBase], Iterable[TensorDictBase | None]]
-
-# A graph repeats the recurrent cell for each step, and a long one takes many minutes to compile.
-MAX_UNROLLED_STEPS = 16
 
 
 class Learner:
@@ -45,8 +44,14 @@ class Learner:
         policy = algorithm.get_group_policy(group)
         self._explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
         self._objective = Objective(group, algorithm, config, self.optimizers)
-        self._compiled = CompiledGradients(self._objective, compiler)
+        self._compiled = CompiledCalls(self._objective, compiler)
+        self._descent = Descent(self._objective, self.optimizers, self.target_updater)
+        self.predictor = algorithm.predictors[group] = Predictor(
+            compiler.for_part(f"The critic's pass over a batch of {group}")
+        )
         self._as_configured = self._hyperparameters()
+        hooks = algorithm.after_update, algorithm.stops_updating
+        self._has_users_hooks = any(not h.__module__.startswith("benchmarl.") for h in hooks)
 
     def follow_schedules(self, frames: int, first_budget: int) -> None:
         config = self._config
@@ -71,14 +76,10 @@ class Learner:
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
         self.experience.store(batch)
-        sequences = self._algorithm.sequences_of(self.group)
-        if self.compiler.active and sequences is not None and sequences.width > MAX_UNROLLED_STEPS:
-            self.compiler.refuse(f"its sequences are longer than {MAX_UNROLLED_STEPS} steps")
-
         n_updates = self._config.updates_per_iteration(self._algorithm.on_policy)
         # Keeping each update's small tensors would fragment the heap between large ones.
         columns: Leaves = {}
-        self._compiled.look_for_changes()
+        self._look_for_changes()
         for update, minibatch in zip(range(n_updates), self.experience.minibatches(), strict=False):
             values, is_last = self._update(minibatch, after_update)
             for key, value in values.items():
@@ -104,11 +105,9 @@ class Learner:
         self, minibatch: Minibatch, after_update: AfterUpdate | None
     ) -> tuple[Leaves, bool]:
         """What is logged, and whether the algorithm has ended the iteration's updates."""
-        # A short last minibatch is not worth a compile of its own.
-        is_whole = len(minibatch.rows) == self.buffer.batch_size
-        result = (is_whole and self._compiled(minibatch)) or self._objective(minibatch)
-        values = result.values
-        written = {key[1:]: values.pop(key) for key in list(values) if key[0] == WRITTEN}
+        result: Gradients = self._compiled(minibatch)
+        values = dict(result.values)
+        written = {key[1:]: values.pop(key).clone() for key in list(values) if key[0] == WRITTEN}
         if self._algorithm.stops_updating(self.group, values):
             return values, True
         self._apply(result)
@@ -117,8 +116,13 @@ class Learner:
         if after_update is not None:
             for extra in after_update(minibatch.gather().update(written)):
                 values.update({} if extra is None else leaves_of(TensorDict(dict(extra)).detach()))
-            self._compiled.look_for_changes()
+        if after_update is not None or self._has_users_hooks:
+            self._look_for_changes()
         return values, False
+
+    def _look_for_changes(self) -> None:
+        self._compiled.look_for_changes()
+        self._descent.forget()
 
     def _apply(self, result: Gradients) -> None:
         for name, is_finite in zip(self.optimizers, result.finite.tolist(), strict=True):
@@ -129,16 +133,7 @@ class Learner:
                     "applied, and the checkpoints are intact. Look for rewards or observations "
                     "that are not finite, or lower experiment.lr."
                 )
-        gradients = iter(result.gradients)
-        for name, optimizer in self.optimizers.items():
-            parameters = self._objective.parameters(name)
-            for parameter in parameters:
-                parameter.grad = next(gradients)
-            optimizer.step()
-            for parameter in parameters:
-                parameter.grad = None
-        if self.target_updater is not None:
-            self.target_updater.step()
+        self._descent(result.gradients)
         self._algorithm.after_update(self.group)
 
     def _hyperparameters(self) -> dict[str, Any]:
@@ -148,6 +143,10 @@ class Learner:
             "optimizer": dict(next(iter(self.optimizers.values())).defaults),
         }
 
+    def report(self) -> list[str]:
+        of_values = self.predictor.compiler
+        return [self.compiler.report(), *[of_values.report()] * of_values.has_run]
+
     def state_dict(self) -> dict[str, Any]:
         """Without the buffer, which is too large to copy: see `Experience.buffer_state`."""
         state = {
@@ -156,6 +155,7 @@ class Learner:
             "target_updater": self.target_updater and self.target_updater.state_dict(),
             "as_configured": self._as_configured,
             "compiler": self.compiler.state_dict(),
+            "predictor": self.predictor.compiler.state_dict(),
             "experience": self.experience.state_dict(),
             "algorithm": self._algorithm.group_state(self.group),
         }
@@ -180,5 +180,6 @@ class Learner:
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
         self.compiler.load_state_dict(state["compiler"])
+        self.predictor.compiler.load_state_dict(state["predictor"])
         self.experience.load_state_dict(state["experience"], state["buffer"], changed_fields)
         self._algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))

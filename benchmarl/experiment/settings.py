@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn, optim
+from vmas.simulator.scenario import BaseScenario
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass
@@ -40,6 +41,7 @@ _HARMLESS = (
     "torch_geometric.nn.conv.",
     "torch_geometric.nn.dense.",
     "torch_geometric.nn.norm.",
+    "vmas.scenarios.",
 )
 
 
@@ -167,7 +169,8 @@ def _value(plain: Any, where: str) -> Any:
             "Experiment as the run's script did, with config.restore_file set."
         )
     if plain.keys() == {"class"}:
-        base = optim.Optimizer if where.endswith(".optimizer_class") else nn.Module
+        base: type = optim.Optimizer if where.endswith(".optimizer_class") else nn.Module
+        base = BaseScenario if where == "task.scenario" else base
         return _loaded_class(plain["class"], base, where)
     if plain.keys() == {"class", "fields"}:
         return _config(plain, Config, where, {})

@@ -14,6 +14,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.data import Composite, TensorSpec
 
 from benchmarl.errors import ConfigError
+from benchmarl.models.precision import in_precision
 from benchmarl.options import Config, PathLike, read_yaml
 from benchmarl.utils import DEVICE_TYPING, eval_mode
 
@@ -116,7 +117,7 @@ class Model(TensorDictModuleBase, abc.ABC):
             raise ValueError(f"A model has one output, not {self.out_keys}.")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._forward(tensordict)
+        return in_precision(self._forward, tensordict, torch.device(self.device))
 
     @abc.abstractmethod
     def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -6,6 +6,7 @@ state if there is one, and else from zeros. Either way `is_init` resets the stat
 """
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from tensordict.utils import unravel_key
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 
+from benchmarl.compilation.scan import scan
 from benchmarl.errors import ConfigError
 from benchmarl.models.common import Model, ModelConfig
 from benchmarl.models.mlp import perceptron
@@ -26,7 +28,7 @@ LEARNED = ("collector", "mask")
 # If the input has this key, a sequence writes the state after each of its steps under "next".
 KEEP_STATES = "keep_states"
 
-State = tuple[Tensor, ...]
+State = Sequence[Tensor]
 
 
 def stored_key(state_key: NestedKey) -> NestedKey:
@@ -54,28 +56,32 @@ class Layers(nn.Module):
 
     def forward(
         self, inputs: Tensor, start: State, goes_on: Tensor, learned: Tensor | None
-    ) -> tuple[Tensor, list[list[State]]]:
+    ) -> tuple[Tensor, list[State]]:
         """Takes [time, rows, features], and a state of [rows, layers, size].
 
-        Returns the outputs, and the states by layer and step.
+        Returns the outputs, and for each layer its states, shaped [time, rows, size].
         """
-        states: list[list[State]] = []
+        states: list[State] = []
+        marks = [goes_on] if learned is None else [goes_on, learned]
         cell: Any
         for layer, cell in enumerate(self.cells):
             inputs = self.dropout(inputs) if layer else inputs
             # Only the product with the state has to wait for the step before.
             shares = nn.functional.linear(inputs, cell.weight_ih, cell.bias_ih)
-            state = tuple(part[:, layer] for part in start)
-            states.append([])
-            for t, (share, keep) in enumerate(zip(shares.unbind(), goes_on.unbind(), strict=True)):
-                state = tuple(part * keep for part in state)
-                of_hidden = nn.functional.linear(state[0], cell.weight_hh, cell.bias_hh)
-                state = self.advance(share, of_hidden, state)
-                if learned is not None:  # No gradient flows into the burn-in.
-                    state = tuple(torch.where(learned[t], part, part.detach()) for part in state)
-                states[-1].append(state)
-            inputs = torch.stack([state[0] for state in states[-1]])
+            weights = [w for w in (cell.weight_hh, cell.bias_hh) if w is not None]
+            first = [part[:, layer] for part in start]
+            states.append(scan(self._step, first, [shares.to(goes_on.dtype), *marks], weights))
+            inputs = states[-1][0]
         return inputs, states
+
+    def _step(self, state: State, now: Sequence[Tensor], weights: Sequence[Tensor]) -> State:
+        from_input, goes_on, *learned = now
+        state = [part * goes_on for part in state]
+        from_hidden = nn.functional.linear(state[0], *weights).to(from_input.dtype)
+        state = self.advance(from_input, from_hidden, state)
+        if learned:  # No gradient flows into the burn-in.
+            state = [torch.where(learned[0], part, part.detach()) for part in state]
+        return state
 
 
 class Recurrent(Model):
@@ -165,7 +171,7 @@ class Recurrent(Model):
                 goes_on[:, :, own].flatten(1, 2),
                 None if learned is None else learned[:, :, own].flatten(1, 2),
             )
-            kept = _stacked(states) if keeps_states else []
+            kept = [torch.stack(part, 2) for part in zip(*states, strict=True) if keeps_states]
             results.append([x.unflatten(1, (features.shape[1], -1)) for x in (output, *kept)])
 
         shape = (*batch, agents) if self.output_has_agent_dim else batch
@@ -176,12 +182,6 @@ class Recurrent(Model):
         for key, state in zip(self.state_keys, kept, strict=False):
             tensordict.set(("next", key), state)
         return tensordict.set(self.out_key, self.mlp(output, has_agent_dim=True))
-
-
-def _stacked(states: list[list[State]]) -> list[Tensor]:
-    """Each part of the state as [time, rows, layers, size]."""
-    by_layer = [map(torch.stack, zip(*steps, strict=True)) for steps in states]
-    return [torch.stack(part, dim=2) for part in zip(*by_layer, strict=True)]
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 
 from benchmarl.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _add_replay_and_schedules(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -23,10 +23,26 @@ def _add_replay_and_schedules(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
+def _add_compiled_parts(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 compiled neither evaluation, physics alone nor the critic's pass."""
+    own = checkpoint["benchmarl"]
+    collector, learners = own.get("collector") or checkpoint["collector"], own["learners"].values()
+    for part in (collector, *learners):
+        part["compiler"] |= {"counts": (0, 0, None), "notes": {}}
+    collector["physics"] = None
+    own["evaluator"] |= {"compiler": None, "physics": None}
+    for learner in learners:
+        learner["predictor"] = None
+    return checkpoint
+
+
 # MIGRATIONS[n] turns a checkpoint of version n, its config included, into one of version
 # n + 1. A new config field needs none: it takes its default. Each released version has
 # a checkpoint in test/fixtures.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _add_replay_and_schedules}
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: _add_replay_and_schedules,
+    2: _add_compiled_parts,
+}
 
 
 def refuse_newer(version: object, name: str) -> None:

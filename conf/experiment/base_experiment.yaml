@@ -112,6 +112,8 @@ checkpoint_seconds: 600.0
 log_interval: 0
 # Compile collection and updates. auto: when the budget repays it.
 compile: auto
+# Of the networks' products in updates. Weights, acting and the simulator stay float32.
+precision: float32
 # torch's CPU threads; null: the restored run's, or else torch's choice.
 num_threads: null
 # Steps that a recurrent model learns from in a row; null: a batch's.

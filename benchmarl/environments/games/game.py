@@ -50,7 +50,7 @@ class Rules(Config, abc.ABC):
 
     @abc.abstractmethod
     def deal(self, n_envs: int, generator: torch.Generator) -> Board:
-        """New episodes, with all of their random numbers: a step that draws cannot be traced."""
+        """New episodes, with all of their random numbers: a trace cannot follow `generator`."""
 
     @abc.abstractmethod
     def view(self, board: Board) -> View: ...

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, VmasEnv
+from vmas.simulator.scenario import BaseScenario
 
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.errors import ConfigError, nearest
@@ -20,19 +24,23 @@ _SMALLEST = {"max_steps": 1, "n_agents": 1}
 
 
 class VmasClass(TaskClass):
-    """A scenario of VMAS. The config is `max_steps` and the scenario's keywords."""
+    """A scenario of VMAS. The config is `max_steps` and the scenario's keywords.
+
+    A user's own has its class under `scenario` as well: see `from_vmas`.
+    """
 
     def get_env_fun(
         self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
     ) -> Callable[[], EnvBase]:
         config = copy.deepcopy(self.config)
+        own = config.pop("scenario", None)
 
         def make() -> EnvBase:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Scenario kwargs|It is taking many iterations")
                 try:
                     return VmasEnv(
-                        scenario=self.name.lower(),
+                        scenario=self.name.lower() if own is None else own(),
                         num_envs=num_envs,
                         continuous_actions=continuous_actions,
                         seed=seed,
@@ -42,12 +50,18 @@ class VmasClass(TaskClass):
                         **config,
                     )
                 except Exception as error:
+                    if own is not None and not str(error).startswith("Scenario kwargs"):
+                        raise  # Its author needs the traceback.
                     raise self._refusal(error) from error
 
         return make
 
     def check_config(self) -> None:
         defaults = self._defaults()
+        if "scenario" in self.config:
+            rules = {"subclass_of": BaseScenario}
+            self.config["scenario"] = checked("task.scenario", self.config["scenario"], type, rules)
+            defaults = {"max_steps": 100}
         if defaults and "max_steps" not in self.config:
             raise ConfigError("task.max_steps is missing. Give the length of an episode.")
         for name in defaults.keys() & self.config.keys():
@@ -130,6 +144,24 @@ class VmasClass(TaskClass):
     @staticmethod
     def env_name() -> str:
         return "vmas"
+
+
+def from_vmas(
+    scenario_class: type[BaseScenario], max_steps: int = 100, **keywords: Any
+) -> VmasClass:
+    """A task for a scenario of your own. `keywords` go to its `make_world`.
+
+    It is named for the class or, if that is called `Scenario`, for the class's file.
+    """
+    task = VmasClass("", {"scenario": scenario_class, "max_steps": max_steps, **keywords})
+    task.check_config()
+    name = task.config["scenario"].__name__
+    if name == "Scenario":
+        name = Path(getattr(inspect.getmodule(scenario_class), "__file__", name)).stem
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|\W", "_", name).upper()
+    # Its results must not pass for those of a built-in task.
+    task.name = f"OWN_{name}" if name in VmasTask.__members__ else name
+    return task
 
 
 class VmasTask(Task):

@@ -11,13 +11,14 @@ from unittest import mock
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Transform, TransformedEnv
-from vmas.simulator.core import Entity, World
 from vmas.simulator.environment import Environment
 
+from benchmarl.compilation.compiler import Compiler
+from benchmarl.compilation.graph import Changing
 from benchmarl.compilation.objects import ObjectGraph
-from benchmarl.compilation.recorder import Untraceable
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.environments.simulator import TensorSimulator
+from benchmarl.environments.vmas.physics import CompiledPhysics, Contacts
 
 # What rendering leaves on the environment.
 _VIEWER = ("viewer", "text_lines", "headless", "visible_display")
@@ -46,6 +47,13 @@ class VmasRandomness:
             self._idle[:] = shared
             self.state = self._idle
             shared[:] = others
+
+    def get_state(self) -> torch.Tensor:
+        """Of torch's generator, which a compiled step draws from."""
+        return self.state[0]
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self.state[0] = state
 
 
 class TimeLimitIsNoEnd(Transform):
@@ -76,6 +84,9 @@ class VmasSimulator(TensorSimulator):
             is_opaque=lambda cls: cls.__module__.startswith(_NOT_STATE),
         )
 
+    def compiled_physics(self, compiler: Compiler) -> CompiledPhysics:
+        return CompiledPhysics(self._vmas.world, compiler)
+
     def _outside_objects(self) -> dict[str, Any]:
         of_torch, (name, keys, *rest), of_python = self._randomness.state
         of_numpy = (name, torch.tensor(keys, dtype=torch.int64), *rest)
@@ -89,79 +100,17 @@ class VmasSimulator(TensorSimulator):
 
     @contextlib.contextmanager
     def traced(self, tracer: Tracer) -> Iterator[None]:
-        def randomness() -> Any:
-            return len(tracer.recorder.draws), pickle.dumps(self._randomness.state[1:])
-
         def step(actions: Any) -> Any:
-            before = randomness()
-            result = plain_step(actions)
-            if randomness() != before:  # A graph's draws would not come from VMAS's stream.
-                raise Untraceable("the scenario draws random numbers in a step")
+            before = pickle.dumps(self._randomness.state[1:])
+            with mock.patch.object(tracer.recorder, "stream", self._randomness):
+                result = plain_step(actions)
+            if pickle.dumps(self._randomness.state[1:]) != before:
+                raise Changing("the scenario draws from Python's or NumPy's random stream")
             return result
 
         plain_step = self._vmas.step
         with (
-            _Contacts(self._vmas.world, tracer).patched(),
+            Contacts(self._vmas.world, tracer).patched(),
             mock.patch.object(self._vmas, "step", step),
         ):
             yield
-
-
-class _Contacts:
-    """VMAS skips a pair of bodies when they are close in no environment.
-
-    A graph has to compute every pair. That alone would differ, because contacts reach a
-    little further than the test, so the test is kept as a tensor and masks the pair's force.
-    """
-
-    def __init__(self, world: World, tracer: Tracer):
-        if type(world).collides is not World.collides:
-            raise Untraceable("the scenario's world has a collides() of its own")
-        self._world = world
-        self._tracer = tracer
-        self._close: dict[frozenset[Entity], torch.Tensor] = {}
-        self._stage = "scenario"
-
-    def patched(self) -> contextlib.AbstractContextManager:
-        self._add_forces = self._world.update_env_forces
-        return mock.patch.multiple(
-            self._world,
-            collides=self._collides,
-            update_env_forces=self._add_masked_forces,
-            _apply_vectorized_enviornment_force=self._as_stage(
-                "contacts", self._world._apply_vectorized_enviornment_force
-            ),
-            _vectorized_joint_constraints=self._as_stage(
-                "joints", self._world._vectorized_joint_constraints
-            ),
-        )
-
-    def _as_stage(self, stage: str, method: Any) -> Any:
-        def staged(*args: Any) -> None:
-            with mock.patch.object(self, "_stage", stage):
-                method(*args)
-
-        return staged
-
-    def _collides(self, a: Entity, b: Entity) -> bool | torch.Tensor:
-        with self._tracer.assuming_true() as tests:
-            possible = World.collides(self._world, a, b)
-        if len(tests) != int(possible):
-            raise Untraceable("a collision filter branches on a tensor")
-        if not possible:
-            return False
-        if self._stage == "scenario":
-            return tests[0]  # The scenario's own `if` is then an `if` on a tensor.
-        self._close[frozenset((a, b))] = tests[0]
-        return True
-
-    def _add_masked_forces(
-        self, a: Entity, f_a: Any, t_a: Any, b: Entity, f_b: Any, t_b: Any
-    ) -> None:
-        if self._stage == "contacts":
-            close = self._close[frozenset((a, b))]
-            f_a, t_a, f_b, t_b = (
-                torch.where(close, value, 0.0) if isinstance(value, torch.Tensor) else value
-                for value in (f_a, t_a, f_b, t_b)
-            )
-        self._add_forces(a, f_a, t_a, b, f_b, t_b)
