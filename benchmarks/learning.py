@@ -2,11 +2,14 @@
 
     python benchmarks/learning.py [FOLDER] [--algorithms mappo masac maddpg qmix] [--seeds 0 1 2]
 
-MAPPO has all defaults. Typing the command again resumes it.
+MAPPO has all defaults, and so has mappo_bfloat16 but for its precision. A processor without
+bfloat16 would compute that one in float32, so there its rounding is emulated, slowly.
+Typing the command again resumes it.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -25,26 +28,34 @@ _OFF_POLICY = [
     "model.num_cells=[128,128]",
     "critic_model.num_cells=[128,128]",
 ]
+_ON_POLICY = ["experiment.max_n_frames=240000", "experiment.evaluation_interval=60000"]
 SETTINGS = {
-    "mappo": ["experiment.max_n_frames=240000", "experiment.evaluation_interval=60000"],
+    "mappo": _ON_POLICY,
+    "mappo_bfloat16": [*_ON_POLICY, "experiment.precision=bfloat16"],
     "masac": [*_OFF_POLICY, "algorithm.alpha_init=0.1"],
     "maddpg": _OFF_POLICY,
     "qmix": [*_OFF_POLICY, "algorithm.double_q=true", "algorithm.n_step=3"],
 }
 
 
-def train(folder: Path, algorithm: str, seed: int) -> dict[int, float]:
-    name = f"{algorithm}_seed{seed}"
+def train(folder: Path, setting: str, seed: int) -> dict[int, float]:
+    name, algorithm = f"{setting}_seed{seed}", setting.partition("_")[0]
     overrides = [
         f"algorithm={algorithm}",
         "task=vmas/balance",
         f"seed={seed}",
-        *SETTINGS[algorithm],
+        *SETTINGS[setting],
         "experiment.evaluation_episodes=200",
         "experiment.render=false",
         f"experiment.run_name={name}",
     ]
-    subprocess.run([sys.executable, "-m", "benchmarl.run", *overrides], cwd=folder, check=True)
+    environment = {
+        **os.environ,
+        "CXX": f"{os.environ.get('CXX', 'g++')} -DEMULATE_BFLOAT16",
+        "BENCHMARL_CACHE_DIR": "cache",
+    }
+    command = [sys.executable, "-m", "benchmarl.run", *overrides]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
     results = json.loads((folder / name / f"{name}.json").read_text())
     points = results["vmas"]["balance"][algorithm][f"seed_{seed}"].values()
     return {p["step_count"]: statistics.mean(p["return"]) for p in points if "step_count" in p}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from speed import QUIET, install_peer
+from timing import QUIET, peer
 
 from benchmarl.algorithms import QmixConfig
 from benchmarl.environments import VmasTask
@@ -68,10 +68,9 @@ def saving_overhead() -> tuple[int, int]:
 
 
 def main() -> None:
-    peer = install_peer(Path(__file__).with_name(".peer").absolute())
     print("| Algorithm | Peer, bytes | Ours, bytes | Ratio |\n|---|---|---|---|")
     for algorithm in ("masac", "qmix", "maddpg"):
-        theirs, ours = (bytes_a_frame(python, algorithm) for python in (peer, sys.executable))
+        theirs, ours = (bytes_a_frame(python, algorithm) for python in (peer(), sys.executable))
         print(f"| {algorithm} | {theirs:.0f} | {ours:.0f} | {ours / theirs:.2f} |", flush=True)
     size, rise = saving_overhead()
     print(f"Saving a buffer of {size / 1e6:.0f} MB raises resident memory by {rise / 1e6:.0f} MB.")

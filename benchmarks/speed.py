@@ -1,109 +1,88 @@
-"""Time the workloads beside BenchMARL 1.5.2, which runs as a black box in its own environment.
+"""Time the workloads beside BenchMARL 1.5.2, and `small` beside JaxMARL too.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--rounds 3]
+    python benchmarks/speed.py [WORKLOAD ...] [--rounds 3] [--device cuda]
 
-Both sides get the same command line, in alternating processes. An iteration's time is read
-from the run's own CSV log. Use a quiet machine.
+Both sides get the same command line, in alternating processes. Use a quiet machine.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
+from statistics import median
 
-from workloads import ITERATIONS, WARM_UP, WORKLOADS
-
-QUIET = [
-    "experiment.loggers=[csv]",
-    "experiment.evaluation=false",
-    "experiment.render=false",
-    "experiment.checkpoint_at_end=false",
-]
+from timing import COMPILED, Measurement, environment, measure, peer, print_row
+from workloads import ITERATIONS, WORKLOADS
 
 
-@dataclass
-class Measurement:
-    seconds: float  # An iteration: the mean after warm-up.
-    first_iteration: float
-    peak_megabytes: float
+def time_jaxmarl() -> float:
+    needs = ["optax", "distrax", "jax==0.10.2", "jaxmarl==0.2.0"]
+    python = environment(".jaxmarl", "jaxmarl-0.2.0", needs)
+    command = [python, Path(__file__).with_name("jaxmarl_ippo.py")]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
-def install_peer(folder: Path) -> Path:
-    python = folder / "bin" / "python"
-    if not any(folder.glob("lib/*/site-packages/benchmarl-1.5.2.dist-info")):
-        torch = f"torch=={metadata.version('torch').partition('+')[0]}"
-        vmas = f"vmas=={metadata.version('vmas')}"
-        pip = [python, "-m", "pip", "install", "--quiet"]
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        needs = [torch, vmas, "torchrl==0.11.1", "hydra-core", "tqdm", "av<14"]
-        subprocess.run([*pip, *needs], check=True)
-        subprocess.run([*pip, "--no-deps", "benchmarl==1.5.2"], check=True)
-    return python
+def time_ours(overrides: list[str], iterations: int) -> Measurement:
+    measured = measure(sys.executable, [*overrides, COMPILED], iterations)
+    if "runs plain" in measured.output:
+        sys.exit(f"{overrides} was not compiled:\n{measured.output}")
+    return measured
 
 
-def measure(python: str | Path, overrides: list[str], iterations: int, cache: str) -> Measurement:
-    command = [python, "-m", "benchmarl.run", *overrides, *QUIET]
-    command.append(f"experiment.max_n_iters={WARM_UP + iterations}")
-    environment = {**os.environ, "BENCHMARL_CACHE_DIR": cache, "PYTHONPATH": ""}
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        output = Path(log.name).read_text()
-        # An update on long sequences is not meant to be compiled.
-        if status != 0 or output.count("runs plain") > output.count("its sequences are longer"):
-            sys.exit(f"{command} failed, or was not compiled:\n{output}")
-        rows = next(Path(folder).rglob("timers_iteration_time.csv")).read_text().split()
-    times = [float(row.split(",")[1]) for row in rows]
-    return Measurement(statistics.mean(times[WARM_UP:]), times[0], usage.ru_maxrss / 1024)
+def pace(theirs: list[Measurement], seconds: list[float]) -> list[str]:
+    ratios = [of_peer.seconds / own for of_peer, own in zip(theirs, seconds, strict=True)]
+    return [
+        f"{median(m.seconds for m in theirs):.2f}",
+        f"{median(seconds):.3f}",
+        f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
+    ]
 
 
-def compare(name: str, peer_python: Path, rounds: int) -> str:
-    plain, iterations = WORKLOADS[name], ITERATIONS[name]
-    compiled = [*plain, "experiment.compile=always"]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cache, "inductor"))
-        cold = measure(sys.executable, compiled, 1, cache)
-        ours, peer = [], []
+def compare(name: str, rounds: int, device: str) -> None:
+    devices = [f"experiment.{role}_device={device}" for role in ("sampling", "train", "buffer")]
+    shared, iterations = [*WORKLOADS[name], *devices], ITERATIONS[name]
+    variants = {f"`{name}`": shared}
+    if name == "default":
+        variants["`default`, bfloat16"] = [*shared, "experiment.precision=bfloat16"]
+    with tempfile.TemporaryDirectory() as caches:
+
+        def run(label: str, iterations: int) -> Measurement:
+            os.environ["BENCHMARL_CACHE_DIR"] = str(Path(caches, label))
+            return time_ours(variants[label], iterations)
+
+        cold = {label: run(label, 1) for label in variants}
+        theirs, of_jax, ours = [], [], []
         for _ in range(rounds):
-            peer.append(measure(peer_python, plain, iterations, cache))
-            ours.append(measure(sys.executable, compiled, iterations, cache))
-    ratios = [theirs.seconds / own.seconds for own, theirs in zip(ours, peer, strict=True)]
-    seconds = [statistics.median(m.seconds for m in side) for side in (peer, ours)]
-    memory = [max(m.peak_megabytes for m in side) for side in (peer, ours)]
-    warm = statistics.median(m.first_iteration for m in ours)
-    return (
-        f"| `{name}` | {seconds[0]:.2f} | {seconds[1]:.3f} "
-        f"| {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f}) "
-        f"| {memory[0]:.0f} | {memory[1]:.0f} | {memory[1] / memory[0]:.2f} "
-        f"| {cold.first_iteration - seconds[1]:.0f} | {warm - seconds[1]:.1f} |"
-    )
+            theirs.append(measure(peer(), shared, iterations))
+            ours.append({label: run(label, iterations) for label in variants})
+            of_jax += [time_jaxmarl()] if (name, device) == ("small", "cpu") else []
+    for label in variants:
+        own = [each[label] for each in ours]
+        print_row(
+            label + ", which this processor lacks" * ("no fast bfloat16" in own[0].output),
+            *pace(theirs, [m.seconds for m in own]),
+            *(f"{max(m.peak_megabytes for m in side):.0f}" for side in (theirs, own)),
+            f"{cold[label].start_up:.0f}",
+            f"{median(m.start_up for m in own):.0f}",
+        )
+    if of_jax:
+        print_row("`small` in JAX", *pace(theirs, of_jax), *[""] * 4)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--peer",
-        type=Path,
-        default=Path(__file__).with_name(".peer"),
-        help="the peer's environment; it is made if need be",
-    )
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"no workload {', '.join(unknown)}")
-    peer = install_peer(arguments.peer.absolute())
-    print(
-        "| Workload | Peer, s | Ours, s | Speed ratio | Peer, MB | Ours, MB | Memory ratio "
-        "| Compile cold, s | Compile warm, s |\n" + "|---" * 9 + "|"
-    )
+    header = "Peer, s", "Ours, s", "Speed ratio", "Peer, MB", "Ours, MB"
+    print_row("Workload", *header, "Cold start, s", "Warm start, s", is_header=True)
     for name in arguments.workloads or WORKLOADS:
-        print(compare(name, peer, arguments.rounds), flush=True)
+        compare(name, arguments.rounds, arguments.device)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 _SMALL_NETWORKS = ["model.num_cells=[64,64]", "critic_model.num_cells=[64,64]"]
 
 
-def _sizes(envs: int, frames: int, epochs: int, minibatch: int) -> list[str]:
+def sizes(envs: int, frames: int, epochs: int, minibatch: int) -> list[str]:
     return [
         f"experiment.on_policy_n_envs_per_worker={envs}",
         f"experiment.on_policy_collected_frames_per_batch={frames}",
@@ -19,13 +19,13 @@ WORKLOADS = {
         "task=vmas/simple_spread",
         "experiment.prefer_continuous_actions=false",
         *_SMALL_NETWORKS,
-        *_sizes(envs=16, frames=2048, epochs=4, minibatch=512),
+        *sizes(envs=16, frames=2048, epochs=4, minibatch=512),
     ],
     "wide": [
         "algorithm=mappo",
         "task=vmas/navigation",
         *_SMALL_NETWORKS,
-        *_sizes(envs=600, frames=60_000, epochs=4, minibatch=4096),
+        *sizes(envs=600, frames=60_000, epochs=4, minibatch=4096),
     ],
     "sac": ["algorithm=masac", "task=vmas/balance"],
     "qmix": ["algorithm=qmix", "task=vmas/balance"],
@@ -34,10 +34,9 @@ WORKLOADS = {
         "task=vmas/balance",
         "model=layers/gru",
         "model@critic_model=layers/gru",
-        *_sizes(envs=60, frames=6000, epochs=4, minibatch=400),
+        *sizes(envs=60, frames=6000, epochs=4, minibatch=400),
     ],
 }
 
 # Timed iterations in each process, after those of warm-up.
 ITERATIONS = {"default": 3, "small": 25, "wide": 4, "sac": 2, "qmix": 2, "recurrent": 3}
-WARM_UP = 2
