@@ -134,15 +134,57 @@ class ObjectGraph:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Afterwards the objects are as described, with the same tensors as before."""
-        backups = [(tensor.clone(), tensor.data) for tensor in self.tensors]
+        undo = self.undoer()
         try:
             yield
         finally:
+            undo()
+
+    def undoer(self) -> Callable[[], None]:
+        backups = [(tensor.clone(), tensor.data) for tensor in self.tensors]
+
+        def undo() -> None:
             for tensor, (backup, data) in zip(self.tensors, backups, strict=True):
                 tensor.data = data
                 if 0 not in data.stride() and not torch.equal(data, backup):
                     data.copy_(backup)
             self._load(self.nodes, self.tensors, set(), keep_new=False)
+
+        return undo
+
+    @property
+    def code(self) -> list[Any]:
+        """The objects' classes and functions."""
+        return [*dict.fromkeys(map(type, self.objects)), *self.opaque]
+
+    def tensors_in_places_of(
+        self, earlier: ObjectGraph, error: Callable[[str], Exception]
+    ) -> dict[int, int]:
+        """For each tensor's number, that of the one which stood in its places.
+
+        If anything but tensors differs, `error` is made of its name and raised.
+        """
+        pairs: dict[int, int] = {}
+
+        def match(now: Any, then: Any) -> bool:
+            match now, then:
+                case ("tensor", int(i)), ("tensor", int(j)):
+                    return pairs.setdefault(i, j) == j
+                case ("tuple", list(items)), ("tuple", list(others)):
+                    return len(items) == len(others) and all(map(match, items, others))
+            return now == then
+
+        for (kind, name, entries), then in zip(self.nodes, earlier.nodes, strict=False):
+            if (kind, name, len(entries)) != (*then[:2], len(then[2])):
+                raise error(f"a {name}")
+            for entry, other in zip(entries, then[2], strict=True):
+                if kind in _SEQUENCES:
+                    is_alike = match(entry, other)
+                else:
+                    is_alike = entry[0] == other[0] and match(entry[1], other[1])
+                if not is_alike:
+                    raise error(f"{name}.{entry[0]}" if kind == "object" else f"a {kind}")
+        return pairs
 
     def _load(
         self,

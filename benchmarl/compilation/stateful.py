@@ -144,12 +144,12 @@ class StatefulSteps:
             text = repr((objects.nodes, shapes, kinds))
             self._last = objects, kinds, hashlib.sha256(text.encode()).hexdigest()[:16]
         objects, _, digest = self._last
-        return objects, _Form(digest, fingerprint(_code_of(objects), known=objects.objects))
+        return objects, _Form(digest, fingerprint(objects.code, known=objects.objects))
 
     def _surroundings(self) -> tuple[list[Any], list[Any]]:
         """What a step reads and a rehearsal does not put back, such as a model's counter."""
         objects, (values, known) = self._subject.objects(), self._subject.reads()
-        return [*values, *_code_of(objects)], [*known, *objects.objects]
+        return [*values, *objects.code], [*known, *objects.objects]
 
     def _with_line(self, error: Changing, given: Leaves) -> Untraceable:
         subject, rewind = self._subject, rewinder(*self._surroundings())
@@ -265,10 +265,6 @@ class StatefulSteps:
             raise Untraceable(loop.program.failure)
         if worst := tally.disagreement():
             raise Untraceable(f"the traced step disagrees with the plain one in {worst}")
-
-
-def _code_of(objects: ObjectGraph) -> list[Any]:
-    return [*dict.fromkeys(map(type, objects.objects)), *objects.opaque]
 
 
 def _views(state: list[Tensor], inputs: list[Tensor]) -> list[tuple[int, dict]]:

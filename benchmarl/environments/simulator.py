@@ -17,6 +17,20 @@ from benchmarl.environments.checks import checking_rewards
 from benchmarl.errors import CheckpointError, DivergedError
 
 
+class Resets:
+    """How finished environments are restarted: here, as TorchRL does it."""
+
+    def begin(self) -> None:
+        """Before each batch."""
+
+    def __call__(self) -> contextlib.AbstractContextManager:
+        """Entered around `maybe_reset`."""
+        return contextlib.nullcontext()
+
+    def report(self) -> list[str]:
+        return []
+
+
 class Simulator:
     """An environment whose inside is unknown, so that a restore restarts its episodes."""
 
@@ -26,6 +40,9 @@ class Simulator:
     def active(self) -> contextlib.AbstractContextManager:
         """Entered around all use of the environment."""
         return checking_rewards(self.env.base_env)
+
+    def fast_resets(self) -> Resets:
+        return Resets()
 
     def allow_gradients(self) -> None:
         """Let gradients flow from rewards and observations to actions, if it can."""

@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
-from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.environments.simulator import Resets, Simulator, TensorSimulator
 from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
 from benchmarl.experiment.stepping import Stepper
@@ -56,6 +56,7 @@ class Collector:
         self._is_new = torch.ones(self.env.batch_size, dtype=torch.bool)
         self.episode_starts = torch.zeros(0, dtype=torch.bool)  # Of the last batch, [envs, time].
         self.stepper = Stepper(simulator, self.policy, self._transition, compiler)
+        self.resets = simulator.fast_resets() if compiler.enabled and not with_grad else Resets()
         if with_grad:
             simulator.allow_gradients()
             self.stepper.physics_compiler.enabled = False
@@ -95,6 +96,7 @@ class Collector:
         """The batch in parts, each shaped [envs, time]."""
         current = self.env.reset() if self._current is None else self._current
         self.stepper.begin()
+        self.resets.begin()
         parts: list[Leaves] = []
         left = self._steps
         while left:
@@ -105,7 +107,8 @@ class Collector:
                 rows = {key: leaf.unsqueeze(1) for key, leaf in leaves_of(row).items()}
             parts.append(rows)
             left -= rows["next", "done"].shape[1]
-            current = self.env.maybe_reset(current)
+            with self.resets():
+                current = self.env.maybe_reset(current)
         if self._with_grad:
             self._simulator.cut_gradients()
         self._current = current.detach()

@@ -228,9 +228,8 @@ class Experiment(CallbackNotifier):
     def compile_report(self) -> str:
         """For each part, whether it has run compiled so far, and if not, what prevented it."""
         updates = [line for learner in self.learners.values() for line in learner.report()]
-        return "\n".join(
-            [*self.collector.stepper.report(), *updates, *self.evaluator.stepper.report()]
-        )
+        collection = [*self.collector.stepper.report(), *self.collector.resets.report()]
+        return "\n".join([*collection, *updates, *self.evaluator.stepper.report()])
 
     def save_checkpoint(self) -> Path:
         """From a callback, the file is written when the iteration is whole."""

@@ -19,6 +19,7 @@ from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.environments.simulator import TensorSimulator
 from benchmarl.environments.vmas.physics import CompiledPhysics, Contacts
+from benchmarl.environments.vmas.resets import BatchedResets
 
 # What rendering leaves on the environment.
 _VIEWER = ("viewer", "text_lines", "headless", "visible_display")
@@ -72,6 +73,9 @@ class VmasSimulator(TensorSimulator):
 
     def active(self) -> contextlib.AbstractContextManager:
         return self._randomness.active()
+
+    def fast_resets(self) -> BatchedResets:
+        return BatchedResets(self)
 
     def allow_gradients(self) -> None:
         self._vmas.grad_enabled = True

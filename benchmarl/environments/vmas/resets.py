@@ -1,0 +1,189 @@
+"""Restarting many environments with one call of the scenario's reset."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import vmas
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl.envs.libs.vmas import VmasWrapper
+from vmas.simulator.scenario import BaseScenario
+
+from benchmarl.compilation.objects import ObjectGraph, sharing_memory
+from benchmarl.compilation.tracing import forked_streams
+from benchmarl.environments.simulator import Resets, TensorSimulator
+
+# A reset of many costs about as much as so many single ones, and so does a batch's trial.
+REPAID_AT, TRIAL_REPAID_AT = 10, 30
+
+
+class _Unlike(Exception):
+    """A reset of all environments cannot stand in for resets of single ones."""
+
+
+class BatchedResets(Resets):
+    """TorchRL resets environments one by one. This resets all, and puts back those that go on.
+
+    That is tried against a single reset in each batch, so nothing here has to be saved.
+    """
+
+    def __init__(self, simulator: TensorSimulator):
+        self._simulator, self._wrapper = simulator, simulator.env.base_env
+        self._vmas = self._wrapper._env
+        self._is_sound: bool | None = None
+        self._met = 0
+        self._outcome: str | None = None
+
+    def begin(self) -> None:
+        """Before each batch, since a callback may have changed what a reset does."""
+        self._is_sound, self._met = None, 0
+
+    def report(self) -> list[str]:
+        return [f"Resets of many environments: {self._outcome}."] if self._outcome else []
+
+    def __call__(self) -> contextlib.AbstractContextManager:
+        plain_reset = self._wrapper._reset
+
+        def reset(tensordict: TensorDictBase | None = None, **keywords: Any) -> TensorDictBase:
+            ended = None if tensordict is None else tensordict.get("_reset", None)
+            if tensordict is not None and ended is not None and self._restart(ended.view(-1)):
+                tensordict = tensordict.copy().set("_reset", torch.zeros_like(ended))
+            return plain_reset(tensordict, **keywords)
+
+        return mock.patch.object(self._wrapper, "_reset", reset)
+
+    def _restart(self, ended: Tensor) -> bool:
+        """False means that nothing was done."""
+        count = int(ended.sum())
+        if self._is_sound is False or not REPAID_AT <= count < len(ended):
+            return False
+        self._met += count
+        if self._met < TRIAL_REPAID_AT:
+            return False
+        before = self._simulator.objects()
+        undo = before.undoer()
+        try:
+            if self._is_sound is None:
+                self._refuse_unknown(before)
+                self._try_out(before, int(ended.nonzero()[0]))
+            self._reset_together(before, ended)
+            self._is_sound, self._outcome = True, "together"
+        except _Unlike as reason:
+            undo()
+            self._is_sound, self._outcome = False, f"one by one, because {reason}"
+        return self._is_sound
+
+    def _refuse_unknown(self, objects: ObjectGraph) -> None:
+        if not _has_independent_resets(self._vmas.scenario):
+            raise _Unlike("the scenario does not set has_independent_resets")
+        if type(self._wrapper)._reset is not VmasWrapper._reset:
+            raise _Unlike(f"{type(self._wrapper).__name__} has a _reset of its own")
+        if objects.unreadable:
+            raise _Unlike(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
+
+    def _reset_together(self, before: ObjectGraph, ended: Tensor) -> None:
+        old = [tensor.clone() for tensor in before.tensors]
+        after = self._after(self._vmas.reset)
+        tensors, shared = list(after.tensors), sharing_memory(after.tensors)
+        for i, j in after.tensors_in_places_of(before, _unlike_in).items():
+            new = tensors[i]
+            if _kind(new) != _kind(old[j]):
+                raise _Unlike("a reset changes a tensor's shape or type")
+            if torch.equal(new, old[j]):
+                continue
+            if new.shape[:1] != ended.shape or i in shared:
+                raise _Unlike("a reset changes a view, or a tensor that all environments share")
+            merged = torch.where(ended.to(new.device).view(-1, *[1] * (new.ndim - 1)), new, old[j])
+            # Other code may hold a tensor that is written in place.
+            tensors[i] = new.copy_(merged) if new is before.tensors[j] else merged
+        after.rebind(tensors)
+
+    def _try_out(self, before: ObjectGraph, index: int) -> None:
+        """Given the same random numbers, both ways have to leave the same state."""
+        simulator, draws = self._simulator, _Draws(self._vmas.num_envs)
+        only_one = torch.arange(draws.rows, device=self._vmas.device) == index
+        with simulator.rehearsal(), forked_streams(before.tensors):
+            with draws:
+                single = self._after(self._vmas.reset_at, index)
+            expected = [tensor.clone() for tensor in single.tensors]
+        with simulator.rehearsal(), forked_streams(before.tensors):
+            with draws.repeated_for_all():
+                self._reset_together(before, only_one)
+            together = simulator.objects()
+            for i, j in together.tensors_in_places_of(single, _unlike_in).items():
+                ours, theirs = together.tensors[i], expected[j]
+                if _kind(ours) != _kind(theirs) or not torch.allclose(
+                    ours, theirs, rtol=1e-5, atol=1e-4, equal_nan=True
+                ):
+                    raise _Unlike("a reset of one environment leaves another state than one of all")
+
+    def _after(self, reset: Callable, *index: int) -> ObjectGraph:
+        streams = pickle.dumps(self._vmas.vmas_random_state[1:])
+        reset(*index, return_observations=False)
+        if pickle.dumps(self._vmas.vmas_random_state[1:]) != streams:
+            raise _Unlike("a reset draws from Python's or NumPy's random stream")
+        return self._simulator.objects()
+
+
+def _has_independent_resets(scenario: BaseScenario) -> bool:
+    """No trial could prove it: what a reset does may depend on the state."""
+    cls = type(scenario)
+    file = Path(inspect.getfile(cls.reset_world_at))
+    is_of_vmas = cls.__base__ is BaseScenario and file.is_relative_to(Path(vmas.__file__).parent)
+    return getattr(scenario, "has_independent_resets", is_of_vmas)
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _unlike_in(attribute: str) -> Exception:
+    return _Unlike(f"a reset changes {attribute}")
+
+
+class _Draws(TorchDispatchMode):
+    """Notes the random numbers of one environment's reset, and then gives them to every one."""
+
+    def __init__(self, rows: int):
+        super().__init__()
+        self.rows = rows
+        self._noted: list[tuple[Any, Tensor]] = []
+        self._is_repeating = False
+
+    @contextlib.contextmanager
+    def repeated_for_all(self) -> Iterator[None]:
+        self._is_repeating = True
+        with self:
+            yield
+        if self._noted:
+            raise _Unlike("a reset of one environment draws more than one of all")
+
+    def __torch_dispatch__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return result
+        # The distribution: all arguments but sizes and the tensor that is filled.
+        law = [func] + [
+            value.unique().tolist() if isinstance(value, Tensor) else value
+            for value in (*args, *(kwargs or {}).values())
+            if value is not result and not isinstance(value, list)
+        ]
+        if not self._is_repeating:
+            self._noted.append((law, result.clone()))
+            return result
+        single_law, numbers = self._noted.pop(0) if self._noted else (None, result)
+        is_for_each = result.shape[:1] == (self.rows,) and result[0].numel() == numbers.numel()
+        if law != single_law or not is_for_each:
+            raise _Unlike("a reset of all environments does not draw for each as a single one does")
+        return result.copy_(numbers.view_as(result[0]))
