@@ -38,5 +38,6 @@ WORKLOADS = {
     ],
 }
 
-# Timed iterations in each process, after those of warm-up.
-ITERATIONS = {"default": 3, "small": 25, "wide": 4, "sac": 2, "qmix": 2, "recurrent": 3}
+# Timed iterations in each process, after those of warm-up. Those of `wide` reach the point
+# at which its episodes no longer all end together, which makes resets dearer.
+ITERATIONS = {"default": 3, "small": 25, "wide": 18, "sac": 2, "qmix": 2, "recurrent": 3}
