@@ -40,7 +40,7 @@ def pace(theirs: list[Measurement], seconds: list[float]) -> list[str]:
     ]
 
 
-def compare(name: str, rounds: int, device: str) -> None:
+def compare(name: str, rounds: int, device: str, peer_folder: Path | None) -> None:
     devices = [f"experiment.{role}_device={device}" for role in ("sampling", "train", "buffer")]
     shared, iterations = [*WORKLOADS[name], *devices], ITERATIONS[name]
     variants = {f"`{name}`": shared}
@@ -55,7 +55,7 @@ def compare(name: str, rounds: int, device: str) -> None:
         cold = {label: run(label, 1) for label in variants}
         theirs, of_jax, ours = [], [], []
         for _ in range(rounds):
-            theirs.append(measure(peer(), shared, iterations))
+            theirs.append(measure(peer(peer_folder), shared, iterations))
             ours.append({label: run(label, iterations) for label in variants})
             of_jax += [time_jaxmarl()] if (name, device) == ("small", "cpu") else []
     for label in variants:
@@ -76,13 +76,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--peer", type=Path, help="the peer's environment; it is made if need be")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"no workload {', '.join(unknown)}")
     header = "Peer, s", "Ours, s", "Speed ratio", "Peer, MB", "Ours, MB"
     print_row("Workload", *header, "Cold start, s", "Warm start, s", is_header=True)
     for name in arguments.workloads or WORKLOADS:
-        compare(name, arguments.rounds, arguments.device)
+        compare(name, arguments.rounds, arguments.device, arguments.peer)
 
 
 if __name__ == "__main__":

@@ -29,9 +29,9 @@ class Measurement:
     output: str
 
 
-def environment(name: str, marker: str, *installs: list[str]) -> Path:
+def environment(name: str | Path, marker: str, *installs: list[str]) -> Path:
     """The Python of a virtual environment beside this file, which is made if need be."""
-    folder = Path(__file__).absolute().with_name(name)
+    folder = Path(__file__).absolute().parent / name
     python = folder / "bin" / "python"
     if not any(folder.glob(f"lib/*/site-packages/{marker}.dist-info")):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -40,11 +40,12 @@ def environment(name: str, marker: str, *installs: list[str]) -> Path:
     return python
 
 
-def peer() -> Path:
+def peer(folder: Path | None = None) -> Path:
     """BenchMARL 1.5.2, which runs as a black box."""
     same = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in ("torch", "vmas")]
     needs = [*same, "torchrl==0.11.1", "hydra-core", "tqdm", "av<14"]
-    return environment(".peer", "benchmarl-1.5.2", needs, ["--no-deps", "benchmarl==1.5.2"])
+    place = ".peer" if folder is None else folder.absolute()
+    return environment(place, "benchmarl-1.5.2", needs, ["--no-deps", "benchmarl==1.5.2"])
 
 
 def measure(python: str | Path, overrides: list[str], iterations: int) -> Measurement:

@@ -37,10 +37,11 @@ CASES = {
 }
 
 
-def check_steps_agree(run, n_steps, *, is_stiff=False):
+def check_steps_agree(run, n_steps, *, is_stiff=False, is_strict=False):
     """Each time from the same state and noise. Returns the plain rows.
 
     A stiff task is allowed what the plain step itself makes of the last bit of its positions.
+    If `is_strict`, only observations may have outliers.
     """
     collector = run.collector
     simulator, stepper = collector._simulator, collector.stepper
@@ -81,6 +82,11 @@ def check_steps_agree(run, n_steps, *, is_stiff=False):
                 off += (~torch.isclose(value, expected, 1e-5, 1e-5 if is_state else 1e-3)).sum()
                 total += value.numel() * is_state
             torch.testing.assert_close(state, bodies(), rtol=0, atol=1e-2)
+            if is_strict:
+                torch.testing.assert_close(state, bodies(), rtol=1e-5, atol=1e-5)
+                for value, expected, is_observation in pairs:
+                    if not is_observation:
+                        torch.testing.assert_close(value, expected, rtol=1e-5, atol=1e-3)
             current = collector.env.maybe_reset(current)
     collector._current = current
     assert compiler.active
@@ -119,7 +125,7 @@ def test_compiled_agrees_with_plain_and_restores_in_a_new_process(task):
     assert_same(outcome(straight.folder_name), outcome(half.folder_name))
 
     check_gradients_agree(straight)
-    rows = check_steps_agree(straight, 120)
+    rows = check_steps_agree(straight, 120, is_strict=True)
     if task == "navigation":
         assert rows["next", "agents", "info", "agent_collisions"].any()
 

@@ -11,6 +11,7 @@ from helpers import contents, json_points, scalars, tiny, trained
 from toys import Reach, ScenarioTask
 
 from benchmarl.experiment import Callback, Experiment
+from benchmarl.storage.migrations import FORMAT_VERSION
 
 
 def video_frames(path):
@@ -42,7 +43,8 @@ def test_the_metrics_have_their_documented_names_and_steps():
     assert np.mean(point["return"]) == pytest.approx(
         logged["eval_reward_episode_reward_mean"][1][1]
     )
-    assert yaml.safe_load((run.folder_name / "config.yaml").read_text())["format_version"] == 2
+    record = yaml.safe_load((run.folder_name / "config.yaml").read_text())
+    assert record["format_version"] == FORMAT_VERSION
 
 
 def test_log_interval_thins_the_logs_but_not_the_evaluations():

@@ -1,16 +1,17 @@
 """Many environments are restarted at once only where that gives what single resets give."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same, outcome, tiny, trained
+from helpers import assert_same, outcome, python, tiny, trained
 from test_exact_restore import TASKS
 from toys import Reach
 from vmas.scenarios.balance import Scenario
 
 from benchmarl.environments import from_vmas
-from benchmarl.experiment import Callback, Experiment
+from benchmarl.experiment import Callback
 
 ENVS = 48
 SIZES = {
@@ -97,6 +98,11 @@ class CountsInOneTensor(CountsEpisodes):
         self.total += 1
 
 
+class MakesAClosure(CountsEpisodes):
+    def also(self, env_index):
+        self.last_restarted = lambda: env_index
+
+
 class MakesNoPromise(Reach):
     pass
 
@@ -140,6 +146,7 @@ def test_a_tensor_that_outlives_episodes_changes_only_where_one_ends():
     [
         (CountsInPython, "changes CountsInPython.count"),
         (CountsInOneTensor, "a tensor that all environments share"),
+        (MakesAClosure, "makes a new function"),
         (MakesNoPromise, "does not set has_independent_resets"),
         (ExtendsOneOfVmas, "does not set has_independent_resets"),
         (DrawsWithPython, "Python's or NumPy's"),
@@ -172,16 +179,17 @@ class EndsUnevenly(CountsEpisodes):
             self.goal.state.pos[env_index] = 3
 
 
-def test_a_run_that_restarts_many_at_once_restores():
+def test_a_run_that_restarts_many_at_once_restores_in_a_new_process():
     straight = trained(
         from_vmas(EndsUnevenly, max_steps=8), compile="always", checkpoint_interval=1, **SIZES
     )
     assert "Collection: compiled" in straight.compile_report()
     assert "Resets of many environments: together." in straight.compile_report()
     halfway = straight.folder_name / "checkpoints" / f"checkpoint_{16 * ENVS}.pt"
-    restored = Experiment.reload_from_file(halfway, {"save_folder": "again"})
-    restored.run()
-    assert_same(outcome(straight.folder_name), outcome(restored.folder_name))
+    python(
+        "-m", "benchmarl", "resume", halfway, "experiment.save_folder=again", "--import", __name__
+    )
+    assert_same(outcome(straight.folder_name), outcome(Path("again", straight.name)))
 
 
 def test_a_reset_that_a_callback_changes_is_tried_again():

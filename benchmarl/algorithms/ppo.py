@@ -167,10 +167,9 @@ class Ppo(Sampling, BuiltIn, PpoFields):
 
     def _add_values(self, group: str, batch: TensorDictBase, loss: LossModule) -> None:
         """A critic does not act, so a recurrent one's state is stored here, not in collection."""
-        network = self._values.setdefault(
-            group, _Values(loss.critic_network, loss.tensor_keys.value)
-        )
-        carried = self._critic_states[group]
+        if group not in self._values:
+            self._values[group] = _Values(loss.critic_network, loss.tensor_keys.value)
+        network, carried = self._values[group], self._critic_states[group]
         starts = {key: state for key, state in carried.items() if len(state) == len(batch)}
         for key, start in starts.items():
             batch[stored_key(key)] = start.unsqueeze(1).expand(*batch.shape, *start.shape[1:])

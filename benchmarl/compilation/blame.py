@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import pickle
-import random
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from benchmarl.compilation.graph import Untraceable
 from benchmarl.compilation.recorder import is_library
+from benchmarl.compilation.tracing import python_streams
 from benchmarl.compilation.watching import fingerprint, generator_states
 
 MAX_LINES = 2000
@@ -28,7 +26,7 @@ def with_line(
 
     def picture() -> Any:
         plain = [item for item in fingerprint(values, known) if not isinstance(item, tuple)]
-        streams = pickle.dumps((random.getstate(), np.random.get_state()))
+        streams = pickle.dumps(python_streams())
         return plain, streams, generator_states(values, known)
 
     def follow(frame: FrameType, *_: Any) -> Any:

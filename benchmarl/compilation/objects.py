@@ -33,7 +33,7 @@ _CODE = (
     functools.partial,
 )
 _UNCHANGING = (torch.device, np.dtype, range, slice, pathlib.PurePath)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SEQUENCES = {"list": list, "set": set, "deque": collections.deque}
 
 # A value is plain, or a tuple that starts with its kind. A node, which is something
@@ -232,7 +232,7 @@ class ObjectGraph:
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             self._arrays.append((value, array_as_plain(value)))
             return ("numpy", *self._arrays[-1][1])
-        self._has_generator |= isinstance(value, _GENERATORS)
+        self._has_generator |= isinstance(value, (*GENERATORS, torch.Generator))
         if isinstance(value, np.random.Generator):
             return ("numpy_generator", self._encode(value.bit_generator.state))
         if isinstance(value, np.random.RandomState):

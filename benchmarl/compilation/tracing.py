@@ -100,13 +100,13 @@ def trace(
     """
     examples = [tensor.detach().contiguous().clone() for tensor in arguments]
     recorder = Recorder(examples, decisions)
-    streams = pickle.dumps(_python_streams())
+    streams = pickle.dumps(python_streams())
     try:
         with forked_streams(examples), recorder, Tracer(recorder) as tracer:
             results = function(tracer, [example.clone() for example in examples])
             guards = [test.reshape(()).to(examples[0].device) for _, test in recorder.guards]
             held = torch.stack(guards or [examples[0].new_ones((), dtype=torch.bool)])
-            if streams != pickle.dumps(_python_streams()):
+            if streams != pickle.dumps(python_streams()):
                 raise Changing("it draws from Python's or NumPy's random stream")
         outputs = [recorder.value_of(tensor) for tensor in (*results, held)]
     except Untraceable:
@@ -139,7 +139,7 @@ def trace(
 @contextlib.contextmanager
 def forked_streams(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Afterwards the global random streams, those of these tensors' devices too, are as before."""
-    of_python, of_numpy = _python_streams()
+    of_python, of_numpy = python_streams()
     try:
         with torch.random.fork_rng({tensor.device for tensor in tensors if tensor.is_cuda}):
             yield
@@ -148,5 +148,5 @@ def forked_streams(tensors: Iterable[Tensor]) -> Iterator[None]:
         np.random.set_state(of_numpy)
 
 
-def _python_streams() -> tuple[Any, Any]:
+def python_streams() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state()

@@ -8,7 +8,6 @@ import functools
 import itertools
 import operator
 import pickle
-import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarl.compilation.graph import Untraceable
+from benchmarl.compilation.objects import GENERATORS
 
 # We trust their helper objects to hold only caches.
 _LIBRARIES = {"builtins", "numpy", "tensordict", "torch", "torchrl", "typing", "vmas"}
@@ -26,7 +26,6 @@ _LIBRARIES = {"builtins", "numpy", "tensordict", "torch", "torchrl", "typing", "
 _FIXED_CODE = {*_LIBRARIES, *sys.stdlib_module_names, "benchmarl"}
 _EXACTLY_PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = (*_EXACTLY_PLAIN, enum.Enum, np.generic, torch.dtype, torch.device, range, slice)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = {dict, collections.OrderedDict, list, set, tuple}
 _CACHES = {"_cache", "_last_op", "_param_maps"}
 
@@ -61,7 +60,7 @@ def fingerprint(values: Iterable[Any], known: Iterable[Any] = ()) -> list:
 
 def generator_states(values: Iterable[Any], known: Iterable[Any] = ()) -> list[bytes]:
     """They are no part of a fingerprint, since a reset may well draw from them."""
-    return [pickle.dumps(v) for v in _walk(values, known) if isinstance(v, _GENERATORS)]
+    return [pickle.dumps(v) for v in _walk(values, known) if isinstance(v, GENERATORS)]
 
 
 def rewinder(values: Iterable[Any], known: Iterable[Any] = ()) -> Callable[[], object]:
@@ -124,7 +123,7 @@ def _identity(value: Any) -> Any:
 
 
 def _rewinding(value: Any) -> Iterator[Callable[[], object]]:
-    if isinstance(value, _GENERATORS):
+    if isinstance(value, GENERATORS):
         source: Any = value.bit_generator if isinstance(value, np.random.Generator) else value
         yield functools.partial(source.__setstate__, source.__getstate__())
     elif isinstance(value, type):

@@ -21,7 +21,8 @@ from benchmarl.environments.common import TaskClass
 from benchmarl.environments.games.game import Game
 from benchmarl.environments.games.simulator import GameSimulator
 from benchmarl.environments.simulator import Simulator
-from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasRandomness, VmasSimulator
+from benchmarl.environments.vmas.randomness import VmasRandomness
+from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasSimulator
 from benchmarl.utils import RandomStream, derive_seed
 
 EnvFactory = Callable[[], EnvBase]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from vmas.simulator.scenario import BaseScenario
 from benchmarl.compilation.objects import ObjectGraph, sharing_memory
 from benchmarl.compilation.tracing import forked_streams
 from benchmarl.environments.simulator import Resets, TensorSimulator
+from benchmarl.environments.vmas.randomness import untraceable_streams
 
 # A reset of many costs about as much as so many single ones, and so does a batch's trial.
 REPAID_AT, TRIAL_REPAID_AT = 10, 30
@@ -93,6 +93,8 @@ class BatchedResets(Resets):
     def _reset_together(self, before: ObjectGraph, ended: Tensor) -> None:
         old = [tensor.clone() for tensor in before.tensors]
         after = self._after(self._vmas.reset)
+        if after.opaque != before.opaque:
+            raise _Unlike("a reset makes a new function, or another object that cannot be read")
         tensors, shared = list(after.tensors), sharing_memory(after.tensors)
         for i, j in after.tensors_in_places_of(before, _unlike_in).items():
             new = tensors[i]
@@ -127,9 +129,9 @@ class BatchedResets(Resets):
                     raise _Unlike("a reset of one environment leaves another state than one of all")
 
     def _after(self, reset: Callable, *index: int) -> ObjectGraph:
-        streams = pickle.dumps(self._vmas.vmas_random_state[1:])
+        streams = untraceable_streams()
         reset(*index, return_observations=False)
-        if pickle.dumps(self._vmas.vmas_random_state[1:]) != streams:
+        if untraceable_streams() != streams:
             raise _Unlike("a reset draws from Python's or NumPy's random stream")
         return self._simulator.objects()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -19,42 +18,12 @@ from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.tracing import Tracer
 from benchmarl.environments.simulator import TensorSimulator
 from benchmarl.environments.vmas.physics import CompiledPhysics, Contacts
+from benchmarl.environments.vmas.randomness import VmasRandomness, untraceable_streams
 from benchmarl.environments.vmas.resets import BatchedResets
 
 # What rendering leaves on the environment.
 _VIEWER = ("viewer", "text_lines", "headless", "visible_display")
 _NOT_STATE = ("gym", "pyglet", "vmas.simulator.rendering")
-
-
-class VmasRandomness:
-    """VMAS keeps one random state for the whole process. This gives an environment its own."""
-
-    def __init__(self) -> None:
-        self._idle = list(Environment.vmas_random_state)
-        self.state = self._idle
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        shared = Environment.vmas_random_state
-        if self.state is shared:
-            yield
-            return
-        others = list(shared)
-        shared[:] = self._idle
-        self.state = shared
-        try:
-            yield
-        finally:
-            self._idle[:] = shared
-            self.state = self._idle
-            shared[:] = others
-
-    def get_state(self) -> torch.Tensor:
-        """Of torch's generator, which a compiled step draws from."""
-        return self.state[0]
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self.state[0] = state
 
 
 class TimeLimitIsNoEnd(Transform):
@@ -105,10 +74,10 @@ class VmasSimulator(TensorSimulator):
     @contextlib.contextmanager
     def traced(self, tracer: Tracer) -> Iterator[None]:
         def step(actions: Any) -> Any:
-            before = pickle.dumps(self._randomness.state[1:])
+            before = untraceable_streams()
             with mock.patch.object(tracer.recorder, "stream", self._randomness):
                 result = plain_step(actions)
-            if pickle.dumps(self._randomness.state[1:]) != before:
+            if untraceable_streams() != before:
                 raise Changing("the scenario draws from Python's or NumPy's random stream")
             return result
 
