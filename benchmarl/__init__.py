@@ -7,7 +7,16 @@ from benchmarl.catalog import register_schemas
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"algorithms", "benchmark", "environments", "experiment", "models", "utils"}
+_SUBMODULES = {
+    "algorithms",
+    "benchmark",
+    "environments",
+    "eval_results",
+    "experiment",
+    "models",
+    "reporting",
+    "utils",
+}
 
 register_schemas()
 

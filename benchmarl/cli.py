@@ -8,7 +8,6 @@ import importlib
 import os
 import sys
 import textwrap
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from benchmarl import __version__, overrides
 from benchmarl.catalog import choices, registered
-from benchmarl.errors import BenchmarlError, ConfigError, is_installed
+from benchmarl.errors import BenchmarlError, ConfigError, is_installed, one_line_warnings
 
 _IMPORT = "a module of yours that defines or registers classes; may be repeated"
 _CONFIG_DIR = "a folder of your own YAML files, laid out like conf/"
@@ -28,7 +27,7 @@ _CONFIG_DIR = "a folder of your own YAML files, laid out like conf/"
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with mock.patch.object(warnings, "formatwarning", _one_line):
+        with one_line_warnings():
             modules, arguments = overrides.take_flag(arguments, "--import")
             if modules or any(map(_names_callbacks, arguments)):
                 _import(modules)
@@ -36,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
                 _run(arguments[1:])
             else:
-                parsed = _parser().parse_args(arguments)
+                parsed = _parse(arguments)
                 parsed.action(parsed)
     except BenchmarlError as error:
         sys.exit(f"Error: {error}")
@@ -46,34 +45,62 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _one_line(message: Any, *_: Any) -> str:
-    return f"Warning: {message}\n"
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(arguments)
+    # argparse ends a list at the first flag, and users go on with it after one.
+    lists = [name for name in ("overrides", "sources") if hasattr(parsed, name)]
+    if rest and (not lists or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    for name in lists:
+        getattr(parsed, name).extend(rest)
+    return parsed
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("benchmarl", description="Multi-agent RL benchmarks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, action, meaning in (
-        ("run", _run, "train, as in: run algorithm=mappo task=vmas/balance"),
-        ("resume", _resume, "continue a run from its checkpoint"),
-        ("evaluate", _evaluate, "play a checkpoint's policy, and print its return"),
-        ("explain", _explain, "say what a run compiled, what it did not, and why"),
-        ("list", _list, "show algorithms, tasks and models"),
+    adders = {}
+    for action, meaning in (
+        (_run, "train, as in: run algorithm=mappo task=vmas/balance"),
+        (_sweep, "train a grid and report, as in: sweep algorithm=mappo,ippo task=... seed=0,1,2"),
+        (_status, "show how each run of a sweep stands"),
+        (_report, "rank the runs in folders and JSON files, with figures and tables"),
+        (_resume, "continue a run from its checkpoint"),
+        (_evaluate, "play a checkpoint's policy, and print its return"),
+        (_explain, "say what a run compiled, what it did not, and why"),
+        (_list, "show algorithms, tasks and models"),
     ):
+        name = action.__name__.lstrip("_")
         command = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
         command.set_defaults(action=action)
-        command.add_argument("--import", metavar="MODULE", help=_IMPORT)  # `main` has taken it.
-        if action is _run:
-            command.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+        add = adders[name] = command.add_argument
+        if name not in ("status", "report"):
+            add("--import", metavar="MODULE", help=_IMPORT)  # `main` has taken it.
+        if name == "run":
             command.epilog = "-m sweeps over KEY=A,B. --hydra-help lists Hydra's other flags."
-        if action in (_run, _list):
-            command.add_argument("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
-        else:
-            command.add_argument("checkpoint", help="a checkpoint, or a run folder for its newest")
-            command.add_argument(
-                "changes", nargs="*", metavar="experiment.FIELD=VALUE", help="or callbacks=[...]"
-            )
+        if name in ("run", "sweep"):
+            add("overrides", nargs="*", metavar="KEY=VALUE" if name == "run" else "KEY=A,B")
+        if name in ("run", "sweep", "list"):
+            add("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
+        if name in ("resume", "evaluate", "explain"):
+            add("checkpoint", help="a checkpoint, or a run folder for its newest")
+            add("changes", nargs="*", metavar="experiment.FIELD=VALUE", help="or callbacks=[...]")
+
+    add = adders["sweep"]
+    add("--folder", help="where the runs and the report go; default: sweep")
+    add("--workers", type=int, metavar="N", help="runs at a time; default: as many as fit")
+    add("--ray-address", metavar="ADDRESS", help="of a Ray cluster that shares the folder")
+    add("--gpus-per-run", type=float, metavar="SHARE", help="such as 0.5; default: 1 with cuda")
+    adders["status"]("folder", nargs="?", default="sweep")
+    add = adders["report"]
+    add("sources", nargs="+", metavar="FOLDER_OR_JSON")
+    add("--metric", default="return", help="an evaluation metric; default: return")
+    add("--lower-is-better", action="store_true", help="as for an error or a time")
+    add("--score", choices=("best", "final"), help="which policy counts; default: best, if known")
+    add("--resamples", type=int, default=2000, metavar="N", help="of the bootstrap; default: 2000")
+    add("--output", metavar="FOLDER", help="default: the first folder")
     return parser
 
 
@@ -120,6 +147,33 @@ def _run(arguments: list[str]) -> None:
             hydra_experiment()
         except (HydraException, OmegaConfBaseException) as error:
             raise overrides.explain(error, arguments, folder) from error
+
+
+def _sweep(parsed: argparse.Namespace) -> None:
+    from benchmarl.benchmark.sweep import sweep
+    from benchmarl.hydra_config import jobs_of_sweep
+
+    config_dir = _config_dir(parsed.config_dir)
+    try:
+        jobs = list(jobs_of_sweep(parsed.overrides, config_dir))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise overrides.explain(error, parsed.overrides, config_dir) from error
+    results = sweep(jobs, parsed.folder, parsed.workers, parsed.ray_address, parsed.gpus_per_run)
+    if results.failed:
+        sys.exit(1)
+
+
+def _status(parsed: argparse.Namespace) -> None:
+    from benchmarl.reporting.status import status_table
+
+    print(status_table(parsed.folder))
+
+
+def _report(parsed: argparse.Namespace) -> None:
+    from benchmarl.reporting import write_report
+
+    names = ("metric", "lower_is_better", "score", "resamples", "output")
+    print(write_report(*parsed.sources, **{name: getattr(parsed, name) for name in names}))
 
 
 def _reload(parsed: argparse.Namespace, **fixed: Any) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib.util
+import warnings
 from collections.abc import Iterable
+from unittest import mock
 
 
 class BenchmarlError(Exception):
@@ -21,6 +24,14 @@ class UnknownFieldError(ConfigError, AttributeError, TypeError):
 
 class ConflictError(ConfigError, TypeError):
     """Two fields exclude each other."""
+
+
+class FolderInUseError(ConfigError):
+    """Another process is writing the run."""
+
+
+class RecordError(BenchmarlError, ValueError):
+    """A file of results, or of a run's or a sweep's state, cannot be used."""
 
 
 class CheckpointError(BenchmarlError, ValueError):
@@ -43,6 +54,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     if close:
         return f"Did you mean {' or '.join(by_lower_case[match] for match in close)}?"
     return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
+
+
+def one_line_warnings() -> contextlib.AbstractContextManager:
+    return mock.patch.object(warnings, "formatwarning", lambda text, *_: f"Warning: {text}\n")
 
 
 def is_installed(package: str) -> bool:

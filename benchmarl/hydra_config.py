@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.benchmark.jobs import Job
 from benchmarl.environments import TaskClass, task_config_registry, tasks
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
 from benchmarl.options import PathLike, checked
-from benchmarl.overrides import import_hint
+from benchmarl.overrides import compose, explain, import_hint, sweep_axes, value_of
 
 
 def load_experiment_from_hydra(
@@ -27,6 +32,24 @@ def load_experiment_from_hydra(
     if not callbacks and OmegaConf.is_list(cfg.get("callbacks")):
         callbacks = load_callbacks_from_hydra(cfg.callbacks)
     return Experiment(**arguments, callbacks=callbacks)
+
+
+def jobs_of_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> Iterator[Job]:
+    """One for each combination of the values in overrides such as `seed=0,1`."""
+    axes = sweep_axes(arguments)
+    # Composing is slow, so a config serves all its seeds.
+    seeds = [value_of(each) for axis in axes for each in axis if each.startswith("seed=")]
+    for chosen in itertools.product(*(axis for axis in axes if not axis[0].startswith("seed="))):
+        try:
+            cfg = compose(list(chosen), config_dir)
+        except (HydraException, OmegaConfBaseException) as error:
+            raise explain(error, chosen, config_dir) from error
+        for seed in seeds or [cfg.seed]:
+            cfg.seed = seed
+            yield Job(
+                **experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]),
+                callbacks=checked_callbacks(cfg.get("callbacks")),
+            )
 
 
 def load_callbacks_from_hydra(cfg: Any) -> list[Callback]:

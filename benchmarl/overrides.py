@@ -9,7 +9,7 @@ from typing import Any
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException, ValidationError
@@ -101,7 +101,7 @@ def check_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> Non
 
     folders: list[tuple] = []
     for job in _one_at_a_time(_axes([a for a in arguments if a not in flags])):
-        cfg = _compose(job, config_dir)
+        cfg = compose(job, config_dir)
         # Such a value may refer to the job's number, which is not known yet.
         if "${hydra" not in " ".join(job):
             check_configs(**experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]))
@@ -115,7 +115,18 @@ def check_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> Non
             folders.append(folder)
 
 
-def _compose(job: list[str], config_dir: Path | None) -> DictConfig:
+def sweep_axes(arguments: Sequence[str]) -> list[list[str]]:
+    """For each `KEY=A,B`, the overrides `KEY=A` and `KEY=B`."""
+    arguments = [_as_meant(argument, True) for argument in arguments]
+    for override in OverridesParser.create().parse_overrides(arguments):
+        if override.is_interval_sweep() or override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+            raise ConfigError(
+                f"{override.input_line!r} does not list its values. Write A,B,C or range(0,5)."
+            )
+    return [as_meant(axis) for axis in _axes(arguments)]
+
+
+def compose(job: list[str], config_dir: Path | None) -> DictConfig:
     if config_dir is not None:
         # Only the command line has --config-dir. The search path does the same.
         given, job = take_flag(job, "hydra.searchpath")
@@ -223,7 +234,7 @@ def _tree(arguments: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
     choosing = rf"\+?(experiment|{'|'.join(_GROUPS)}|{_LAYER}|hydra\.searchpath)=[^{{].*"
     job = [axis[0] for axis in _axes([a for a in arguments if re.fullmatch(choosing, a)])]
     try:
-        tree: Any = OmegaConf.to_container(_compose(job, config_dir))
+        tree: Any = OmegaConf.to_container(compose(job, config_dir))
     except (HydraException, OmegaConfBaseException):
         return {}  # As with a root config of the user's own.
     del tree["hydra"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import sys
 
 import hydra
@@ -10,6 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from benchmarl.errors import BenchmarlError
+from benchmarl.storage.records import Status
 
 
 @hydra.main(version_base=None, config_path="pkg://benchmarl.conf", config_name="config")
@@ -37,8 +39,11 @@ def _train(cfg: DictConfig) -> float | None:
         flush=True,
     )
     experiment.run()
-    evaluation = experiment.results.last_evaluation
-    return None if evaluation is None else evaluation.mean_return
+    if evaluation := experiment.results.last_evaluation:
+        return evaluation.mean_return
+    # From the folder, since a run that had ended before plays no episode now.
+    returns = Status.read(experiment.folder_name).final_evaluation.get("return")
+    return statistics.fmean(returns) if returns else None
 
 
 if __name__ == "__main__":

@@ -7,19 +7,22 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.benchmark.jobs import Job
+from benchmarl.benchmark.sweep import SweepResults, sweep
 from benchmarl.environments import Task, TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.experiment.console import say
 from benchmarl.experiment.experiment import check_configs
 from benchmarl.models import ModelConfig
+from benchmarl.options import PathLike
 
 
 class Benchmark:
     """One experiment for each algorithm, task and seed.
 
-    With `experiment_config.run_name`, each run's folder has a fixed name, so that running
-    the benchmark again goes on from their checkpoints.
+    `run` is a sweep: parallel, safe to repeat, and ending in a report. `run_sequential` trains
+    in this process, and resumes only with an `experiment_config.run_name`.
     """
 
     def __init__(
@@ -58,6 +61,32 @@ class Benchmark:
                 task, algorithm, self.model_config, seed, config, self.critic_model_config
             )
 
+    def run(
+        self,
+        workers: int | None = None,
+        *,
+        folder: PathLike | None = None,
+        ray_address: str | None = None,
+        gpus_per_run: float | None = None,
+    ) -> SweepResults:
+        """Train what `folder` still lacks, `workers` runs at a time, and write the report.
+
+        A run that fails does not raise: see `failed` in the results.
+        """
+        self._check_lists()
+        jobs = [
+            Job(
+                task.get_from_yaml() if isinstance(task, Task) else task,
+                algorithm,
+                self.model_config,
+                seed,
+                self.experiment_config,
+                self.critic_model_config,
+            )
+            for algorithm, task, seed in self._grid()
+        ]
+        return sweep(jobs, folder, workers, ray_address, gpus_per_run)
+
     def run_sequential(self) -> None:
         for number, experiment in enumerate(self.get_experiments(), start=1):
             say(f"Experiment {number} of {self.n_experiments}: {experiment.name}")
@@ -66,10 +95,13 @@ class Benchmark:
     def _grid(self) -> Iterator[tuple[AlgorithmConfig, TaskClass | Task, int]]:
         return itertools.product(self.algorithm_configs, self.tasks, self.seeds)
 
-    def _check(self) -> None:
+    def _check_lists(self) -> None:
         for name in ("algorithm_configs", "tasks", "seeds"):
             if not isinstance(getattr(self, name), Collection):
                 raise ConfigError(f"{name} is {getattr(self, name)!r}, but must be a list.")
+
+    def _check(self) -> None:
+        self._check_lists()
         for algorithm, task, seed in self._grid():
             task = task.get_from_yaml() if isinstance(task, Task) else task
             check_configs(

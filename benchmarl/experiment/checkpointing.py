@@ -164,16 +164,18 @@ class Checkpointer:
     def _changes_of(self, group: str, state: dict[str, Any]) -> set[str]:
         return set(compatibility.changes_of_group(state[OWN]["config"], self._as_built, group))
 
+    def platform(self) -> dict[str, Any]:
+        config = self._experiment.config
+        devices = config.sampling_device, config.train_device
+        return compatibility.platform(threads=self.threads, compiled=self.compiled, devices=devices)
+
     def _describe(self) -> dict[str, Any]:
         run = self._experiment
-        devices = run.config.sampling_device, run.config.train_device
         return {
             "name": run.name,
             "id": self._origin.run_id,
             "callbacks": [type(callback).__name__ for callback in run.callbacks],
-            "platform": compatibility.platform(
-                threads=self.threads, compiled=self.compiled, devices=devices
-            ),
+            "platform": self.platform(),
             "shapes": self._shapes(),
         }
 

@@ -221,6 +221,12 @@ class ExperimentConfig(Config):
             )
         return min(budgets)
 
+    def frames_at_end(self, on_policy: bool) -> int:
+        """The budget in whole batches, after their rounding."""
+        batch = self.frames_per_batch(on_policy)
+        by_frames = None if self.max_n_frames is None else math.ceil(self.max_n_frames / batch)
+        return batch * min(n for n in (by_frames, self.max_n_iters) if n is not None)
+
     def get_max_n_iters(self, on_policy: bool) -> int:
         return math.ceil(
             self.get_max_n_frames(on_policy) / self.collected_frames_per_batch(on_policy)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from benchmarl.wording import describe_returns
+
 # TorchRL reports these on every run, and nothing is wrong.
 _CHATTER = ("Initialized LazyTensorStorage", "Entropy not implemented for")
 logging.getLogger("torchrl").addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
@@ -30,13 +32,6 @@ def announce_stop(signal_name: str) -> None:
     os.write(2, f"\n{signal_name}: finishing the iteration to save. Again: stop now.\n".encode())
 
 
-def describe_returns(returns: Mapping[str, float]) -> str:
-    """Groups may be opponents, so their mean is never shown."""
-    if len(returns) == 1:
-        return f"{next(iter(returns.values())):.2f}"
-    return ", ".join(f"{group} {value:.2f}" for group, value in returns.items())
-
-
 def resume_command(folder: Path, *, has_callbacks: bool, modules: Iterable[str] = ()) -> str:
     """`modules` define the run's classes."""
     own = sorted({name for name in modules if name.partition(".")[0] not in _LOADED_ANYWAY})
@@ -49,14 +44,14 @@ def resume_command(folder: Path, *, has_callbacks: bool, modules: Iterable[str] 
     return shlex.join([*program, "resume", str(folder), *(f"--import={name}" for name in own)])
 
 
-def _status(returns: Mapping[str, float]) -> str:
+def returns_so_far(returns: Mapping[str, float]) -> str:
     return f"return {describe_returns(returns)}" if returns else "no episode has ended yet"
 
 
 class ProgressBar(tqdm):
-    def __init__(self, done: int, total: int, returns: Mapping[str, float]):
+    def __init__(self, done: int, total: int, summary: str):
         super().__init__(
-            desc=_status(returns),
+            desc=summary,
             initial=done,
             total=total,
             unit=" frames",
@@ -67,6 +62,6 @@ class ProgressBar(tqdm):
             bar_format="{desc} |{bar}| {n:,}/{total:,}, {rate_noinv_fmt}, {remaining} left",
         )
 
-    def show(self, frames: int, returns: Mapping[str, float]) -> None:
-        self.set_description_str(_status(returns), refresh=False)
+    def show(self, frames: int, summary: str) -> None:
+        self.set_description_str(summary, refresh=False)
         self.update(frames - self.n)

@@ -31,12 +31,19 @@ from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
 from benchmarl.experiment.collection import Collector
 from benchmarl.experiment.config import ExperimentConfig
-from benchmarl.experiment.console import ProgressBar, announce_stop, resume_command, say
+from benchmarl.experiment.console import (
+    ProgressBar,
+    announce_stop,
+    resume_command,
+    returns_so_far,
+    say,
+)
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.logger import Logger
 from benchmarl.experiment.origin import find_origin
 from benchmarl.experiment.results import Results
+from benchmarl.experiment.status import StatusWriter
 from benchmarl.models import ModelConfig
 from benchmarl.options import PathLike, checked
 from benchmarl.storage.checkpoint import OWN
@@ -71,6 +78,15 @@ def check_configs(
     critic_model_config.check_fields("critic_model")
     task.check_config()
     evaluation_task(task, config.evaluation_task_overrides)
+
+
+def common_action_types(task: TaskClass, algorithm_config: AlgorithmConfig) -> tuple[bool, bool]:
+    """Whether both can have continuous actions, and whether both can have discrete ones."""
+    sides = (task, algorithm_config)
+    return (
+        all(side.supports_continuous_actions() for side in sides),
+        all(side.supports_discrete_actions() for side in sides),
+    )
 
 
 class Experiment(CallbackNotifier):
@@ -215,6 +231,7 @@ class Experiment(CallbackNotifier):
         self.n_iters_performed += 1
         if self._checkpointer.is_due(frames_before):
             self.save_checkpoint()
+        self._status.write_if_due()
 
     def stop(self) -> None:
         """End the run after this iteration, as if the budget were spent. Another budget goes on."""
@@ -237,7 +254,9 @@ class Experiment(CallbackNotifier):
             self._checkpointer.is_requested = True
             return self._origin.folder.checkpoint_path(self.total_frames)
         self._start_writing()
-        return self._checkpointer.save()
+        path = self._checkpointer.save()
+        self._status.write()
+        return path
 
     def state_dict(self) -> dict[str, Any]:
         state = self._checkpointer.gather()
@@ -280,9 +299,7 @@ class Experiment(CallbackNotifier):
         return left
 
     def _choose_action_type(self) -> bool:
-        sides = (self.task, self.algorithm_config)
-        continuous = all(side.supports_continuous_actions() for side in sides)
-        discrete = all(side.supports_discrete_actions() for side in sides)
+        continuous, discrete = common_action_types(self.task, self.algorithm_config)
         if not (continuous or discrete):
             raise ConfigError(
                 f"{self.algorithm_name} and {self.task_name} have no action type in common. "
@@ -309,6 +326,7 @@ class Experiment(CallbackNotifier):
         )
         self._cleanup.callback(self.logger.finish)
         self.results = Results(self, has_render=assembly.has_render)
+        self._status = StatusWriter(self, self._checkpointer)
 
     def _start_writing(self) -> None:
         if self._is_closed:
@@ -320,6 +338,7 @@ class Experiment(CallbackNotifier):
             raise BenchmarlError(f"A newer experiment has taken over {self.folder_name}.")
         if not self.logger.is_writing:
             self._origin.occupy(self.total_frames, self._checkpointer.saved_config())
+            self._status.write()
             self.logger.start(self._origin.earlier_logs)
             self._origin.earlier_logs = None
             self.results.log_settings()
@@ -342,6 +361,8 @@ class Experiment(CallbackNotifier):
 
         seconds = time.perf_counter() - start
         self.total_time += seconds
+        if is_due and self.config.create_json:
+            self.logger.log_seconds(self.total_frames, self.total_time)
         logged |= {
             "timers/collection_time": collected - start,
             "timers/training_time": trained - collected,
@@ -386,10 +407,11 @@ class Experiment(CallbackNotifier):
         self._start_writing()
         with StopOnSignal(on_request=announce_stop) as stop:
             total = self.total_frames + self.frames_left
-            with ProgressBar(self.total_frames, total, self.results.latest_returns) as bar:
+            summary = returns_so_far(self.results.latest_returns)
+            with ProgressBar(self.total_frames, total, summary) as bar:
                 while self.frames_left and not stop.requested:
                     self.step()
-                    bar.show(self.total_frames, self.results.latest_returns)
+                    bar.show(self.total_frames, returns_so_far(self.results.latest_returns))
             if not stop.requested:
                 return
             self.save_checkpoint()

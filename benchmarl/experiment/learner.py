@@ -69,8 +69,18 @@ class Learner:
                     stacklevel=1,
                 )
 
+    def schedules_of_the_budget(self) -> list[str]:
+        """Those that take their span from the budget, by the name of their field."""
+        owners = {"lr_schedule": self._config, "entropy_schedule": self._algorithm}
+        names = [n for n, owner in owners.items() if getattr(owner, n, "constant") != "constant"]
+        return names if self._config.schedule_frames is None else []
+
+    @property
+    def explores_on_a_schedule(self) -> bool:
+        return hasattr(self._explorer, "step")
+
     def fade_exploration(self, frames: int) -> None:
-        if hasattr(self._explorer, "step"):
+        if self.explores_on_a_schedule:
             self._explorer.step(frames)
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:

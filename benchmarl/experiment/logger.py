@@ -20,11 +20,12 @@ from benchmarl.experiment.curve import History
 from benchmarl.experiment.json_writer import JsonWriter
 from benchmarl.experiment.log_backends import Mlflow, make_backend
 from benchmarl.storage.files import replacing, sync
+from benchmarl.storage.records import SECONDS
 
 __all__ = ["JsonWriter", "Logger"]
 
 # The files that only grow, so that their sizes mark a moment of the run.
-_GROWING = ("scalars/*.csv", "videos/*.mp4", "events.out.tfevents.*")
+_GROWING = ("scalars/*.csv", "videos/*.mp4", "events.out.tfevents.*", SECONDS)
 
 
 class Logger:
@@ -128,6 +129,12 @@ class Logger:
                 self.log({"eval/video": wandb.Video(str(path), format="mp4")})
             elif isinstance(backend, Mlflow):
                 backend.log_video("eval_video", path)
+
+    def log_seconds(self, frames: int, seconds: float) -> None:
+        """Of an evaluation. Apart from the JSON, which is the same in every repetition."""
+        self._log_folder.mkdir(exist_ok=True)
+        with (self._log_folder / SECONDS).open("a") as file:
+            file.write(f"{frames},{seconds:.3f}\n")
 
     def remember(self, source: str, frames: int, returns: Mapping[str, float]) -> None:
         """Add a point to the learning curve."""

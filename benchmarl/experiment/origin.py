@@ -19,6 +19,7 @@ from benchmarl.experiment.console import say
 from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.files import write_text
 from benchmarl.storage.migrations import FORMAT_VERSION
+from benchmarl.storage.records import CONFIG
 from benchmarl.storage.run_folder import RunFolder, is_folder_name, open_checkpoint
 
 
@@ -51,10 +52,10 @@ class Origin:
         (root / CURVE).unlink(missing_ok=True)
         header = {"format_version": FORMAT_VERSION, "name": self.name, "run_id": self.run_id}
         text = yaml.safe_dump({**header, **settings}, sort_keys=False, allow_unicode=True)
-        write_text(root / "config.yaml", text)
+        write_text(root / CONFIG, text)
 
     def holds_another_run(self) -> bool:
-        record = self.folder.path / "config.yaml"
+        record = self.folder.path / CONFIG
         return record.exists() and self.run_id.encode() not in record.read_bytes()
 
     def is_concluded(self, frames: int) -> bool:

@@ -10,14 +10,15 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from benchmarl.experiment import metrics
-from benchmarl.experiment.console import describe_returns, say
+from benchmarl.experiment.console import say
 from benchmarl.experiment.curve import draw_curve
 from benchmarl.experiment.evaluation import Evaluation
-from benchmarl.experiment.json_writer import episode_lists
+from benchmarl.experiment.json_writer import Lists, episode_lists
 from benchmarl.experiment.origin import CURVE
 from benchmarl.experiment.video import Camera
 from benchmarl.storage.files import replacing, write_text
 from benchmarl.utils import RandomStream
+from benchmarl.wording import describe_returns
 
 
 class Results:
@@ -94,6 +95,7 @@ class Results:
         """Nothing here is state: a run that is extended goes on as if it had not ended."""
         run = self._experiment
         history = run.logger.state_dict()["history"]
+        lists: Lists = {}
         if self.are_evaluated:
             if self._evaluated_at != run.total_frames:
                 self._play(with_video=False)
@@ -103,7 +105,7 @@ class Results:
                 points = history["evaluation"].setdefault(group, [])
                 if not points or points[-1][0] != run.total_frames:
                     points.append((run.total_frames, value))
-            summary = _describe(final)
+            summary, lists = _describe(final), episode_lists(final.returns, final.further)
             if run.logger.json_writer is not None:
                 run.evaluator.keep_if_best(run.collector.policy, final)
                 best = run.evaluator.play_best(run.collector.policy)
@@ -113,6 +115,7 @@ class Results:
         else:
             summary = "no episode has ended"
         title = f"{run.algorithm_name} on {run.environment_name}/{run.task_name}, seed {run.seed}"
+        run._status.write(final_evaluation=lists)
         draw_curve(history, title, run.folder_name / CURVE)
         print(f"Final return:   {summary}")
         print(f"Run folder:     {run.folder_name}")

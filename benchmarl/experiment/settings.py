@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
+from benchmarl.storage.identity import by_name
 
 # Section of the saved config -> argument of Experiment, and what it must be.
 _SECTIONS: dict[str, tuple[str, type[Config]]] = {
@@ -55,6 +56,11 @@ def to_plain(experiment: Any) -> dict[str, Any]:
     }
 
 
+def callbacks_to_plain(callbacks: Sequence[tuple[type, Mapping[str, Any]]]) -> list[Any]:
+    """Of classes and their keywords."""
+    return [{cls.__name__: _plain(kw)} if kw else cls.__name__ for cls, kw in callbacks]
+
+
 def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Experiment`."""
     experiment = saved["experiment"]
@@ -76,7 +82,7 @@ def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) ->
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """By dotted name, the old and the new value. A config field that is new is no change."""
-    old, new = _by_name(saved), _by_name(now)
+    old, new = by_name(saved), by_name(now)
     names = [n for n in {**old, **new} if n.startswith("task.") or (n in old and n in new)]
     return {
         name: (old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)
@@ -108,33 +114,6 @@ def modules_named(plain: Any) -> Iterator[str]:
 
 def class_name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
-
-
-def _by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {"seed": settings["seed"]}
-    for section in ("task", *_SECTIONS):
-        node = settings[section]
-        # The name alone: a script's classes are in __main__ or not, by how it is started.
-        flat[section] = node.get("name", node["class"].partition(":")[2])
-        flat |= _fields_by_name(node["fields"], section)
-    return flat
-
-
-def _fields_by_name(fields: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    flat = {}
-    for key, value in fields.items():
-        name, members = f"{where}.{key}", dict[Any, Any]()
-        if isinstance(value, list | dict):
-            members = dict(enumerate(value)) if isinstance(value, list) else value
-        if set(members) in ({"class"}, {"class", "fields"}):
-            flat[name] = members["class"].partition(":")[2]
-            flat |= _fields_by_name(members.get("fields", {}), name)
-        elif members and all(isinstance(m, dict) and "fields" in m for m in members.values()):
-            flat[name] = list(members)  # The layers of a sequence, or an ensemble's groups.
-            flat |= _fields_by_name(members, name)
-        else:
-            flat[name] = value
-    return flat
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ import filelock
 
 from benchmarl.errors import CheckpointError, ConfigError
 from benchmarl.storage.checkpoint import DamagedCheckpointError, read_checkpoint, write_checkpoint
+from benchmarl.storage.lock import LOCK, lock
 
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)\.pt")
 _HOLDERS: weakref.WeakValueDictionary[Path, RunFolder] = weakref.WeakValueDictionary()
@@ -36,24 +37,18 @@ class RunFolder:
         if self.is_claimed:
             return
         if earlier := _HOLDERS.get(self.path):
+            if (self.path / LOCK).exists():  # Handed over, so that no process gets in between.
+                self._lock, earlier._lock = earlier._lock, None
             earlier.release()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
-            # The system frees the lock when its process dies, however that happens.
-            lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise ConfigError(
-                f"Another process is training in {self.path}. "
-                "Stop it first, or choose another experiment.run_name or experiment.save_folder."
-            ) from None
+            self._lock = self._lock or lock(self.path)
         except OSError as error:
             raise ConfigError(
                 f"The run folder {self.path} cannot be written ({error.strerror}). "
                 "Set experiment.save_folder to a folder that can."
             ) from error
-        self._lock = lock
         _HOLDERS[self.path] = self
 
     def release(self) -> None:
@@ -82,9 +77,7 @@ class RunFolder:
         if not self.path.is_dir():
             return True
         return (
-            (self.path / ".lock").exists()
-            or bool(self.checkpoints())
-            or not any(self.path.iterdir())
+            (self.path / LOCK).exists() or bool(self.checkpoints()) or not any(self.path.iterdir())
         )
 
 

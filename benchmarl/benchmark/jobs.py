@@ -1,0 +1,134 @@
+"""The runs of a sweep: what each is, and the folder that follows from that."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.environments import TaskClass
+from benchmarl.errors import ConfigError
+from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
+from benchmarl.experiment.experiment import check_configs, common_action_types
+from benchmarl.models import ModelConfig
+from benchmarl.storage import identity
+from benchmarl.storage.records import CALLBACKS, write_record
+
+_DEVICES = ("sampling_device", "train_device", "buffer_device")
+
+
+@dataclasses.dataclass
+class Job:
+    """The arguments of an `Experiment`. Callbacks are classes with their keywords."""
+
+    task: TaskClass
+    algorithm_config: AlgorithmConfig
+    model_config: ModelConfig
+    seed: int
+    config: ExperimentConfig
+    critic_model_config: ModelConfig
+    callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
+
+    def check(self, *, runs_here: bool) -> None:
+        config = self.config
+        if not runs_here and isinstance(config, ExperimentConfig):
+            config.check_fields("experiment")
+            config = dataclasses.replace(config, **dict.fromkeys(_DEVICES, "cpu"))  # type: ignore[arg-type]
+        models = self.model_config, self.critic_model_config
+        check_configs(self.task, self.algorithm_config, models[0], self.seed, config, models[1])
+        self.seed = int(self.seed)
+        if config.restore_file is not None:
+            raise ConfigError(
+                "experiment.restore_file is set, but a sweep finds each run's checkpoint itself."
+            )
+        if self.budget == 0:
+            raise ConfigError("The budget is 0. Raise experiment.max_n_frames or max_n_iters.")
+
+    @property
+    def can_work(self) -> bool:
+        return any(common_action_types(self.task, self.algorithm_config))
+
+    @property
+    def algorithm_name(self) -> str:
+        return self.algorithm_config.associated_class().__name__.lower()
+
+    @property
+    def pair(self) -> str:
+        return f"{self.algorithm_name} on {self.task.env_name().lower()}/{self.task.name.lower()}"
+
+    @property
+    def budget(self) -> int:
+        return self.config.frames_at_end(self.algorithm_config.on_policy())
+
+    @property
+    def threads(self) -> int:
+        """Not a share of the cores, or the bits would depend on the number of workers."""
+        return self.config.num_threads or 1
+
+    @property
+    def needs_gpu(self) -> bool:
+        return any(getattr(self.config, name).startswith("cuda") for name in _DEVICES)
+
+    @property
+    def takes_any_gpu(self) -> bool:
+        """As against naming one, such as cuda:1."""
+        return self.needs_gpu and not any(":" in getattr(self.config, name) for name in _DEVICES)
+
+    @functools.cached_property
+    def saved(self) -> dict[str, Any]:
+        return settings.to_plain(self) | {"callbacks": settings.callbacks_to_plain(self.callbacks)}
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Of its folder."""
+        text = identity.identity(self.saved | {"seed": 0}) + self.task.env_name()
+        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+        words = re.sub(r"\W", "_", f"{self.algorithm_name}_{self.task.name}".lower())[:60]
+        return f"{words}_{digest}_seed{self.seed}"
+
+    def build(self, folder: Path) -> Experiment:
+        """In `folder`, from its newest checkpoint if it has one."""
+        config = copy.copy(self.config)
+        config.save_folder, config.run_name = str(folder.parent), folder.name
+        config.num_threads = self.threads
+        if self.callbacks:
+            write_record(folder / CALLBACKS, {"callbacks": self.saved["callbacks"]})
+        return Experiment(
+            self.task,
+            self.algorithm_config,
+            self.model_config,
+            self.seed,
+            config,
+            self.critic_model_config,
+            [cls(**keywords) for cls, keywords in self.callbacks],
+        )
+
+
+def distinct(jobs: Sequence[Job]) -> list[Job]:
+    """One for each run. The longest come first, and so win where a run is listed twice."""
+    by_name: dict[str, Job] = {}
+    for job in sorted(jobs, key=lambda job: -job.budget):
+        kept = by_name.setdefault(job.name, job)
+        changes = settings.differences(kept.saved, job.saved) if kept is not job else {}
+        if other := [name for name in changes if not name.startswith("experiment.max_n_")]:
+            raise ConfigError(
+                f"Two runs of {job.pair} differ only in {', '.join(other)}, which does not change "
+                "what they learn from. To compare them, sweep each value in a folder of its own."
+            )
+    return list(by_name.values())
+
+
+def labels(jobs: Sequence[Job]) -> list[str]:
+    """Each job's pair, with the settings in which it differs from other jobs of that pair."""
+    found: dict[str, str] = {}
+    for pair in {job.pair for job in jobs}:
+        alike = [job for job in jobs if job.pair == pair]
+        own = identity.differences([identity.identifying(job.saved) for job in alike])
+        found |= {job.name: identity.describe(pair, d) for job, d in zip(alike, own, strict=True)}
+    return [found[job.name] for job in jobs]

@@ -1,0 +1,149 @@
+"""A sweep: check the runs, train those that the folder lacks, and report."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+import cloudpickle
+
+from benchmarl.benchmark.cluster import Cluster
+from benchmarl.benchmark.dispatch import Dispatcher
+from benchmarl.benchmark.jobs import Job, distinct, labels
+from benchmarl.benchmark.pool import Pool
+from benchmarl.benchmark.progress import Progress
+from benchmarl.errors import ConfigError, RecordError
+from benchmarl.experiment.console import say
+from benchmarl.options import PathLike, checked
+from benchmarl.reporting.report import Report, write_report
+from benchmarl.storage.lock import taking_turns
+from benchmarl.storage.records import Plan, PlannedRun, Status
+
+
+@dataclasses.dataclass
+class RunResult:
+    """`returns` is the final evaluation's mean for each group. A failed run has an `error`."""
+
+    label: str
+    seed: int
+    folder: Path
+    frames: int
+    returns: dict[str, float]
+    error: str | None
+
+
+@dataclasses.dataclass
+class SweepResults:
+    """`report` is of the whole folder, and is None if no run has been evaluated."""
+
+    folder: Path
+    runs: list[RunResult]
+    skipped: list[str]
+    report: Report | None
+
+    @property
+    def failed(self) -> list[RunResult]:
+        return [run for run in self.runs if run.error is not None]
+
+
+def sweep(
+    jobs: Sequence[Job],
+    folder: PathLike | None,
+    workers: int | None,
+    ray_address: str | None,
+    gpus_per_run: float | None,
+) -> SweepResults:
+    workers = checked("workers", workers, int | None, {"at_least": 1})
+    gpus_per_run = checked("gpus_per_run", gpus_per_run, float | None, {"above": 0, "at_most": 1})
+    jobs, skipped = _checked(jobs, runs_here=ray_address is None)
+    path = _folder(folder, jobs[0])
+    statuses = {job.name: Status.read(path / job.name) for job in jobs}
+    todo = [job for job in jobs if not statuses[job.name].is_finished(job.budget)]
+    pickled = {job.name: _pickled(job) for job in todo}
+    named = dict(zip((job.name for job in jobs), labels(jobs), strict=True))
+    begun = sum(statuses[job.name].frames > 0 for job in todo)
+    counts = f"{len(jobs) - len(todo)} finished, {begun} to resume, {len(todo) - begun} new"
+    errors: dict[str, str] = {}
+    if todo:
+        pool = (
+            Pool(todo, workers, gpus_per_run)
+            if ray_address is None
+            else Cluster(todo, ray_address, workers, gpus_per_run)
+        )
+    _write_plan(path, jobs, named, skipped)
+    say(f"{len(jobs)} runs in {path}: {counts}{f', {pool}' if todo else ''}.")
+    if todo:
+        with Progress(path, jobs) as progress:
+            dispatcher = Dispatcher(path, pool, progress)
+            dispatcher.run(todo, pickled)
+        errors = dispatcher.errors
+    runs = [_result(job, path / job.name, named[job.name], errors.get(job.name)) for job in jobs]
+    results = SweepResults(path, runs, skipped, _report(path))
+    if errors:
+        say(f"{len(errors)} of {len(jobs)} runs failed. Repeating the sweep tries them again.")
+    return results
+
+
+def _checked(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:
+    """The distinct jobs that can work, and the pairs that cannot."""
+    for job in jobs:
+        job.check(runs_here=runs_here)
+    skipped = list(dict.fromkeys(job.pair for job in jobs if not job.can_work))
+    for pair in skipped:
+        say(f"Skipping {pair}: they have no action type in common.")
+    if not (possible := [job for job in jobs if job.can_work]):
+        raise ConfigError(
+            "The sweep has no run. Give an algorithm, a task and a seed that can work."
+        )
+    if len(kept := distinct(possible)) < len(possible):
+        say("Runs that are listed twice train once, to the larger budget.")
+    return kept, skipped
+
+
+def _folder(given: PathLike | None, job: Job) -> Path:
+    named = [part for part in (job.config.save_folder, job.config.run_name) if part is not None]
+    path = Path(*(named or ["sweep"]) if given is None else [given]).expanduser().resolve()
+    if path.exists() and not path.is_dir():
+        raise ConfigError(f"{path} is a file. Give the sweep a folder.")
+    return path
+
+
+def _pickled(job: Job) -> bytes:
+    try:
+        return cloudpickle.dumps(job)  # It also takes classes of a script or a notebook.
+    except (pickle.PicklingError, TypeError) as error:
+        raise ConfigError(
+            f"The config of {job.pair} cannot be sent to a worker ({error}). Keep open files and "
+            "the like out of it, or use run_sequential()."
+        ) from error
+
+
+def _write_plan(path: Path, jobs: Sequence[Job], named: dict[str, str], skipped: list[str]) -> None:
+    """Runs of earlier commands stay in the plan if they were begun."""
+    with taking_turns(path):
+        earlier = Plan.read(path)
+        runs = {name: run for name, run in earlier.runs.items() if (path / name).exists()}
+        others = len(runs.keys() - named.keys())
+        runs |= {
+            job.name: PlannedRun(job.pair, named[job.name], job.seed, job.budget) for job in jobs
+        }
+        Plan(runs, list(dict.fromkeys(earlier.skipped + skipped))).write(path)
+    if others:
+        say(f"The folder also holds {others} other runs. They stay, and are reported.")
+
+
+def _result(job: Job, folder: Path, label: str, error: str | None) -> RunResult:
+    status = Status.read(folder)
+    return RunResult(label, job.seed, folder, status.frames, status.latest_returns, error)
+
+
+def _report(path: Path) -> Report | None:
+    try:
+        report = write_report(path)
+    except RecordError as error:
+        say(f"No report: {error}")
+        return None
+    print(report)
+    return report

@@ -1,0 +1,190 @@
+"""From the runs that count to scores, a ranking, comparisons and curves."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarl.reporting import estimates
+from benchmarl.reporting.curves import Curve, mean_curve, on_common_points
+from benchmarl.reporting.entries import grouped
+from benchmarl.reporting.estimates import Estimate
+from benchmarl.reporting.notes import Notes, in_natural_order
+from benchmarl.reporting.sources import Run
+
+SIGNIFICANCE = 0.05
+THRESHOLDS = np.linspace(0, 1, 101)
+
+
+class Comparison(NamedTuple):
+    """`probability` is that of a run of `ahead` beating one of `behind`."""
+
+    ahead: str
+    behind: str
+    probability: Estimate
+    p_value: float  # Corrected for the number of comparisons.
+
+    @property
+    def is_supported(self) -> bool:
+        return self.p_value < SIGNIFICANCE
+
+
+@dataclasses.dataclass
+class Options:
+    metric: str
+    lower_is_better: bool
+    score: str | None
+    resamples: int
+
+
+class Analysis:
+    def __init__(self, runs: Sequence[Run], options: Options, notes: Notes):
+        self.options, self.metric = options, options.metric
+        without_best = [run for run in runs if not run.has_best(self.metric)]
+        self.score = options.score or ("final" if without_best else "best")
+        if options.score is None and 0 < len(without_best) < len(runs):
+            entries = ", ".join(grouped(without_best, lambda run: run.entry))
+            notes.add(
+                "Scores", f"all are of the final policy, since runs of {entries} lack a best."
+            )
+        self.runs = runs
+        self.cells = grouped(runs, lambda run: (run.entry, run.task_variant))
+        self.entries = sorted({entry for entry, _ in self.cells}, key=in_natural_order)
+        self.tasks = sorted({task for _, task in self.cells}, key=in_natural_order)
+        self._of_task = grouped(runs, lambda run: run.task_variant)
+        self.columns = {task: self._metrics_of(task, notes) for task in self.tasks}
+        self._ranges = {t: self._range(t) for t in self.tasks if self.columns[t] == [self.metric]}
+        ranked, self.ranked_tasks = self._choose_ranked(notes)
+        self._normalised = {
+            entry: [self._normalise(self.scores(entry, t), t) for t in self.ranked_tasks]
+            for entry in ranked
+        }
+        ranking = {
+            entry: {name: self._bootstrap(f, scores) for name, f in estimates.AGGREGATES.items()}
+            for entry, scores in self._normalised.items()
+        }
+        self.ranking = dict(sorted(ranking.items(), key=lambda item: -item[1]["IQM"].value))
+        self.comparisons = self._compare()
+
+    def scores(self, entry: str, task: str, metric: str | None = None) -> np.ndarray:
+        """One for each seed, not normalised."""
+        return np.array([self.score_of(run, metric) for run in self.cells[entry, task]])
+
+    def score_of(self, run: Run, metric: str | None = None) -> float:
+        own, metric = run.evaluations, metric or self.metric
+        if self.score == "best":
+            return own.best.get(metric, np.nan)
+        return float(own.values.get(metric, [np.nan])[-1])
+
+    def on_task(self, entry: str, task: str, metric: str) -> Estimate | None:
+        if (entry, task) not in self.cells:
+            return None
+        return estimates.over_seeds(self.scores(entry, task, metric))
+
+    def profiles(self) -> dict[str, Curve]:
+        above = functools.partial(estimates.profile, thresholds=THRESHOLDS)
+        return {
+            e: Curve(THRESHOLDS, self._bootstrap(above, self._normalised[e])) for e in self.ranking
+        }
+
+    def task_curves(self, task: str, metric: str, axis: str) -> dict[str, Curve]:
+        """`axis` is frames or seconds. An entry is missing if a run lacks them."""
+        series = {e: self._series(e, task, metric, axis) for e in self.entries}
+        return {entry: mean_curve(own) for entry, own in series.items() if own}
+
+    def overall_curves(self, axis: str) -> dict[str, Curve]:
+        """The IQM of normalised values, as far as all of an entry's runs reach."""
+        curves = {}
+        for entry in self.ranking:
+            series = [self._series(entry, task, self.metric, axis) for task in self.ranked_tasks]
+            if all(series) and (common := on_common_points(series)):
+                points, values = common
+                scores = list(map(self._normalise, values, self.ranked_tasks))
+                curves[entry] = Curve(points, self._bootstrap(estimates.iqm, scores))
+        return curves
+
+    def _series(self, entry: str, task: str, metric: str, axis: str) -> list[np.ndarray]:
+        series = []
+        for run in self.cells.get((entry, task), ()):
+            x = getattr(run.evaluations, axis)
+            points = np.stack([x, run.evaluations.values.get(metric, x * np.nan)])
+            series.append(points[:, np.isfinite(points).all(0)])
+        return series if all(points.size for points in series) else []
+
+    def _bootstrap(self, statistic: estimates.Statistic, *samples: estimates.Scores) -> Estimate:
+        return estimates.bootstrap(statistic, *samples, resamples=self.options.resamples)
+
+    def _metrics_of(self, task: str, notes: Notes) -> list[str]:
+        """Groups with different returns may be opponents, whose mean is no score."""
+        runs = self._of_task[task]
+        groups = list(dict.fromkeys(group for run in runs for group in run.groups))
+        if self.metric != "return" or not any(map(_groups_differ, runs)):
+            return [self.metric]
+        notes.add(
+            "Not ranked",
+            f"{task}: its groups ({', '.join(groups)}) earn different returns, and are shown "
+            f"apart. To rank by one, give --metric {groups[0]}_return.",
+        )
+        return [f"{group}_return" for group in groups]
+
+    def _range(self, task: str) -> tuple[float, float]:
+        runs = self._of_task[task]
+        values = np.concatenate(
+            [[*r.evaluations.values[self.metric], self.score_of(r)] for r in runs]
+        )
+        values = values[np.isfinite(values)]
+        return values.min(), values.max()
+
+    def _normalise(self, values: np.ndarray, task: str) -> np.ndarray:
+        low, high = self._ranges[task]
+        gain = high - values if self.options.lower_is_better else values - low
+        return gain / ((high - low) or 1)
+
+    def _choose_ranked(self, notes: Notes) -> tuple[list[str], list[str]]:
+        """Entries are compared on the same tasks. Of such choices, this keeps the most cells."""
+        own = {e: frozenset(t for t in self._ranges if (e, t) in self.cells) for e in self.entries}
+        sets = set(own.values())
+        choices = {a & b for a in sets for b in sets} | {
+            frozenset(self._ranges).intersection(*sets)
+        }
+
+        def covering(tasks: frozenset[str]) -> list[str]:
+            return [entry for entry in self.entries if tasks and tasks <= own[entry]]
+
+        def worth(tasks: frozenset[str]) -> tuple:
+            count = len(covering(tasks))
+            return count > 1, count * len(tasks), count, sorted(tasks)
+
+        tasks = max(choices, key=worth)
+        for task in (task for task in self._ranges if task not in tasks):
+            notes.add("Not ranked", f"{task}: not every ranked entry has a score there.")
+        for entry in (entry for entry in self.entries if tasks and not tasks <= own[entry]):
+            notes.add(
+                "Not ranked",
+                f"{entry}: it has no score on {', '.join(sorted(tasks - own[entry]))}.",
+            )
+        return covering(tasks), [task for task in self.tasks if task in tasks]
+
+    def _compare(self) -> list[Comparison]:
+        scores: Mapping[str, estimates.Scores] = self._normalised
+        pairs = [
+            (a, b) if estimates.improvement(scores[a], scores[b]) >= 0.5 else (b, a)
+            for a, b in itertools.combinations(self.ranking, 2)
+        ]
+        p_values = estimates.holm([estimates.p_value(scores[a], scores[b]) for a, b in pairs])
+        return [
+            Comparison(a, b, self._bootstrap(estimates.improvement, scores[a], scores[b]), float(p))
+            for (a, b), p in zip(pairs, p_values, strict=True)
+        ]
+
+
+def _groups_differ(run: Run) -> bool:
+    values, best = run.evaluations.values, run.evaluations.best
+    names = [name for group in run.groups if (name := f"{group}_return") in values]
+    curves = [np.append(values[name], best.get(name, np.nan)) for name in names]
+    return any(not np.allclose(curves[0], curve, rtol=1e-4, equal_nan=True) for curve in curves[1:])

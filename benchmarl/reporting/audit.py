@@ -1,0 +1,150 @@
+"""Choosing the runs that count. Each that does not, or that is odd, gets a note."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from benchmarl.errors import RecordError, nearest
+from benchmarl.reporting.entries import grouped
+from benchmarl.reporting.notes import Notes, in_natural_order
+from benchmarl.reporting.sources import OTHER, Run, Sources
+from benchmarl.wording import counted
+
+ENOUGH_SEEDS = 5
+# Batches of different sizes end a little apart.
+_SHORT_BELOW = 0.95
+_UNFINISHED = ("running", "stopped", "waiting")
+
+
+def _cell_of(run: Run) -> str:
+    return f"{run.entry} on {run.task_variant}"
+
+
+def _note_each(notes: Notes, kind: str, runs: Iterable[Run], text: Callable[[Run], str]) -> None:
+    """One note for the seeds of a cell that have the same text."""
+    for (cell, said), alike in grouped(runs, lambda run: (_cell_of(run), text(run))).items():
+        notes.of_runs(kind, cell, [run.seed for run in alike], said)
+
+
+def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Notes) -> list[Run]:
+    runs = sorted(sources.runs, key=lambda run: in_natural_order(f"{_cell_of(run)} {run.seed}"))
+    _note_missing(runs, sources, notes)
+    runs = _without_duplicates(runs, notes)
+    runs = _without_unfinished(runs, notes)
+    runs = _with_metric(runs, metric, notes)
+    if score == "best":
+        lacking = [run for run in runs if not run.has_best(metric)]
+        _note_each(notes, "No score", lacking, lambda _: "no best policy was played; left out")
+        runs = [run for run in runs if run.has_best(metric)]
+    _note_unequal_lengths(runs, notes)
+    _note_each(notes, "Extended", [run for run in runs if run.status.unlike_fresh], _as_extended)
+    _note_few_seeds(runs, notes)
+    for entry, own in grouped(runs, lambda run: run.entry).items():
+        if own[0].origin == OTHER:
+            notes.add("Unknown settings", f"{entry}: its runs are taken to differ in seed alone.")
+    return runs
+
+
+def _note_missing(runs: Sequence[Run], sources: Sources, notes: Notes) -> None:
+    """Cells that share a seed were probably meant to share them all."""
+    cells = grouped(runs, _cell_of)
+    seeds = {cell: frozenset(run.seed for run in own) for cell, own in cells.items()}
+    kinds = set(seeds.values())
+    for cell, (run, *_) in cells.items():
+        lacking = frozenset().union(*(s for s in kinds if s & seeds[cell])) - seeds[cell]
+        pair = f"{run.algorithm} on {run.task}"
+        if unnamed := {seed for seed in lacking if (pair, seed) not in sources.absent}:
+            notes.of_runs("Missing", cell, unnamed, "other runs have that seed")
+    named = sources.skipped | {pair for pair, _ in sources.absent}
+    tasks = {run.task_variant: run.task for run in runs}
+    for entry, own in grouped(runs, lambda run: run.entry).items():
+        for variant, task in tasks.items():
+            pair = f"{own[0].algorithm} on {task}"
+            if f"{entry} on {variant}" not in cells and pair not in named:
+                notes.of_runs("Missing", f"{entry} on {variant}", {r.seed for r in own}, "not run")
+
+
+def _without_duplicates(runs: Sequence[Run], notes: Notes) -> list[Run]:
+    kept = []
+    for (cell, seed), same in grouped(runs, lambda run: (_cell_of(run), run.seed)).items():
+        # Never by score, which would flatter whoever ran a seed twice.
+        kept.append(max(same, key=lambda run: (run.state in ("finished", "unknown"), run.frames)))
+        if others := ", ".join(str(run.path) for run in same if run is not kept[-1]):
+            notes.of_runs("Duplicate", cell, [seed], f"{kept[-1].path} counts, and not {others}")
+    return kept
+
+
+def _without_unfinished(runs: Sequence[Run], notes: Notes) -> list[Run]:
+    longest = {cell: max(r.frames for r in own) for cell, own in grouped(runs, _cell_of).items()}
+    failed = [run for run in runs if run.state == "failed"]
+    short = [run for run in runs if run.state in _UNFINISHED]
+    cut = [
+        r for r in runs if r.state == "unknown" and r.frames < _SHORT_BELOW * longest[_cell_of(r)]
+    ]
+    left_out = {*failed, *short, *cut}
+    fate = "left out"
+    if len(left_out) == len(runs) and short:
+        left_out, fate = set(failed), "counted, since no run has finished"
+    _note_each(
+        notes, "Failed", failed, lambda r: f"left out, at {r.frames:,} frames. {r.status.error}"
+    )
+    _note_each(
+        notes,
+        "Short",
+        short,
+        lambda r: f"{r.state} at {r.frames:,} of {r.status.budget:,} frames; {fate}",
+    )
+    _note_each(
+        notes, "Short", cut, lambda r: f"{r.frames:,} frames of {longest[_cell_of(r)]:,}; left out"
+    )
+    return [run for run in runs if run not in left_out]
+
+
+def _with_metric(runs: Sequence[Run], metric: str, notes: Notes) -> list[Run]:
+    known = {name for run in runs for name in run.evaluations.values}
+    if known and metric not in known:
+        raise RecordError(f"No run has the metric {metric!r}. {nearest(metric, known)}")
+    gaps = {r: ~np.isfinite(r.evaluations.values.get(metric, [np.nan])) for r in runs}
+    lacking = [run for run in runs if gaps[run][-1]]
+    _note_each(notes, "No score", lacking, lambda _: f"no finite {metric} at the end; left out")
+    kept = [run for run in runs if not gaps[run][-1]]
+    _note_each(
+        notes,
+        "Gaps",
+        [run for run in kept if gaps[run].any()],
+        lambda run: f"passed over {counted(gaps[run].sum(), 'evaluation')} without {metric}",
+    )
+    return kept
+
+
+def _note_unequal_lengths(runs: Sequence[Run], notes: Notes) -> None:
+    tasks = grouped(runs, lambda run: run.task_variant)
+    longest = {task: max(run.frames for run in own) for task, own in tasks.items()}
+    wanted = {run: max(longest[run.task_variant], run.planned_budget) for run in runs}
+    _note_each(
+        notes,
+        "Short",
+        [run for run in runs if run.frames < _SHORT_BELOW * wanted[run]],
+        lambda run: f"ended at {run.frames:,} frames of {wanted[run]:,}; counted as it ended",
+    )
+
+
+def _as_extended(run: Run) -> str:
+    return (
+        f"begun with a budget of {run.status.first_budget:,} frames, which set its "
+        f"{' and '.join(run.status.unlike_fresh)}. A fresh run of {run.status.budget:,} would differ"
+    )
+
+
+def _note_few_seeds(runs: Sequence[Run], notes: Notes) -> None:
+    cells = grouped(runs, _cell_of)
+    for count in sorted({len(own) for own in cells.values() if len(own) < ENOUGH_SEEDS}):
+        named = [cell for cell, own in cells.items() if len(own) == count]
+        which = "every entry on every task" if len(named) == len(cells) > 1 else "; ".join(named)
+        effect = "There is no interval" if count == 1 else "Bootstrap intervals are too narrow"
+        notes.add(
+            "Too few seeds",
+            f"{counted(count, 'seed')} of {which}. {effect}: use {ENOUGH_SEEDS}, or better 10.",
+        )

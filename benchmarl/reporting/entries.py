@@ -1,0 +1,74 @@
+"""Which runs are seeds of one entry on one task, and what to call those."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from benchmarl.reporting.sources import OTHER, Run
+from benchmarl.storage.identity import as_text, describe, differences
+
+Key = TypeVar("Key", bound=Hashable)
+_VARIANT = "experiment.evaluation_task_overrides"
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return dict(groups)
+
+
+def label_runs(runs: Sequence[Run]) -> None:
+    """A task's settings make another task, since its returns are on another scale."""
+    for algorithm, alike in grouped(runs, lambda run: run.algorithm).items():
+        origins = _by_origin(alike)
+        for origin, members in origins.items():
+            suffix = f" ({origin})" if origin and len(origins) > 1 else ""
+            for label, variant in _variants(algorithm, members, entry_settings).items():
+                for run in variant:
+                    run.entry = label + suffix
+    for task, alike in grouped(runs, lambda run: run.task).items():
+        known = _variants(task, [run for run in alike if run.settings], task_settings)
+        for run in alike:
+            run.task_variant = task if len(known) < 2 else f"{task} (settings unknown)"
+        for label, variant in known.items():
+            for run in variant:
+                run.task_variant = label
+
+
+def task_settings(run: Run) -> dict[str, Any]:
+    settings = run.settings or {}
+    in_evaluation = {f"evaluation.{k}": v for k, v in (settings.get(_VARIANT) or {}).items()}
+    return {name: v for name, v in settings.items() if name.startswith("task.")} | in_evaluation
+
+
+def entry_settings(run: Run) -> dict[str, Any]:
+    settings = (run.settings or {}).items()
+    return {name: v for name, v in settings if name.split(".")[0] != "task" and name != _VARIANT}
+
+
+def _variants(
+    name: str, runs: Sequence[Run], settings_of: Callable[[Run], dict[str, Any]]
+) -> dict[str, list[Run]]:
+    variants = sorted(grouped(runs, lambda run: as_text(settings_of(run))).items())
+    own = differences([settings_of(members[0]) for _, members in variants])
+    labelled: dict[str, list[Run]] = {}
+    for number, (settings, (_, members)) in enumerate(zip(own, variants, strict=True), start=1):
+        label = describe(name, settings)
+        labelled[f"{label} #{number}" if label in labelled else label] = members
+    return labelled
+
+
+def _by_origin(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Two sources that each have several seeds of one task are two implementations."""
+    unknown = [run for run in runs if run.origin == OTHER]
+    cells = grouped(unknown, lambda run: (run.task, run.source))
+    covered = collections.Counter(task for (task, _), seeds in cells.items() if len(seeds) > 1)
+    if max(covered.values(), default=0) < 2:
+        return grouped(runs, lambda run: run.origin)
+    sources = {run.source for run in unknown}
+    is_told_by_name = len({source.name for source in sources}) == len(sources)
+    names = {source: source.name if is_told_by_name else str(source) for source in sources}
+    return grouped(runs, lambda run: names[run.source] if run.origin == OTHER else run.origin)

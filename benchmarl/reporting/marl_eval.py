@@ -1,0 +1,115 @@
+"""marl-eval's JSON: environment, task, algorithm, run, and then one entry for each evaluation."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarl.errors import RecordError
+
+MAX_MEGABYTES = 200
+ABSOLUTE = "absolute_metrics"
+_STEP = re.compile(r"step_\d+")
+# Mava's and EPyMARL's names for it.
+_RETURN = ("return", "mean_episode_return", "episode_return", "test_return_mean", "return_mean")
+
+
+@dataclasses.dataclass
+class Evaluations:
+    """Of one run. A value is a mean over episodes, and NaN where an evaluation lacks it."""
+
+    frames: np.ndarray
+    seconds: np.ndarray
+    values: dict[str, np.ndarray]
+    best: dict[str, float]  # The best evaluated policy, played afresh.
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if (megabytes := path.stat().st_size / 1e6) > MAX_MEGABYTES:
+            raise RecordError(f"{path} has {megabytes:,.0f} MB, past the limit of {MAX_MEGABYTES}.")
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except RecordError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise RecordError(f"{path} is damaged: {error}.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(merged := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"{max(names, key=names.count)!r} stands twice in one object")
+    return merged
+
+
+def branches(data: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """What stands at the depth of a run, or ends above it. Names are in lower case."""
+    if len(names) == 4 or not isinstance(data, Mapping):
+        yield names, data
+    else:
+        for name, inner in data.items():
+            yield from branches(inner, (*names, name.strip().lower()))
+
+
+def is_run(node: Any) -> bool:
+    names = map(str.lower, node) if isinstance(node, Mapping) else ()
+    return any(name == ABSOLUTE or _STEP.fullmatch(name) for name in names)
+
+
+def evaluations_of(node: Mapping[str, Any]) -> Evaluations:
+    """Raises `ValueError` if the run is not in this format."""
+    entries = {name.lower(): entry for name, entry in node.items()}
+    steps = {name: _lists(name, e) for name, e in entries.items() if _STEP.fullmatch(name)}
+    means = [{metric: _mean(values) for metric, values in step.items()} for step in steps.values()]
+    for name, step in zip(steps, means, strict=True):
+        if not math.isfinite(step.get("step_count", math.nan)):
+            raise ValueError(f"{name} has no number as its step_count")
+    means = sorted({step["step_count"]: step for step in means}.values(), key=_frames)
+    metrics = dict.fromkeys(["step_count", "elapsed_time", *(m for step in means for m in step)])
+    values = {m: np.array([step.get(m, np.nan) for step in means]) for m in metrics}
+    absolute = _lists(ABSOLUTE, entries.get(ABSOLUTE) or {})
+    if _is_best_episode(absolute.get("return"), [step.get("return") for step in steps.values()]):
+        absolute = {}
+    best = {metric: _mean(values) for metric, values in absolute.items()}
+    return Evaluations(values.pop("step_count"), values.pop("elapsed_time"), values, best)
+
+
+def _frames(step: Mapping[str, float]) -> float:
+    return step["step_count"]
+
+
+def _lists(name: str, entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"{name} does not hold metrics by name")
+    lists = {metric.strip().lower(): values for metric, values in entry.items()}
+    if alias := next((alias for alias in _RETURN if alias in lists), None):
+        lists["return"] = lists[alias]
+    return lists
+
+
+def _mean(values: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (numbers := np.asarray(values, dtype=float)).size:
+            return float(numbers.sum()) / numbers.size
+    return math.nan
+
+
+def _is_best_episode(absolute: Any, steps: list[Any]) -> bool:
+    """BenchMARL 1.5.2 writes its luckiest episode there, which is no policy's score."""
+    episodes = [e for step in steps if isinstance(step, list) for e in step]
+    is_single = isinstance(absolute, list) and len(absolute) == 1
+    return (
+        is_single and all(map(_is_number, episodes)) and absolute[0] == max(episodes, default=None)
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)

@@ -1,0 +1,116 @@
+"""The report as one HTML file that needs no script and no network."""
+
+from __future__ import annotations
+
+import base64
+import datetime
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+import benchmarl
+from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
+from benchmarl.reporting.entries import entry_settings, grouped
+from benchmarl.reporting.estimates import AGGREGATES
+from benchmarl.reporting.exports import Drawing
+from benchmarl.reporting.figures import Style
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.tables import in_words
+from benchmarl.storage.identity import describe, differences
+from benchmarl.wording import counted, duration
+
+MAX_VIDEO_MEGABYTES = 20
+
+
+def page(
+    analysis: Analysis, drawings: Sequence[Drawing], styles: Mapping[str, Style], notes: Notes
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("benchmarl.reporting", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"base64": lambda data: base64.b64encode(data).decode()}
+    videos, n_left_out = _videos(analysis)
+    return environment.get_template("page.html").render(
+        analysis=analysis,
+        verdicts=verdicts(analysis),
+        drawings=drawings,
+        styles=styles,
+        notes=notes,
+        entries=list(_what_was_run(analysis)),
+        platforms=_platforms(analysis),
+        videos=videos,
+        n_videos_left_out=n_left_out,
+        aggregates=AGGREGATES,
+        significance=SIGNIFICANCE,
+        version=benchmarl.__version__,
+        today=datetime.date.today(),
+        in_words=in_words,
+        counted=counted,
+    )
+
+
+def verdicts(analysis: Analysis) -> list[str]:
+    """Which differences the data support, in sentences."""
+    supported = [pair for pair in analysis.comparisons if pair.is_supported]
+    lines = [
+        f"{entry} is ahead of {'; '.join(behind)}."
+        for entry in analysis.ranking
+        if (behind := [pair.behind for pair in supported if pair.ahead == entry])
+    ]
+    if len(supported) < len(analysis.comparisons):
+        lines.append(f"The data support no {'other ' * bool(lines)}difference between the entries.")
+    return lines
+
+
+def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
+    entries = grouped(analysis.runs, lambda run: run.entry)
+    differing: dict[str, dict[str, Any]] = {}
+    for alike in grouped((runs[0] for runs in entries.values()), lambda r: r.origin).values():
+        own = differences([entry_settings(run) for run in alike])
+        differing |= {run.entry: settings for run, settings in zip(alike, own, strict=True)}
+    for entry, runs in entries.items():
+        differing[entry].pop("algorithm", None)
+        frames = sorted(run.frames for run in runs)
+        seconds = sum(run.seconds for run in runs)
+        yield {
+            "label": entry,
+            "runs": len(runs),
+            "frames": " to ".join(dict.fromkeys(f"{frames[i]:,}" for i in (0, -1))),
+            "time": duration(seconds) if math.isfinite(seconds) else "unknown",
+            "settings": describe("", differing[entry]) if runs[0].settings else "unknown",
+        }
+
+
+def _platforms(analysis: Analysis) -> list[dict[str, Any]]:
+    texts = grouped(
+        analysis.runs, lambda run: "; ".join(f"{k} {v}" for k, v in run.status.platform.items())
+    )
+    return [
+        {
+            "text": text or "unknown",
+            "runs": len(runs),
+            "entries": list(grouped(runs, lambda r: r.entry)),
+        }
+        for text, runs in texts.items()
+    ]
+
+
+def _videos(analysis: Analysis) -> tuple[list[dict[str, Any]], int]:
+    """Of each cell's first seed that has one, not its best."""
+    videos, room, n_left_out = [], MAX_VIDEO_MEGABYTES * 1e6, 0
+    for (entry, task), runs in analysis.cells.items():
+        for run, path in ((run, path) for run in runs if (path := run.video)):
+            if (size := path.stat().st_size) > room:
+                n_left_out += 1
+            else:
+                room -= size
+                caption = f"{entry} on {task}, seed {run.seed}"
+                videos.append({"caption": caption, "data": path.read_bytes()})
+            break
+    return videos, n_left_out

@@ -1,0 +1,112 @@
+"""One call from folders of runs to the files of a report."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from benchmarl.errors import ConfigError, RecordError
+from benchmarl.options import PathLike, checked
+from benchmarl.reporting import exports
+from benchmarl.reporting.analysis import Analysis, Comparison, Options
+from benchmarl.reporting.audit import runs_that_count
+from benchmarl.reporting.entries import label_runs
+from benchmarl.reporting.estimates import RESAMPLES, Estimate
+from benchmarl.reporting.figures import styles_of
+from benchmarl.reporting.notes import Note, Notes
+from benchmarl.reporting.page import page, verdicts
+from benchmarl.reporting.sources import Sources
+from benchmarl.reporting.tables import in_words
+from benchmarl.storage.files import replacing, write_text
+from benchmarl.storage.lock import taking_turns
+from benchmarl.wording import aligned
+
+_WRITTEN = ".written"
+
+
+@dataclasses.dataclass
+class Report:
+    """What the page shows. Printing it gives the ranking and the notes."""
+
+    page: Path
+    ranking: dict[str, dict[str, Estimate]]  # By entry, best first, and then by statistic.
+    comparisons: list[Comparison]
+    verdicts: list[str]
+    scores: dict[tuple[str, str, str], dict[str, float]]  # By entry, task and metric; then seed.
+    notes: list[Note]
+
+    def __str__(self) -> str:
+        rows = [(entry, " ".join(in_words(own["IQM"]))) for entry, own in self.ranking.items()]
+        table = [aligned([("Entry", "IQM of normalised scores"), *rows])] if rows else []
+        return "\n".join([*table, *self.verdicts, *map(str, self.notes), f"Report: {self.page}"])
+
+
+def write_report(
+    *sources: PathLike,
+    metric: str = "return",
+    lower_is_better: bool = False,
+    score: str | None = None,
+    resamples: int = RESAMPLES,
+    output: PathLike | None = None,
+) -> Report:
+    """`sources` are folders and marl-eval JSON files. The files go into the first folder.
+
+    `score` is "best" or "final". Without it, the best policies count if all runs have one.
+    """
+    options = Options(
+        checked("metric", metric, str, {}).strip().lower(),
+        lower_is_better,
+        checked("score", score, str | None, {"choices": ("best", "final")}),
+        checked("resamples", resamples, int, {"at_least": 100}),
+    )
+    paths = [Path(source).expanduser() for source in sources]
+    if not paths:
+        raise ConfigError("A report needs a folder of runs, or a JSON file.")
+    notes = Notes()
+    found = Sources(paths, notes)
+    label_runs(found.runs)
+    runs = runs_that_count(found, options.metric, options.score, notes)
+    if not runs:
+        where = ", ".join(map(str, paths))
+        raise RecordError("\n".join([f"No run in {where} has a score.", *map(str, notes)]))
+    analysis = Analysis(runs, options, notes)
+    styles = styles_of({run.entry: run.algorithm for run in runs})
+    drawings = list(exports.drawings(analysis, styles))
+    texts = {
+        "summary.csv": exports.summary_csv(analysis),
+        "runs.csv": exports.runs_csv(analysis, found.runs),
+        **exports.latex_tables(analysis),
+        "report.html": page(analysis, drawings, styles, notes),
+    }
+    first = next((path for path in paths if path.is_dir()), paths[0].parent)
+    folder = (first if output is None else Path(output).expanduser()).resolve()
+    with taking_turns(folder):
+        _write_figures(folder / "figures", drawings)
+        for name, text in texts.items():
+            write_text(folder / name, text)
+    scores = {
+        (entry, task, column): {run.seed: analysis.score_of(run, column) for run in own}
+        for (entry, task), own in analysis.cells.items()
+        for column in analysis.columns[task]
+    }
+    return Report(
+        folder / "report.html",
+        analysis.ranking,
+        analysis.comparisons,
+        verdicts(analysis),
+        scores,
+        notes,
+    )
+
+
+def _write_figures(folder: Path, drawings: list[exports.Drawing]) -> None:
+    """An earlier report's figures go, lest one be taken for current. Other files stay."""
+    files = {f"{d.name}.{kind}": data for d in drawings for kind, data in d.files.items()}
+    earlier = (folder / _WRITTEN).read_text().split() if (folder / _WRITTEN).exists() else []
+    for path in folder.glob("*.p??"):
+        if path.name in earlier and path.name not in files:
+            path.unlink()
+    write_text(folder / _WRITTEN, "\n".join(files))
+    for name, data in files.items():
+        with replacing(folder / name) as file:
+            file.write(data)

@@ -1,0 +1,225 @@
+"""Finding the runs in folders and JSON files, and noting all that cannot be used."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarl.errors import RecordError
+from benchmarl.reporting import marl_eval
+from benchmarl.reporting.notes import Notes
+from benchmarl.storage import records
+from benchmarl.storage.identity import NOT_IDENTIFYING, SECTIONS, identifying
+from benchmarl.storage.records import Plan, PlannedRun, Status
+
+OURS, PEER, OTHER = "", "BenchMARL", "other library"
+# Of a run's own folders, `superseded_*` holds earlier attempts at the same run.
+_PASSED_OVER = re.compile(r"\..*|wandb|superseded_.*")
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    algorithm: str
+    task: str
+    seed: str
+    evaluations: marl_eval.Evaluations
+    path: Path
+    source: Path
+    origin: str = OTHER
+    settings: dict[str, Any] | None = None
+    status: Status = dataclasses.field(default_factory=Status)
+    state: str = "unknown"
+    planned_budget: int = 0
+    # Set once all runs are known, since they name what differs.
+    entry: str = ""
+    task_variant: str = ""
+
+    @property
+    def frames(self) -> int:
+        return int(max(self.status.frames, *self.evaluations.frames[-1:]))
+
+    @property
+    def seconds(self) -> float:
+        """NaN if unknown."""
+        return float(self.status.seconds or self.evaluations.seconds[-1])
+
+    def has_best(self, metric: str) -> bool:
+        return bool(np.isfinite(self.evaluations.best.get(metric, np.nan)))
+
+    @property
+    def groups(self) -> list[str]:
+        names = [name for name in self.evaluations.values if name.endswith("_return")]
+        named = [name.removesuffix("_return") for name in names if "episode" not in name]
+        return [group.lower() for group in self.status.groups] or named
+
+    @property
+    def video(self) -> Path | None:
+        """Of the last evaluation. A link could put any file on a page that is then shared."""
+        files = self.path.with_suffix("").glob("videos/eval_video_*.mp4")
+        own = [file for file in files if file.resolve().is_relative_to(self.path.parent.resolve())]
+        return max(own, key=lambda file: (len(file.name), file.name), default=None)
+
+
+class Sources:
+    """`runs` have results. `absent` has the pairs and seeds that were meant to, and are noted."""
+
+    def __init__(self, paths: Sequence[Path], notes: Notes):
+        self.runs: list[Run] = []
+        self.absent: set[tuple[str, str]] = set()
+        self.skipped: set[str] = set()
+        self._notes = notes
+        self._planned: dict[Path, PlannedRun] = {}
+        self._seen: set[Path] = set()
+        for source in paths:
+            if not source.exists():
+                raise RecordError(f"{source} does not exist. Give folders of runs, or JSON files.")
+            if source.is_dir():
+                for folder, files in folders_below(source):
+                    self._read_folder(folder, files, source)
+            else:
+                self._read_file(source, source)
+        self._note_the_absent()
+
+    def _read_folder(self, folder: Path, files: list[str], source: Path) -> None:
+        if records.PLAN in files:
+            try:
+                plan = Plan.read(folder)
+            except RecordError as error:
+                self._notes.add("Damaged", f"{error} Runs that never began cannot be named.")
+            else:
+                self._planned |= {(folder / n).resolve(): run for n, run in plan.runs.items()}
+                self.skipped |= set(plan.skipped)
+        for name in files:
+            if name.lower().endswith(".json"):
+                self._read_file(folder / name, source)
+        if is_run_folder(files) and folder.resolve() not in self._planned:
+            self._planned[folder.resolve()] = PlannedRun("", str(folder), None, 0)
+
+    def _read_file(self, path: Path, source: Path) -> None:
+        if path.resolve() in self._seen:
+            return
+        self._seen.add(path.resolve())
+        try:
+            nodes = list(marl_eval.branches(marl_eval.read_json(path)))
+        except RecordError as error:
+            return self._notes.add("Not read", str(error))
+        if not any(len(names) == 4 and marl_eval.is_run(node) for names, node in nodes):
+            return self._notes.add("Skipped", f"{path} holds no results in marl-eval's format.")
+        for names, node in nodes:
+            try:
+                if len(names) < 4 or not marl_eval.is_run(node):
+                    raise ValueError("it is not a run")
+                evaluations = marl_eval.evaluations_of(node)
+                if not len(evaluations.frames):
+                    raise ValueError("it has no evaluation")
+            except ValueError as error:
+                self._notes.add("Not read", f"{'/'.join(names)} in {path}: {error}.")
+                continue
+            environment, task, algorithm, seed = names
+            seed = re.sub(r"^(seed|run)_?", "", seed) or seed
+            run = Run(algorithm, f"{environment}/{task}", seed, evaluations, path, source)
+            try:
+                if len(nodes) == 1:
+                    self._read_records(run)
+            except RecordError as error:
+                self._notes.add("Damaged", f"{error} The run is reported without it.")
+            self.runs.append(run)
+        return None
+
+    def _read_records(self, run: Run) -> None:
+        folder = run.path.parent
+        saved = saved_config(folder)
+        if saved.get("name") != run.path.stem:
+            if folder.name == run.path.stem and (of_peer := _hydras_settings(folder.parent)):
+                run.origin, run.settings = PEER, of_peer
+            return
+        try:
+            run.origin, run.settings = OURS, identifying(saved)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise RecordError(f"{folder / records.CONFIG} is not whole ({error!r}).") from error
+        if (folder / records.STATUS).exists():
+            run.status = Status.read(folder)
+            run.state = run.status.state(folder)
+        if planned := self._planned.get(folder.resolve()):
+            run.planned_budget = planned.budget
+        _add_final_evaluation(run)
+        _add_seconds(run)
+
+    def _note_the_absent(self) -> None:
+        missing = collections.defaultdict(list)
+        for folder in self._planned.keys() - {run.path.parent.resolve() for run in self.runs}:
+            planned = self._planned[folder]
+            self.absent.add((planned.pair, str(planned.seed)))
+            try:
+                status = Status.read(folder)
+            except RecordError as error:
+                self._notes.add("Damaged", str(error))
+                status = Status()
+            state = status.state(folder, planned.budget)
+            why = {"finished": "no evaluation could be read", "waiting": "not begun"}.get(state)
+            why = status.error if state == "failed" else why or f"{state}, not evaluated yet"
+            missing[state == "failed", planned.label, why].append(planned.seed)
+        for (has_failed, label, why), seeds in sorted(missing.items()):
+            self._notes.of_runs("Failed" if has_failed else "Missing", label, seeds, str(why))
+        for pair in sorted(self.skipped):
+            self._notes.add("Skipped", f"{pair}: they have no action type in common.")
+
+
+def folders_below(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """With their files' names, in a fixed order."""
+    seen = set()
+    for folder, inner, files in os.walk(root, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not _PASSED_OVER.fullmatch(name))
+        if is_new:
+            yield Path(folder), sorted(name for name in files if not name.startswith("."))
+
+
+def is_run_folder(files: list[str]) -> bool:
+    return records.STATUS in files
+
+
+def saved_config(folder: Path) -> dict[str, Any]:
+    """Of one of our runs, with a sweep's callbacks. Of any other folder it is empty."""
+    path, callbacks = folder / records.CONFIG, folder / records.CALLBACKS
+    saved = records.read_record(path) if path.is_file() else {}
+    if "run_id" not in saved:
+        return {}
+    return saved | (records.read_record(callbacks) if callbacks.is_file() else {})
+
+
+def _hydras_settings(folder: Path) -> dict[str, Any]:
+    """BenchMARL's own record is a pickle, but Hydra's lies beside the run's folder."""
+    path = folder / ".hydra" / "config.yaml"
+    config = records.read_record(path) if path.is_file() else {}
+    flat = {}
+    for section in (name for name in SECTIONS if isinstance(config.get(name), dict)):
+        flat[section] = config[section].pop("name", None)
+        flat |= {f"{section}.{name}": value for name, value in config[section].items()}
+    return {name: value for name, value in flat.items() if name not in NOT_IDENTIFYING}
+
+
+def _add_final_evaluation(run: Run) -> None:
+    """The JSON lacks it if none was due at the end."""
+    own, final = run.evaluations, run.status.final_evaluation
+    if final and run.status.frames > own.frames[-1]:
+        last = marl_eval.evaluations_of({"step_0": {**final, "step_count": run.status.frames}})
+        own.frames = np.append(own.frames, last.frames)
+        own.values = {m: np.append(v, last.values.get(m, np.nan)) for m, v in own.values.items()}
+        own.seconds = np.append(own.seconds, np.nan)
+
+
+def _add_seconds(run: Run) -> None:
+    path = run.path.with_suffix("") / records.SECONDS
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    known = {int(f): float(s) for f, s in re.findall(r"(\d+),(\d+\.\d+)\n", text)}
+    known = {run.status.frames: run.status.seconds} | known
+    run.evaluations.seconds = np.array([known.get(f, np.nan) for f in run.evaluations.frames])

@@ -1,0 +1,27 @@
+"""Phrases that a run, a sweep and a report share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+
+def describe_returns(returns: Mapping[str, float]) -> str:
+    """Groups may be opponents, so their mean is never shown."""
+    if len(returns) == 1:
+        return f"{next(iter(returns.values())):.2f}"
+    return ", ".join(f"{group} {value:.2f}" for group, value in returns.items())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
