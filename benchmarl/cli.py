@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 _import(modules)
             # Hydra has its own flags. Its help fails until an algorithm and a task are chosen.
             if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
-                _run(arguments[1:])
+                _run(arguments[1:], modules)
             else:
                 parsed = _parse(arguments)
                 parsed.action(parsed)
@@ -128,8 +128,8 @@ def _config_dir(given: str | None) -> Path | None:
     return folder.resolve()
 
 
-def _run(arguments: list[str]) -> None:
-    from benchmarl.run import hydra_experiment
+def _run(arguments: list[str], modules: Sequence[str] = ()) -> None:
+    from benchmarl.run import IMPORTS, hydra_experiment
 
     folders, arguments = overrides.take_flag(arguments, "--config-dir", "-cd")
     if len(folders) > 1:
@@ -137,9 +137,10 @@ def _run(arguments: list[str]) -> None:
     folder = _config_dir(next(iter(folders), None))
     arguments = overrides.as_meant(arguments)
     flags = [] if folder is None else [f"--config-dir={folder}"]
-    # With this variable Hydra raises its errors, where it would print them and exit.
+    # With the first variable Hydra raises its errors, where it would print them and exit.
+    variables = {"HYDRA_FULL_ERROR": "1", IMPORTS: " ".join(modules)}
     with (
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        mock.patch.dict(os.environ, variables),
         mock.patch.object(sys, "argv", ["run", *flags, *arguments]),
     ):
         try:

@@ -123,6 +123,8 @@ def sweep_axes(arguments: Sequence[str]) -> list[list[str]]:
             raise ConfigError(
                 f"{override.input_line!r} does not list its values. Write A,B,C or range(0,5)."
             )
+        if override.is_range_sweep() and not list(override.sweep_string_iterator()):
+            raise ConfigError(f"{override.input_line!r} has no value: a range omits its end.")
     return [as_meant(axis) for axis in _axes(arguments)]
 
 

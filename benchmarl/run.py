@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import statistics
 import sys
 
@@ -12,6 +14,9 @@ from omegaconf import DictConfig
 
 from benchmarl.errors import BenchmarlError
 from benchmarl.storage.records import Status
+
+# Carries --import to the processes of Hydra's launchers.
+IMPORTS = "BENCHMARL_IMPORTS"
 
 
 @hydra.main(version_base=None, config_path="pkg://benchmarl.conf", config_name="config")
@@ -29,6 +34,8 @@ def _train(cfg: DictConfig) -> float | None:
     # Imports torch.
     from benchmarl.hydra_config import load_callbacks_from_hydra, load_experiment_from_hydra
 
+    for module in os.environ.get(IMPORTS, "").split():
+        importlib.import_module(module)
     callbacks = load_callbacks_from_hydra(cfg.get("callbacks"))
     experiment = load_experiment_from_hydra(
         cfg, HydraConfig.get().runtime.choices["task"], callbacks

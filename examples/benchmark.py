@@ -6,7 +6,7 @@ from benchmarl.environments import VmasTask
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import MlpConfig
 
-Benchmark(
+results = Benchmark(
     algorithm_configs=[MappoConfig(), IppoConfig()],
     model_config=MlpConfig(num_cells=[64, 64]),
     tasks=[VmasTask.SIMPLE_SPREAD.get_task({"max_steps": 25, "n_agents": 3})],
@@ -16,7 +16,8 @@ Benchmark(
         on_policy_n_envs_per_worker=240,
         on_policy_n_minibatch_iters=2,
         render=False,
-        save_folder="outputs",
-        run_name="example",
     ),
-).run_sequential()
+).run(workers=2, folder="outputs/example")
+
+for run in results.runs:
+    print(f"Final return of {run.label}, seed {run.seed}: {run.returns['agent']:.2f}")

@@ -29,13 +29,14 @@ class Pool:
 
     def __init__(self, jobs: Sequence[Job], workers: int | None, gpus_per_run: float | None):
         cores, threads = loky.cpu_count(), max(job.threads for job in jobs)
-        self._gpus = _gpus() if all(job.takes_any_gpu or not job.needs_gpu for job in jobs) else []
+        on_gpus = [job for job in jobs if job.needs_gpu]
+        self._gpus = _gpus() if {job.takes_any_gpu for job in on_gpus} == {True} else []
         room = max(cores // threads, 1)
         if workers is not None and workers > room:
             say(
                 f"{cores} cores have room for {room} workers of {threads} thread(s), not {workers}."
             )
-        if any(job.needs_gpu for job in jobs) and (workers is None or gpus_per_run):
+        if on_gpus and (workers is None or gpus_per_run):
             room = min(room, max(int(len(self._gpus) / (gpus_per_run or 1)), 1))
         self.size = min(workers or room, room, len(jobs))
         self._threads = threads

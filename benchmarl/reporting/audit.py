@@ -132,9 +132,10 @@ def _note_unequal_lengths(runs: Sequence[Run], notes: Notes) -> None:
 
 
 def _as_extended(run: Run) -> str:
+    status = run.status
     return (
-        f"begun with a budget of {run.status.first_budget:,} frames, which set its "
-        f"{' and '.join(run.status.unlike_fresh)}. A fresh run of {run.status.budget:,} would differ"
+        f"begun with a budget of {status.first_budget:,} frames, which set its "
+        f"{' and '.join(status.unlike_fresh)}. A fresh run of {status.budget:,} would differ"
     )
 
 

@@ -1,0 +1,33 @@
+"""Callbacks that workers import."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarl.experiment import Callback
+
+
+class Gate(Callback):
+    """Holds a run in mid-iteration while a file such as `gate_1_3` names its seed and iteration."""
+
+    def on_batch_collected(self, batch):
+        assert torch.get_num_threads() == 1
+        gate = Path(f"gate_{self.experiment.seed}_{self.experiment.n_iters_performed}")
+        if gate.exists():
+            (held := Path(f"held.{os.getpid()}")).touch()
+            while gate.exists():
+                time.sleep(0.02)
+            held.unlink()
+
+
+class Trouble(Callback):
+    def on_batch_collected(self, batch):
+        seed, iteration = self.experiment.seed, self.experiment.n_iters_performed
+        if iteration == 3 and Path("trouble").exists():
+            if seed == 0:
+                raise ZeroDivisionError("in my callback")
+            if seed == 1:
+                os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,67 @@
+"""The statistics, against rliable's numbers, SciPy, and values worked by hand."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from scipy import stats
+
+from benchmarl.reporting import estimates
+
+RLIABLE = json.loads((ROOT / "test/fixtures/rliable.json").read_text())
+X, Y = (list(np.array(RLIABLE[name])) for name in "xy")
+
+
+@pytest.mark.parametrize("name", ["iqm", "mean", "median", "optimality_gap"])
+def test_aggregates_are_rliables(name):
+    value, *interval = estimates.bootstrap(getattr(estimates, name), X, resamples=10_000)
+    assert value == pytest.approx(RLIABLE[name][0], abs=1e-12)
+    assert interval == pytest.approx(RLIABLE[name][1:], abs=0.004)
+
+
+def test_improvement_and_profile_are_rliables():
+    value, *interval = estimates.bootstrap(estimates.improvement, X, Y, resamples=10_000)
+    assert value == pytest.approx(RLIABLE["improvement"][0], abs=1e-12)
+    assert interval == pytest.approx(RLIABLE["improvement"][1:], abs=0.012)
+    above = functools.partial(estimates.profile, thresholds=np.array(RLIABLE["thresholds"]))
+    value, *interval = estimates.bootstrap(above, X, resamples=10_000)
+    np.testing.assert_allclose(value, RLIABLE["profile"][0], atol=1e-12)
+    np.testing.assert_allclose(interval, RLIABLE["profile"][1:], atol=0.021)  # One run in 50.
+
+
+@pytest.mark.parametrize("seeds", range(1, 8))
+def test_iqm_is_the_trimmed_mean_for_any_count(seeds):
+    scores = np.random.default_rng(seeds).normal(size=(3, seeds))
+    assert estimates.iqm(list(scores)) == pytest.approx(stats.trim_mean(scores, 0.25, axis=None))
+
+
+@pytest.mark.parametrize("name", estimates.AGGREGATES)
+def test_a_task_with_more_seeds_weighs_no_more(name):
+    assert estimates.AGGREGATES[name]([np.zeros(2), np.ones(10)]) == pytest.approx(0.5)
+
+
+def test_resampling_stays_within_tasks_and_is_repeatable():
+    assert estimates.bootstrap(estimates.mean, [np.zeros(5), np.ones(5)]) == (0.5, 0.5, 0.5)
+    assert estimates.bootstrap(estimates.iqm, X) == estimates.bootstrap(estimates.iqm, X)
+
+
+def test_a_band_over_3_seeds_has_its_width_from_3_and_one_seed_has_none():
+    half = 4.302653 / 3**0.5
+    assert estimates.over_seeds(np.array([1.0, 2, 3])) == pytest.approx((2, 2 - half, 2 + half))
+    assert np.isnan(estimates.over_seeds(np.ones(1))[1:]).all()
+    assert np.isnan(estimates.bootstrap(estimates.iqm, [np.ones(1), np.arange(4.0)])[1:]).all()
+
+
+def test_the_rank_test_is_scipys_on_one_task():
+    expected = stats.mannwhitneyu(X[1].round(1), Y[1].round(1), method="asymptotic").pvalue
+    assert estimates.p_value([X[1].round(1)], [Y[1].round(1)]) == pytest.approx(expected)
+    assert estimates.p_value([np.ones(3)], [np.ones(3)]) == 1
+    assert estimates.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+@pytest.mark.parametrize(("tasks", "seeds"), [(1, 3), (2, 3), (3, 5)])
+def test_equal_algorithms_are_seldom_told_apart(tasks, seeds):
+    pairs = np.random.default_rng(0).normal(size=(600, 2, tasks, seeds))
+    assert np.mean([estimates.p_value(x, y) < 0.05 for x, y in pairs]) <= 0.05
