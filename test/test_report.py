@@ -44,14 +44,26 @@ def test_the_ranking_is_worked_by_hand_and_only_clear_differences_are_supported(
     assert result.ranking["slow"]["IQM"].value == pytest.approx(0.12)
     assert result.ranking["fast"]["Optimality gap"].value == pytest.approx(0.02)
     assert result.verdicts == [
-        "fast is ahead of slow.",
-        "near is ahead of slow.",
+        "fast beats slow more often than not.",
+        "near beats slow more often than not.",
         "The data support no other difference between the entries.",
     ]
     (row,) = [r for r in rows("summary.csv") if (r["entry"], r["task"]) == ("slow", "vmas/a")]
     assert (float(row["score"]), row["seeds"]) == (pytest.approx(1.2), "0 1 2 3 4")
     assert float(row["high"]) == pytest.approx(1.2 + 2.776445 * 0.025**0.5 / 5**0.5)
     assert not notes(result, "Too few seeds")
+
+
+def test_many_narrow_wins_against_a_higher_iqm_are_called_that(report):
+    runs = grid({"steady": 5, "spiky": 4.5}, "abcdefg") | grid({"steady": 0, "spiky": 9}, "xyz")
+    runs |= {
+        (name, task, 9): points([10, ends])
+        for name, ends in (("steady", 5), ("spiky", 4.5))
+        for task in "abcdefg"
+    }
+    result = report(write_json("r.json", runs))
+    assert list(result.ranking) == ["spiky", "steady"]
+    assert result.verdicts == ["steady beats spiky (which has the higher IQM) more often than not."]
 
 
 def test_three_seeds_on_one_task_support_nothing_and_one_seed_has_no_interval(report):
@@ -106,7 +118,7 @@ def test_our_runs_are_told_by_their_records(report):
     write_run("out/r4", 4, points([0, 3]), first_budget=100, unlike_fresh=["lr_schedule"])
     Status(error="No memory").write(Path("out/r5"))
     pair = "mappo on vmas/balance"
-    Plan({f"r{seed}": PlannedRun(pair, pair, seed, 200) for seed in range(8)}).write(Path("out"))
+    Plan({f"r{seed}": PlannedRun(pair, seed, 200) for seed in range(8)}).write(Path("out"))
     result = report("out")
     assert result.scores == {("mappo", "vmas/balance", "return"): {"0": 1, "3": 2, "4": 3}}
     said = str(result)
@@ -116,6 +128,50 @@ def test_our_runs_are_told_by_their_records(report):
     assert re.search(f"Extended: {pair}, seed 4: .* 100 frames, which set its lr_schedule", said)
     assert f"Failed: {pair}, seed 5: No memory." in said
     assert notes(result, "Missing") == [f"{pair}, seeds 6, 7: not begun."]
+
+
+def test_one_variants_absence_or_a_finished_past_hides_no_other_fault(report):
+    for name, lr, seed in [("a0", 0.1, 0), ("a1", 0.1, 1), ("b0", 0.2, 0), ("c0", 0.3, 0)]:
+        error = "No room" if name == "c0" else None
+        write_run(f"out/{name}", seed, points([0, 1]), {"experiment.lr": lr}, error=error)
+    plan = {
+        name: PlannedRun("mappo on vmas/balance", int(name[1]), 200, {"experiment.lr": lr})
+        for name, lr in [("a0", 0.1), ("a1", 0.1), ("b0", 0.2), ("b1", 0.2), ("c0", 0.3)]
+    }
+    Plan(plan).write(Path("out"))
+    result = report("out")
+    assert notes(result, "Missing") == [
+        "mappo on vmas/balance lr=0.2, seed 1: not begun.",
+        "mappo lr=0.3 on vmas/balance, seed 1: other runs have that seed.",
+    ]
+    assert "could not be extended. No room" in notes(result, "Failed")[0]
+
+
+def test_a_seed_that_is_repeated_on_another_device_is_no_duplicate(report):
+    for device in ("cpu", "cuda"):
+        write_run(f"{device}/run", 0, points([0, 1]), {"experiment.train_device": device})
+    assert set(report("cpu", "cuda").ranking) == {
+        "mappo train_device=cpu",
+        "mappo train_device=cuda",
+    }
+
+
+def test_the_best_policy_counts_only_for_the_metric_that_chose_it(report):
+    run = points([0, 1], best=2, success=[0, 0.5], raw_return=[0, 7], discounted_return=[0, 3])
+    run["absolute_metrics"]["success"] = [0.9]
+    write_json("r.json", {("x", "a", 0): run})
+    assert report("r.json").scores == {("x", "vmas/a", "return"): {"0": 2}}
+    assert report("r.json", metric="success").scores == {("x", "vmas/a", "success"): {"0": 0.5}}
+
+
+def test_returns_of_training_and_of_tests_are_not_mixed(report):
+    run = {f"step_{i}": {"step_count": i, "return_mean": [2]} for i in range(2)}
+    assert (
+        "while exploring" in notes(report(write_json("r.json", {("x", "a", 0): run})), "Scores")[0]
+    )
+    run["step_0"]["test_return_mean"] = [11]
+    with pytest.raises(RecordError, match="no finite return at the end"):
+        report(write_json("r.json", {("x", "a", 0): run}))
 
 
 def test_runs_that_differ_in_a_setting_are_separate_and_labelled_by_it(report):

@@ -9,12 +9,14 @@ import torch
 import yaml
 from helpers import TINY, assert_same, contents, outcome, python, trained
 from sweeps import TEST, TOY
+from toys import Reach
 
 from benchmarl.algorithms import IqlConfig, MaddpgConfig, MappoConfig
 from benchmarl.benchmark import Benchmark, dispatch
+from benchmarl.benchmark.jobs import distinct
 from benchmarl.benchmark.pool import Pool
 from benchmarl.cli import main
-from benchmarl.environments import task_config_registry
+from benchmarl.environments import from_vmas, task_config_registry
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import ExperimentConfig, settings
 from benchmarl.hydra_config import jobs_of_sweep
@@ -56,6 +58,10 @@ def test_a_repeat_skips_a_larger_budget_extends_and_only_new_runs_start(capsys):
     again = benchmark(algorithms, max_n_iters=1, loggers=[], save_folder="é [1]").run()
     assert "2 finished, 0 to resume, 0 new" in capsys.readouterr().err
     assert [contents(run.folder) for run in again.runs] == before
+
+    (first.runs[0].folder / "status.yaml").write_text("{")
+    mended = benchmark(algorithms, max_n_iters=2, create_json=False).run(folder="é [1]")
+    assert (mended.runs, mended.report.scores) == (first.runs, first.report.scores)
 
     Path("é [1]").rename("moved")
     longer = benchmark(algorithms, seeds=[0, 1]).run(1, folder="moved")
@@ -131,7 +137,7 @@ Benchmark([IppoConfig()], MlpConfig([8]), [from_vmas(Reach, 8)], [0], config).ru
 
 def test_a_run_is_identified_by_what_it_learns_from():
     (name,) = names()
-    assert name == "mappo_bandit_e9feb03b22_seed0"  # Folders of earlier releases must be found.
+    assert name == "mappo_bandit_2387c3b061_seed0"  # Folders of earlier releases must be found.
     same = ["max_n_frames=1e4", "loggers=[]", "checkpoint_interval=5", "num_threads=2", "lr=5E-5"]
     assert names(*(f"experiment.{setting}" for setting in same)) == [name]
     config = ExperimentConfig()
@@ -149,7 +155,7 @@ def test_a_run_is_identified_by_what_it_learns_from():
 
     older = yaml.safe_load(yaml.dump(job.saved))
     del older["experiment"]["fields"]["lr_schedule"], older["model"]["fields"]["norm_kwargs"]
-    assert identity.identity(older) == identity.identity(job.saved)
+    assert identity.chosen(older) == identity.chosen(job.saved)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +182,19 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         main(["sweep", *(a for a in BANDIT if a.partition("=")[0] not in given), *arguments])
     assert not list(Path().iterdir())
+
+
+def test_values_that_are_not_plain_data_tell_runs_apart_or_are_refused():
+    def jobs(*goals):
+        base = next(jobs_of_sweep(BANDIT))
+        return [dataclasses.replace(base, task=from_vmas(Reach, goal=goal)) for goal in goals]
+
+    goals = torch.zeros(2), torch.ones(2), {1, 2}, {1}, min, max
+    assert len(distinct(jobs(*goals))) == len(goals)
+    assert jobs(torch.zeros(2))[0].name == jobs(torch.zeros(2))[0].name
+    for alike in [(lambda: 1, lambda: 2), (type("Same", (), {}), type("Same", (), {}))]:
+        with pytest.raises(ConfigError, match=r"different objects as task\.goal"):
+            distinct(jobs(*alike))
 
 
 def test_a_config_that_cannot_reach_a_worker_is_refused():

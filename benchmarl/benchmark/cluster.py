@@ -56,7 +56,7 @@ class Cluster:
             self._ray.shutdown()
 
     def _needs(self, job: Job) -> tuple[int, float]:
-        return job.threads, self._gpus_per_run or float(job.needs_gpu)
+        return job.threads, (self._gpus_per_run or 1) * job.needs_gpu
 
 
 def _check_address(address: str) -> None:

@@ -59,17 +59,26 @@ class Dispatcher:
                     self._wait()
                 if not stop.requested:
                     return
-                self._stop_file.touch()
-                # An attempt that has not locked its folder yet will find the file, and not train.
-                while any(is_locked(self._folder / job.name) for job in self._active.values()):
-                    self._wait()
+                self._let_all_save()
+        except Exception:
+            self._let_all_save()
+            raise
         finally:
             self._workers.close()
             self._stop_file.unlink(missing_ok=True)
-        say("Stopped, with every run saved. Repeat the command to go on.")
+        say("Stopped. Runs are saved. Repeat the command to go on.")
         raise (
             KeyboardInterrupt if stop.signal_name == "SIGINT" else SystemExit(128 + signal.SIGTERM)
         )
+
+    def _let_all_save(self) -> None:
+        """An attempt that has not locked its folder yet will find the file, and not train."""
+        self._stop_file.touch()
+        active = self._active.items()
+        while any(
+            not future.done() and is_locked(self._folder / job.name) for future, job in active
+        ):
+            time.sleep(0.2)
 
     def _start_some(self, pickled: Mapping[str, bytes]) -> None:
         ready = [each for each in self._queue if each[0] <= time.monotonic()]
@@ -128,4 +137,4 @@ def _record_failure(path: Path, error: str) -> None:
     with contextlib.suppress(BenchmarlError, OSError), contextlib.ExitStack() as stack:
         folder.claim()
         stack.callback(folder.release)
-        dataclasses.replace(Status.read(path), error=error).write(path)
+        dataclasses.replace(Status.read_or_failed(path), error=error).write(path)

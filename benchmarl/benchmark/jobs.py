@@ -6,8 +6,10 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import numbers
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
 from benchmarl.experiment.experiment import check_configs, common_action_types
 from benchmarl.models import ModelConfig
+from benchmarl.options import Config
 from benchmarl.storage import identity
-from benchmarl.storage.records import CALLBACKS, write_record
+from benchmarl.storage.records import EXTRAS, PlannedRun, write_record
 
 _DEVICES = ("sampling_device", "train_device", "buffer_device")
 
@@ -82,23 +85,49 @@ class Job:
 
     @functools.cached_property
     def saved(self) -> dict[str, Any]:
-        return settings.to_plain(self) | {"callbacks": settings.callbacks_to_plain(self.callbacks)}
+        return settings.to_plain(self) | self._extras
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """By dotted name, the classes and other values that are not plain data."""
+        roots = {
+            "task": self.task.config,
+            "algorithm": self.algorithm_config,
+            "model": self.model_config,
+            "critic_model": self.critic_model_config,
+            "experiment": self.config,
+            "callbacks": self.callbacks,
+        }
+        return dict(found for item in roots.items() for found in _objects_in(*item))
+
+    @property
+    def _extras(self) -> dict[str, Any]:
+        """What tells runs apart, and a run's own config.yaml lacks."""
+        extras: dict[str, Any] = {
+            n: _digest(_content(v)) for n, v in self.objects.items() if not isinstance(v, type)
+        }
+        if self.callbacks:
+            extras["callbacks"] = settings.callbacks_to_plain(self.callbacks)
+        return {"extras": extras} if extras else {}
 
     @functools.cached_property
     def name(self) -> str:
         """Of its folder."""
-        text = identity.identity(self.saved | {"seed": 0}) + self.task.env_name()
-        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+        digest = _digest(identity.as_text(identity.chosen(self.saved)) + self.task.env_name())
         words = re.sub(r"\W", "_", f"{self.algorithm_name}_{self.task.name}".lower())[:60]
         return f"{words}_{digest}_seed{self.seed}"
+
+    @property
+    def planned(self) -> PlannedRun:
+        return PlannedRun(self.pair, self.seed, self.budget, identity.chosen(self.saved))
 
     def build(self, folder: Path) -> Experiment:
         """In `folder`, from its newest checkpoint if it has one."""
         config = copy.copy(self.config)
         config.save_folder, config.run_name = str(folder.parent), folder.name
-        config.num_threads = self.threads
-        if self.callbacks:
-            write_record(folder / CALLBACKS, {"callbacks": self.saved["callbacks"]})
+        config.num_threads, config.create_json = self.threads, True
+        if "extras" in self.saved:
+            write_record(folder / EXTRAS, self.saved["extras"])
         return Experiment(
             self.task,
             self.algorithm_config,
@@ -119,16 +148,36 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
         if other := [name for name in changes if not name.startswith("experiment.max_n_")]:
             raise ConfigError(
                 f"Two runs of {job.pair} differ only in {', '.join(other)}, which does not change "
-                "what they learn from. To compare them, sweep each value in a folder of its own."
+                "what they learn from. Sweep each in its own folder and report on all."
+            )
+        theirs = kept.objects if kept is not job else {}
+        if other := [name for name, value in theirs.items() if value is not job.objects[name]]:
+            raise ConfigError(
+                f"Two runs of {job.pair} have different objects as {', '.join(other)}, which "
+                "their names do not tell apart. Rename one, or give plain values."
             )
     return list(by_name.values())
 
 
-def labels(jobs: Sequence[Job]) -> list[str]:
-    """Each job's pair, with the settings in which it differs from other jobs of that pair."""
-    found: dict[str, str] = {}
-    for pair in {job.pair for job in jobs}:
-        alike = [job for job in jobs if job.pair == pair]
-        own = identity.differences([identity.identifying(job.saved) for job in alike])
-        found |= {job.name: identity.describe(pair, d) for job, d in zip(alike, own, strict=True)}
-    return [found[job.name] for job in jobs]
+def _objects_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Config):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if name in identity.NOT_IDENTIFYING:
+        return
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _objects_in(f"{name}.{key}", item)
+    elif not (type(value) in (type(None), str) or isinstance(value, numbers.Real | os.PathLike)):
+        yield name, value
+
+
+def _content(value: Any) -> str:
+    """Text that is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_content, value)))
+    text = repr(value.tolist() if hasattr(value, "tolist") else value)
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]

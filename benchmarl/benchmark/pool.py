@@ -37,7 +37,7 @@ class Pool:
                 f"{cores} cores have room for {room} workers of {threads} thread(s), not {workers}."
             )
         if on_gpus and (workers is None or gpus_per_run):
-            room = min(room, max(int(len(self._gpus) / (gpus_per_run or 1)), 1))
+            room = min(room, max(int(max(len(self._gpus), 1) / (gpus_per_run or 1)), 1))
         self.size = min(workers or room, room, len(jobs))
         self._threads = threads
         self._executors: dict[int, loky.ProcessPoolExecutor] = {}

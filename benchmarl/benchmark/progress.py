@@ -28,7 +28,7 @@ class Progress(ProgressBar):
 
     def _read(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            status = Status.read(self._folder / job.name)
+            status = Status.read_or_failed(self._folder / job.name)
             self._frames[job.name] = min(status.frames, job.budget)
             if status.is_finished(job.budget):
                 self._finished.add(job.name)

@@ -11,7 +11,7 @@ import cloudpickle
 
 from benchmarl.benchmark.cluster import Cluster
 from benchmarl.benchmark.dispatch import Dispatcher
-from benchmarl.benchmark.jobs import Job, distinct, labels
+from benchmarl.benchmark.jobs import Job, distinct
 from benchmarl.benchmark.pool import Pool
 from benchmarl.benchmark.progress import Progress
 from benchmarl.errors import ConfigError, RecordError
@@ -19,7 +19,8 @@ from benchmarl.experiment.console import say
 from benchmarl.options import PathLike, checked
 from benchmarl.reporting.report import Report, write_report
 from benchmarl.storage.lock import taking_turns
-from benchmarl.storage.records import Plan, PlannedRun, Status
+from benchmarl.storage.records import Plan, Status, labels
+from benchmarl.wording import counted
 
 
 @dataclasses.dataclass
@@ -59,10 +60,9 @@ def sweep(
     gpus_per_run = checked("gpus_per_run", gpus_per_run, float | None, {"above": 0, "at_most": 1})
     jobs, skipped = _checked(jobs, runs_here=ray_address is None)
     path = _folder(folder, jobs[0])
-    statuses = {job.name: Status.read(path / job.name) for job in jobs}
+    statuses = {job.name: Status.read_or_failed(path / job.name) for job in jobs}
     todo = [job for job in jobs if not statuses[job.name].is_finished(job.budget)]
     pickled = {job.name: _pickled(job) for job in todo}
-    named = dict(zip((job.name for job in jobs), labels(jobs), strict=True))
     begun = sum(statuses[job.name].frames > 0 for job in todo)
     counts = f"{len(jobs) - len(todo)} finished, {begun} to resume, {len(todo) - begun} new"
     errors: dict[str, str] = {}
@@ -72,8 +72,8 @@ def sweep(
             if ray_address is None
             else Cluster(todo, ray_address, workers, gpus_per_run)
         )
-    _write_plan(path, jobs, named, skipped)
-    say(f"{len(jobs)} runs in {path}: {counts}{f', {pool}' if todo else ''}.")
+    named = labels(_extended_plan(path, jobs, skipped).runs)
+    say(f"{counted(len(jobs), 'run')} in {path}: {counts}{f', {pool}' if todo else ''}.")
     if todo:
         with Progress(path, jobs) as progress:
             dispatcher = Dispatcher(path, pool, progress)
@@ -120,22 +120,23 @@ def _pickled(job: Job) -> bytes:
         ) from error
 
 
-def _write_plan(path: Path, jobs: Sequence[Job], named: dict[str, str], skipped: list[str]) -> None:
-    """Runs of earlier commands stay in the plan if they were begun."""
+def _extended_plan(path: Path, jobs: Sequence[Job], skipped: list[str]) -> Plan:
+    """Runs of earlier commands stay in it, so that none goes missing unnoticed."""
     with taking_turns(path):
-        earlier = Plan.read(path)
-        runs = {name: run for name, run in earlier.runs.items() if (path / name).exists()}
-        others = len(runs.keys() - named.keys())
-        runs |= {
-            job.name: PlannedRun(job.pair, named[job.name], job.seed, job.budget) for job in jobs
-        }
-        Plan(runs, list(dict.fromkeys(earlier.skipped + skipped))).write(path)
-    if others:
-        say(f"The folder also holds {others} other runs. They stay, and are reported.")
+        try:
+            plan = Plan.read(path)
+        except RecordError as error:
+            raise RecordError(f"{error} Delete it, and the sweep will write a new one.") from error
+        plan.runs |= {job.name: job.planned for job in jobs}
+        plan.skipped = list(dict.fromkeys(plan.skipped + skipped))
+        plan.write(path)
+    if others := len(plan.runs) - len(jobs):
+        say(f"Other commands have asked for {counted(others, 'more run')} here. All are reported.")
+    return plan
 
 
 def _result(job: Job, folder: Path, label: str, error: str | None) -> RunResult:
-    status = Status.read(folder)
+    status = Status.read_or_failed(folder)
     return RunResult(label, job.seed, folder, status.frames, status.latest_returns, error)
 
 

@@ -19,7 +19,7 @@ from benchmarl.storage.run_folder import RunFolder
 
 LOG = "log.txt"
 _MAX_MESSAGES = 10
-_ROUTINE = ("Restored ", "What the folder held", "The budget is spent")
+_ROUTINE = ("Restored ", "What the folder held")
 
 # Set in a process that has to save its run and let go of it.
 is_leaving = threading.Event()
@@ -54,7 +54,7 @@ def attempt(order: Attempt) -> Outcome:
     folder = RunFolder(order.folder)
     try:
         folder.claim()  # Before the checkpoint is read, which another writer would outdate.
-        if Status.read(order.folder).is_finished(order.budget):
+        if Status.read_or_failed(order.folder).is_finished(order.budget):
             return Outcome("finished")
         return _logged(order)
     except FolderInUseError:
@@ -107,5 +107,7 @@ def _train(order: Attempt) -> Literal["finished", "stopped"]:
                     experiment.save_checkpoint()
                 return "stopped"
             experiment.step()
+        if experiment.total_frames == start:  # Its end has to be written again, with its status.
+            experiment.save_checkpoint()
         experiment.run()  # With no budget left, this writes the final results.
     return "finished"

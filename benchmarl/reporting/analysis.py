@@ -45,13 +45,7 @@ class Options:
 class Analysis:
     def __init__(self, runs: Sequence[Run], options: Options, notes: Notes):
         self.options, self.metric = options, options.metric
-        without_best = [run for run in runs if not run.has_best(self.metric)]
-        self.score = options.score or ("final" if without_best else "best")
-        if options.score is None and 0 < len(without_best) < len(runs):
-            entries = ", ".join(grouped(without_best, lambda run: run.entry))
-            notes.add(
-                "Scores", f"all are of the final policy, since runs of {entries} lack a best."
-            )
+        self.score = options.score or _fitting_score(runs, options, notes)
         self.runs = runs
         self.cells = grouped(runs, lambda run: (run.entry, run.task_variant))
         self.entries = sorted({entry for entry, _ in self.cells}, key=in_natural_order)
@@ -181,6 +175,19 @@ class Analysis:
             Comparison(a, b, self._bootstrap(estimates.improvement, scores[a], scores[b]), float(p))
             for (a, b), p in zip(pairs, p_values, strict=True)
         ]
+
+
+def _fitting_score(runs: Sequence[Run], options: Options, notes: Notes) -> str:
+    """A run picks its best policy by the mean return over groups, which suits nothing else."""
+    if options.metric != "return" or options.lower_is_better or any(map(_groups_differ, runs)):
+        return "final"
+    without_best = [run for run in runs if not run.has_best(options.metric)]
+    if 0 < len(without_best) < len(runs):
+        entries = ", ".join(grouped(without_best, lambda run: run.entry))
+        notes.add(
+            "Scores", f"all are of the final policy, since runs of {entries} lack a best one."
+        )
+    return "final" if without_best else "best"
 
 
 def _groups_differ(run: Run) -> bool:

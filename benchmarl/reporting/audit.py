@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from benchmarl.errors import RecordError, nearest
-from benchmarl.reporting.entries import grouped
+from benchmarl.reporting.entries import grouped, is_of_task
 from benchmarl.reporting.notes import Notes, in_natural_order
 from benchmarl.reporting.sources import OTHER, Run, Sources
+from benchmarl.storage.identity import as_text
 from benchmarl.wording import counted
 
 ENOUGH_SEEDS = 5
@@ -48,22 +49,26 @@ def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Not
 
 
 def _note_missing(runs: Sequence[Run], sources: Sources, notes: Notes) -> None:
-    """Cells that share a seed were probably meant to share them all."""
+    """Those that no plan names. Cells that share a seed were probably meant to share them all."""
+    named = {(each.pair, as_text(each.settings), str(each.seed)) for each in sources.absent}
     cells = grouped(runs, _cell_of)
     seeds = {cell: frozenset(run.seed for run in own) for cell, own in cells.items()}
     kinds = set(seeds.values())
     for cell, (run, *_) in cells.items():
         lacking = frozenset().union(*(s for s in kinds if s & seeds[cell])) - seeds[cell]
-        pair = f"{run.algorithm} on {run.task}"
-        if unnamed := {seed for seed in lacking if (pair, seed) not in sources.absent}:
+        planned = run.planned.pair, as_text(run.planned.settings)
+        if unnamed := {seed for seed in lacking if (*planned, seed) not in named}:
             notes.of_runs("Missing", cell, unnamed, "other runs have that seed")
-    named = sources.skipped | {pair for pair, _ in sources.absent}
-    tasks = {run.task_variant: run.task for run in runs}
+    tasks = {run.task_variant: run for run in runs}
     for entry, own in grouped(runs, lambda run: run.entry).items():
-        for variant, task in tasks.items():
-            pair = f"{own[0].algorithm} on {task}"
-            if f"{entry} on {variant}" not in cells and pair not in named:
-                notes.of_runs("Missing", f"{entry} on {variant}", {r.seed for r in own}, "not run")
+        for variant, other in tasks.items():
+            pair = f"{own[0].algorithm} on {other.task}"
+            if f"{entry} on {variant}" in cells or pair in sources.skipped:
+                continue
+            settings = {k: v for k, v in own[0].planned.settings.items() if not is_of_task(k)}
+            settings |= {k: v for k, v in other.planned.settings.items() if is_of_task(k)}
+            if unnamed := {r.seed for r in own if (pair, as_text(settings), r.seed) not in named}:
+                notes.of_runs("Missing", f"{entry} on {variant}", unnamed, "not run")
 
 
 def _without_duplicates(runs: Sequence[Run], notes: Notes) -> list[Run]:
@@ -99,6 +104,8 @@ def _without_unfinished(runs: Sequence[Run], notes: Notes) -> list[Run]:
     _note_each(
         notes, "Short", cut, lambda r: f"{r.frames:,} frames of {longest[_cell_of(r)]:,}; left out"
     )
+    unextended = [run for run in runs if run.state == "finished" and run.status.error]
+    _note_each(notes, "Failed", unextended, lambda r: f"it could not be extended. {r.status.error}")
     return [run for run in runs if run not in left_out]
 
 
@@ -122,7 +129,7 @@ def _with_metric(runs: Sequence[Run], metric: str, notes: Notes) -> list[Run]:
 def _note_unequal_lengths(runs: Sequence[Run], notes: Notes) -> None:
     tasks = grouped(runs, lambda run: run.task_variant)
     longest = {task: max(run.frames for run in own) for task, own in tasks.items()}
-    wanted = {run: max(longest[run.task_variant], run.planned_budget) for run in runs}
+    wanted = {run: max(longest[run.task_variant], run.planned.budget) for run in runs}
     _note_each(
         notes,
         "Short",

@@ -22,6 +22,7 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Ru
 
 def label_runs(runs: Sequence[Run]) -> None:
     """A task's settings make another task, since its returns are on another scale."""
+    _tell_machines_apart(runs)
     for algorithm, alike in grouped(runs, lambda run: run.algorithm).items():
         origins = _by_origin(alike)
         for origin, members in origins.items():
@@ -46,7 +47,27 @@ def task_settings(run: Run) -> dict[str, Any]:
 
 def entry_settings(run: Run) -> dict[str, Any]:
     settings = (run.settings or {}).items()
-    return {name: v for name, v in settings if name.split(".")[0] != "task" and name != _VARIANT}
+    return {name: v for name, v in settings if not is_of_task(name)}
+
+
+def is_of_task(name: str) -> bool:
+    return name.split(".")[0] == "task" or name.startswith(_VARIANT)
+
+
+def _tell_machines_apart(runs: Sequence[Run]) -> None:
+    """A seed that was repeated with another device or the like is a comparison, not a duplicate."""
+    ours = [run for run in runs if run.machine]
+    repeats = grouped(ours, lambda run: (run.algorithm, run.task, run.seed, as_text(run.settings)))
+    compared = {
+        name
+        for same in repeats.values()
+        for own in differences([run.machine for run in same])
+        for name in own
+    }
+    for run in ours:
+        run.settings = (run.settings or {}) | {
+            n: v for n, v in run.machine.items() if n in compared
+        }
 
 
 def _variants(

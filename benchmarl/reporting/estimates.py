@@ -41,7 +41,9 @@ def iqm(scores: Scores) -> np.ndarray:
     """The mean of the middle half of all runs."""
     values = np.concatenate(scores, axis=-1)
     weights = np.concatenate([np.full(t.shape[-1], 1 / t.shape[-1] / len(scores)) for t in scores])
-    cut = len(weights) // 4 / len(weights)
+    count, cut = len(weights) // 4, len(weights) // 4 / len(weights)
+    if weights.min() == weights.max():  # The same, and several times as fast.
+        return np.sort(values)[..., count : len(weights) - count].mean(-1)
     order = values.argsort(-1)
     kept = np.diff(weights[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)
     return (np.take_along_axis(values, order, -1) * kept).sum(-1) / (1 - 2 * cut)

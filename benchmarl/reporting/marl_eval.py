@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -18,8 +17,9 @@ from benchmarl.errors import RecordError
 MAX_MEGABYTES = 200
 ABSOLUTE = "absolute_metrics"
 _STEP = re.compile(r"step_\d+")
-# Mava's and EPyMARL's names for it.
-_RETURN = ("return", "mean_episode_return", "episode_return", "test_return_mean", "return_mean")
+IN_TRAINING = "return_mean"
+# With Mava's and EPyMARL's names for it, in the order of preference.
+_RETURN = ("return", "mean_episode_return", "episode_return", "test_return_mean", IN_TRAINING)
 
 
 @dataclasses.dataclass
@@ -30,6 +30,7 @@ class Evaluations:
     seconds: np.ndarray
     values: dict[str, np.ndarray]
     best: dict[str, float]  # The best evaluated policy, played afresh.
+    return_name: str  # What the file calls the return.
 
 
 def read_json(path: Path) -> Any:
@@ -79,7 +80,10 @@ def evaluations_of(node: Mapping[str, Any]) -> Evaluations:
     if _is_best_episode(absolute.get("return"), [step.get("return") for step in steps.values()]):
         absolute = {}
     best = {metric: _mean(values) for metric, values in absolute.items()}
-    return Evaluations(values.pop("step_count"), values.pop("elapsed_time"), values, best)
+    alias = next((name for name in _RETURN if name in values), "return")
+    values |= {"return": values[alias]} if alias in values else {}
+    best |= {"return": best[alias]} if alias in best else {}
+    return Evaluations(values.pop("step_count"), values.pop("elapsed_time"), values, best, alias)
 
 
 def _frames(step: Mapping[str, float]) -> float:
@@ -89,26 +93,25 @@ def _frames(step: Mapping[str, float]) -> float:
 def _lists(name: str, entry: Any) -> dict[str, Any]:
     if not isinstance(entry, Mapping):
         raise ValueError(f"{name} does not hold metrics by name")
-    lists = {metric.strip().lower(): values for metric, values in entry.items()}
-    if alias := next((alias for alias in _RETURN if alias in lists), None):
-        lists["return"] = lists[alias]
-    return lists
+    return {metric.strip().lower(): values for metric, values in entry.items()}
 
 
 def _mean(values: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if (numbers := np.asarray(values, dtype=float)).size:
-            return float(numbers.sum()) / numbers.size
-    return math.nan
+    numbers = values if isinstance(values, list) else [values]
+    try:
+        if isinstance(numbers[0], list):  # One list for each agent or environment.
+            return _mean(list(map(_mean, numbers)))
+        return math.fsum(map(float, numbers)) / len(numbers)
+    except (TypeError, ValueError, IndexError, OverflowError):
+        return math.nan
 
 
 def _is_best_episode(absolute: Any, steps: list[Any]) -> bool:
     """BenchMARL 1.5.2 writes its luckiest episode there, which is no policy's score."""
+    if not (isinstance(absolute, list) and len(absolute) == 1):
+        return False
     episodes = [e for step in steps if isinstance(step, list) for e in step]
-    is_single = isinstance(absolute, list) and len(absolute) == 1
-    return (
-        is_single and all(map(_is_number, episodes)) and absolute[0] == max(episodes, default=None)
-    )
+    return all(map(_is_number, episodes)) and absolute[0] == max(episodes, default=None)
 
 
 def _is_number(value: Any) -> bool:

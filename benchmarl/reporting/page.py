@@ -57,12 +57,17 @@ def page(
 
 def verdicts(analysis: Analysis) -> list[str]:
     """Which differences the data support, in sentences."""
-    supported = [pair for pair in analysis.comparisons if pair.is_supported]
-    lines = [
-        f"{entry} is ahead of {'; '.join(behind)}."
-        for entry in analysis.ranking
-        if (behind := [pair.behind for pair in supported if pair.ahead == entry])
-    ]
+    supported, order = [p for p in analysis.comparisons if p.is_supported], list(analysis.ranking)
+    lines = []
+    for place, entry in enumerate(order):
+        behind, below = (
+            [pair.behind for pair in supported if pair.ahead == entry],
+            order[place + 1 :],
+        )
+        names = [name + " (which has the higher IQM)" * (name not in below) for name in behind]
+        if len(below) > 2 and set(below) <= set(behind):
+            names = ["every entry below it", *(name for name in names if name not in below)]
+        lines += [f"{entry} beats {'; '.join(names)} more often than not."] * bool(names)
     if len(supported) < len(analysis.comparisons):
         lines.append(f"The data support no {'other ' * bool(lines)}difference between the entries.")
     return lines

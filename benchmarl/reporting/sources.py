@@ -16,10 +16,10 @@ from benchmarl.errors import RecordError
 from benchmarl.reporting import marl_eval
 from benchmarl.reporting.notes import Notes
 from benchmarl.storage import records
-from benchmarl.storage.identity import NOT_IDENTIFYING, SECTIONS, identifying
+from benchmarl.storage.identity import MACHINE, NOT_IDENTIFYING, SECTIONS, identifying
 from benchmarl.storage.records import Plan, PlannedRun, Status
 
-OURS, PEER, OTHER = "", "BenchMARL", "other library"
+OURS, PEER, OTHER, UNREADABLE = "", "BenchMARL", "other library", "settings unreadable"
 # Of a run's own folders, `superseded_*` holds earlier attempts at the same run.
 _PASSED_OVER = re.compile(r"\..*|wandb|superseded_.*")
 
@@ -36,7 +36,8 @@ class Run:
     settings: dict[str, Any] | None = None
     status: Status = dataclasses.field(default_factory=Status)
     state: str = "unknown"
-    planned_budget: int = 0
+    planned: PlannedRun = dataclasses.field(default_factory=lambda: PlannedRun(""))
+    machine: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Set once all runs are known, since they name what differs.
     entry: str = ""
     task_variant: str = ""
@@ -55,9 +56,19 @@ class Run:
 
     @property
     def groups(self) -> list[str]:
-        names = [name for name in self.evaluations.values if name.endswith("_return")]
-        named = [name.removesuffix("_return") for name in names if "episode" not in name]
-        return [group.lower() for group in self.status.groups] or named
+        """Where no record names them, the `<g>_return` metrics whose mean is the return."""
+        if self.status.groups:
+            return [group.lower() for group in self.status.groups]
+        values = self.evaluations.values
+        own = {
+            name.removesuffix("_return"): v
+            for name, v in values.items()
+            if name.endswith("_return")
+        }
+        if "return" not in values or not own:
+            return []
+        is_mean = np.allclose(np.mean([*own.values()], 0), values["return"], 1e-3, 1e-3, True)
+        return list(own) if is_mean or self.origin != OTHER else []
 
     @property
     def video(self) -> Path | None:
@@ -68,11 +79,11 @@ class Run:
 
 
 class Sources:
-    """`runs` have results. `absent` has the pairs and seeds that were meant to, and are noted."""
+    """`runs` have results. Those that are `absent` were meant to, and are noted."""
 
     def __init__(self, paths: Sequence[Path], notes: Notes):
         self.runs: list[Run] = []
-        self.absent: set[tuple[str, str]] = set()
+        self.absent: list[PlannedRun] = []
         self.skipped: set[str] = set()
         self._notes = notes
         self._planned: dict[Path, PlannedRun] = {}
@@ -100,7 +111,7 @@ class Sources:
             if name.lower().endswith(".json"):
                 self._read_file(folder / name, source)
         if is_run_folder(files) and folder.resolve() not in self._planned:
-            self._planned[folder.resolve()] = PlannedRun("", str(folder), None, 0)
+            self._planned[folder.resolve()] = PlannedRun(str(folder))
 
     def _read_file(self, path: Path, source: Path) -> None:
         if path.resolve() in self._seen:
@@ -130,6 +141,10 @@ class Sources:
                     self._read_records(run)
             except RecordError as error:
                 self._notes.add("Damaged", f"{error} The run is reported without it.")
+                run.origin = OURS if run.settings else UNREADABLE
+            if evaluations.return_name == marl_eval.IN_TRAINING:
+                text = f"it has only {evaluations.return_name}, which is earned while exploring"
+                self._notes.add("Scores", f"{algorithm} in {path}: {text}.")
             self.runs.append(run)
         return None
 
@@ -142,30 +157,27 @@ class Sources:
             return
         try:
             run.origin, run.settings = OURS, identifying(saved)
+            fields = saved["experiment"]["fields"]
+            run.machine = {f"experiment.{name}": fields.get(name) for name in MACHINE.split()}
         except (KeyError, TypeError, AttributeError) as error:
             raise RecordError(f"{folder / records.CONFIG} is not whole ({error!r}).") from error
+        run.planned = self._planned.get(folder.resolve(), run.planned)
         if (folder / records.STATUS).exists():
             run.status = Status.read(folder)
             run.state = run.status.state(folder)
-        if planned := self._planned.get(folder.resolve()):
-            run.planned_budget = planned.budget
         _add_final_evaluation(run)
         _add_seconds(run)
 
     def _note_the_absent(self) -> None:
-        missing = collections.defaultdict(list)
+        missing, named = collections.defaultdict(list), records.labels(self._planned)
         for folder in self._planned.keys() - {run.path.parent.resolve() for run in self.runs}:
             planned = self._planned[folder]
-            self.absent.add((planned.pair, str(planned.seed)))
-            try:
-                status = Status.read(folder)
-            except RecordError as error:
-                self._notes.add("Damaged", str(error))
-                status = Status()
+            self.absent.append(planned)
+            status = Status.read_or_failed(folder)
             state = status.state(folder, planned.budget)
             why = {"finished": "no evaluation could be read", "waiting": "not begun"}.get(state)
             why = status.error if state == "failed" else why or f"{state}, not evaluated yet"
-            missing[state == "failed", planned.label, why].append(planned.seed)
+            missing[state == "failed", named[folder], why].append(planned.seed)
         for (has_failed, label, why), seeds in sorted(missing.items()):
             self._notes.of_runs("Failed" if has_failed else "Missing", label, seeds, str(why))
         for pair in sorted(self.skipped):
@@ -188,12 +200,12 @@ def is_run_folder(files: list[str]) -> bool:
 
 
 def saved_config(folder: Path) -> dict[str, Any]:
-    """Of one of our runs, with a sweep's callbacks. Of any other folder it is empty."""
-    path, callbacks = folder / records.CONFIG, folder / records.CALLBACKS
+    """Of one of our runs, with a sweep's extras. Of any other folder it is empty."""
+    path, extras = folder / records.CONFIG, folder / records.EXTRAS
     saved = records.read_record(path) if path.is_file() else {}
     if "run_id" not in saved:
         return {}
-    return saved | (records.read_record(callbacks) if callbacks.is_file() else {})
+    return saved | {"extras": records.read_record(extras) if extras.is_file() else {}}
 
 
 def _hydras_settings(folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from benchmarl.errors import RecordError
 from benchmarl.options import PathLike
 from benchmarl.reporting.notes import in_natural_order
 from benchmarl.reporting.sources import folders_below, is_run_folder
-from benchmarl.storage.records import Plan, PlannedRun, Status
+from benchmarl.storage.records import Plan, PlannedRun, Status, labels
 from benchmarl.wording import aligned, describe_returns, duration
 
 
@@ -19,25 +19,20 @@ def status_table(folder: PathLike) -> str:
     runs = {root / name: run for name, run in plan.runs.items()}
     for path, files in folders_below(root):
         if is_run_folder(files):
-            runs.setdefault(path, PlannedRun("", path.resolve().name, None, 0))
+            runs.setdefault(path, PlannedRun(path.resolve().name))
     if not runs:
         raise RecordError(f"{root} holds no sweep and no run. Give the sweep's --folder.")
-    rows, remarks = (
-        [],
-        [f"Skipped: {pair}, which have no action type in common." for pair in plan.skipped],
-    )
-    for path, run in sorted(
-        runs.items(), key=lambda i: in_natural_order(f"{i[1].label} {i[1].seed}")
-    ):
-        try:
-            status = Status.read(path)
-        except RecordError as error:
-            status = Status(error=str(error))
+    named, rows = labels(runs), []
+    remarks = [f"Skipped: {pair}, which have no action type in common." for pair in plan.skipped]
+    for path in sorted(runs, key=lambda path: in_natural_order(f"{named[path]} {runs[path].seed}")):
+        run, status = runs[path], Status.read_or_failed(path)
         state = status.state(path, run.budget)
         frames = f"{status.frames:,}/{max(run.budget, status.budget):,}"
         returns = describe_returns(status.latest_returns)
         seed = "" if run.seed is None else str(run.seed)
-        rows.append((run.label, seed, state, frames, returns, duration(status.seconds), path.name))
+        rows.append(
+            (named[path], seed, state, frames, returns, duration(status.seconds), path.name)
+        )
         remarks += [f"Failed: {path.name}. {status.error}"] * (state == "failed")
     counts = collections.Counter(row[2] for row in rows)
     header = ("Run", "Seed", "State", "Frames", "Return", "Time", "Folder")

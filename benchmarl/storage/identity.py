@@ -19,27 +19,28 @@ _SAVING = (
     "checkpoint_interval checkpoint_seconds checkpoint_at_end keep_checkpoints_num "
     "exclude_buffer_from_checkpoint"
 )
-# These change rounding at most, and a sweep that moves to another machine has to go on.
-_MACHINE = "sampling_device train_device buffer_device parallel_collection compile num_threads"
+# These leave the method as it is, and a sweep that moves to another machine has to go on.
+MACHINE = "sampling_device train_device buffer_device parallel_collection compile num_threads"
 NOT_IDENTIFYING = frozenset(
-    f"experiment.{name}" for name in f"{_BUDGET} {_FOLDERS} {_LOGS} {_SAVING} {_MACHINE}".split()
+    f"experiment.{name}" for name in f"{_BUDGET} {_FOLDERS} {_LOGS} {_SAVING} {MACHINE}".split()
 )
 
 
 def identifying(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that tell runs of one seed apart. A field that an older run lacks is filled."""
     flat = by_name(_each_config(saved, lambda fields, defaults: defaults | fields))
+    flat |= saved.get("extras", {})
     return {name: value for name, value in flat.items() if name not in {"seed", *NOT_IDENTIFYING}}
 
 
-def identity(saved: Mapping[str, Any]) -> str:
-    """Defaults are left out, so that a release with a further field gives the same text."""
+def chosen(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not defaults, and so stay the same in a release with a further field."""
 
-    def chosen(fields: dict, defaults: dict) -> dict:
+    def own(fields: dict, defaults: dict) -> dict:
         return {k: v for k, v in fields.items() if k not in defaults or v != defaults[k]}
 
-    flat = by_name(_each_config(saved, chosen))
-    return as_text({k: v for k, v in flat.items() if k not in NOT_IDENTIFYING})
+    flat = by_name(_each_config(saved, own)) | saved.get("extras", {})
+    return {name: value for name, value in flat.items() if name not in {"seed", *NOT_IDENTIFYING}}
 
 
 def as_text(value: Any) -> str:
@@ -114,8 +115,6 @@ def by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
         # The name alone: a script's classes are in __main__ or not, by how it is started.
         flat[section] = node.get("name", node["class"].partition(":")[2])
         flat |= _fields_by_name(node["fields"], section)
-    if settings.get("callbacks"):  # Only a sweep records them.
-        flat["callbacks"] = settings["callbacks"]
     return flat
 
 

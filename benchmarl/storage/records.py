@@ -5,6 +5,7 @@ They are not .json, which tools that gather marl-eval files would pick up.
 
 import dataclasses
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,11 +15,13 @@ import yaml
 from benchmarl.errors import RecordError
 from benchmarl.options import checked
 from benchmarl.storage.files import write_text
+from benchmarl.storage.identity import describe, differences
 from benchmarl.storage.lock import is_locked
 
-CONFIG, CALLBACKS, STATUS, PLAN = "config.yaml", "callbacks.yaml", "status.yaml", "sweep.yaml"
+CONFIG, EXTRAS, STATUS, PLAN = "config.yaml", "extras.yaml", "status.yaml", "sweep.yaml"
 SECONDS = "evaluation_seconds.csv"
 
+Key = TypeVar("Key")
 Record = TypeVar("Record", "Status", "PlannedRun", "Plan")
 
 
@@ -43,6 +46,14 @@ class Status:
     def read(folder: Path) -> "Status":
         path = folder / STATUS
         return _typed(Status, read_record(path), path) if path.exists() else Status()
+
+    @staticmethod
+    def read_or_failed(folder: Path) -> "Status":
+        """A damaged file is no reason to stop a sweep, which writes it again."""
+        try:
+            return Status.read(folder)
+        except RecordError as error:
+            return Status(error=str(error))
 
     def write(self, folder: Path) -> None:
         write_record(folder / STATUS, dataclasses.asdict(self))
@@ -70,9 +81,9 @@ class Status:
 @dataclass
 class PlannedRun:
     pair: str  # As in "mappo on vmas/balance".
-    label: str  # With the settings that tell it from others of its pair.
-    seed: int | None
-    budget: int
+    seed: int | None = None
+    budget: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)  # Those that are not defaults.
 
 
 @dataclass
@@ -91,6 +102,16 @@ class Plan:
 
     def write(self, folder: Path) -> None:
         write_record(folder / PLAN, dataclasses.asdict(self))
+
+
+def labels(runs: Mapping[Key, PlannedRun]) -> dict[Key, str]:
+    """Each run's pair, with the settings in which it differs from others of that pair."""
+    found = {}
+    for pair in {run.pair for run in runs.values()}:
+        alike = {key: run.settings for key, run in runs.items() if run.pair == pair}
+        for key, own in zip(alike, differences(list(alike.values())), strict=True):
+            found[key] = describe(pair, own)
+    return found
 
 
 def read_record(path: Path) -> dict[str, Any]:
