@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from benchmarl import __version__, overrides
 from benchmarl.catalog import choices, registered
 from benchmarl.errors import BenchmarlError, ConfigError, is_installed, one_line_warnings
+from benchmarl.start_up import preload
 
 _IMPORT = "a module of yours that defines or registers classes; may be repeated"
 _CONFIG_DIR = "a folder of your own YAML files, laid out like conf/"
@@ -151,6 +152,7 @@ def _run(arguments: list[str], modules: Sequence[str] = ()) -> None:
 
 
 def _sweep(parsed: argparse.Namespace) -> None:
+    preload("benchmarl.benchmark.sweep")
     from benchmarl.benchmark.sweep import sweep
     from benchmarl.hydra_config import jobs_of_sweep
 
@@ -180,6 +182,7 @@ def _report(parsed: argparse.Namespace) -> None:
 def _reload(parsed: argparse.Namespace, **fixed: Any) -> Any:
     patch = overrides.experiment_patch([c for c in parsed.changes if not _names_callbacks(c)])
     named = [overrides.value_of(change) for change in parsed.changes if _names_callbacks(change)]
+    preload("benchmarl.hydra_config")
     from benchmarl.experiment import Experiment
     from benchmarl.hydra_config import load_callbacks_from_hydra
 

@@ -13,6 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from benchmarl.errors import BenchmarlError
+from benchmarl.start_up import preload
 from benchmarl.storage.records import Status
 
 # Carries --import to the processes of Hydra's launchers.
@@ -31,7 +32,7 @@ def hydra_experiment(cfg: DictConfig) -> float | None:
 
 
 def _train(cfg: DictConfig) -> float | None:
-    # Imports torch.
+    preload("benchmarl.hydra_config")  # Imports torch.
     from benchmarl.hydra_config import load_callbacks_from_hydra, load_experiment_from_hydra
 
     for module in os.environ.get(IMPORTS, "").split():

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
 import loky
 import torch
 
-from benchmarl.benchmark import worker
+from benchmarl.benchmark import process, worker
 from benchmarl.benchmark.jobs import Job
 from benchmarl.experiment.console import say
-
-_is_working = threading.Lock()
 
 
 class Pool:
@@ -52,11 +47,11 @@ class Pool:
             self._executors.pop(slot).shutdown(kill_workers=True)
         if slot not in self._executors:
             self._executors[slot] = loky.ProcessPoolExecutor(
-                1, initializer=_prepare, initargs=(os.getpid(),), env=self._variables(slot)
+                1, initializer=process.prepare, initargs=(os.getpid(),), env=self._variables(slot)
             )
         try:
             with _ctrl_c_held_back():
-                self._latest[slot] = self._executors[slot].submit(_attempt, order)
+                self._latest[slot] = self._executors[slot].submit(process.attempt, order)
         except loky.BrokenProcessPool as error:  # It died between two runs.
             self._latest[slot] = Future()
             self._latest[slot].set_exception(error)
@@ -88,28 +83,3 @@ def _ctrl_c_held_back() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _prepare(parent: int) -> None:
-    # The sweep passes Ctrl-C on. A compiler that it killed would leave a run plain.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: worker.is_leaving.set())
-    # TorchRL's parallel environments do not know loky's start method.
-    multiprocessing.set_start_method(None, force=True)
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-
-
-def _leave_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    worker.is_leaving.set()
-    with _is_working:
-        os._exit(1)
-
-
-def _attempt(order: worker.Attempt) -> worker.Outcome:
-    with _is_working:
-        try:
-            return worker.attempt(order)
-        finally:
-            worker.is_leaving.clear()
