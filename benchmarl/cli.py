@@ -52,7 +52,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     # argparse ends a list at the first flag, and users go on with it after one.
     lists = [name for name in ("overrides", "sources") if hasattr(parsed, name)]
     if rest and (not lists or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        flags = [word for word in rest if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
     for name in lists:
         getattr(parsed, name).extend(rest)
     return parsed
@@ -100,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--metric", default="return", help="an evaluation metric; default: return")
     add("--lower-is-better", action="store_true", help="as for an error or a time")
     add("--score", choices=("best", "final"), help="which policy counts; default: best, if known")
+    add("--frames", type=int, metavar="N", help="score every run as it was after so many")
     add("--resamples", type=int, default=2000, metavar="N", help="of the bootstrap; default: 2000")
     add("--output", metavar="FOLDER", help="default: the first folder")
     return parser
@@ -175,7 +177,7 @@ def _status(parsed: argparse.Namespace) -> None:
 def _report(parsed: argparse.Namespace) -> None:
     from benchmarl.reporting import write_report
 
-    names = ("metric", "lower_is_better", "score", "resamples", "output")
+    names = ("metric", "lower_is_better", "score", "frames", "resamples", "output")
     print(write_report(*parsed.sources, **{name: getattr(parsed, name) for name in names}))
 
 

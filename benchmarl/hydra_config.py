@@ -43,7 +43,14 @@ def jobs_of_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> I
         try:
             cfg = compose(list(chosen), config_dir)
         except (HydraException, OmegaConfBaseException) as error:
-            raise explain(error, chosen, config_dir) from error
+            problem = explain(error, chosen, config_dir)
+            varied = [each for each in chosen if [each] not in axes]
+            if varied and "no key" in str(problem):
+                problem = ConfigError(
+                    f"With {' '.join(varied)}: {problem} If only some runs take a key, sweep "
+                    "them with a second command into the same folder."
+                )
+            raise problem from error
         for seed in seeds or [cfg.seed]:
             cfg.seed = seed
             yield Job(

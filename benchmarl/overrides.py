@@ -188,8 +188,8 @@ def explain(
         return ConfigError(f"{key} has no value. {remedy}")
     if isinstance(error, OverrideParseException):
         return ConfigError(
-            f"{error.override!r} cannot be read ({text.splitlines()[0]}). Write KEY=VALUE, and "
-            "quote a value with unusual characters: \"KEY='VALUE'\"."
+            f"{error.override!r} cannot be read ({text.splitlines()[0]}). Write KEY=VALUE with no "
+            "space, and quote a value with unusual characters: \"KEY='VALUE'\"."
         )
     cause = error
     while not isinstance(cause, OmegaConfBaseException) and isinstance(cause.__cause__, Exception):

@@ -16,7 +16,7 @@ from helpers import ROOT, contents, python
 from results import grid, points, write_json, write_run
 
 from benchmarl.errors import RecordError
-from benchmarl.reporting import exports, figures, marl_eval, write_report
+from benchmarl.reporting import exports, figures, marl_eval, tables, write_report
 from benchmarl.reporting.curves import mean_curve
 from benchmarl.storage.records import Plan, PlannedRun, Status
 
@@ -68,11 +68,59 @@ def test_many_narrow_wins_against_a_higher_iqm_are_called_that(report):
 
 def test_three_seeds_on_one_task_support_nothing_and_one_seed_has_no_interval(report):
     result = report(write_json("r.json", grid({"x": 1, "y": 9}, ["a"], range(3))))
-    assert result.verdicts == ["The data support no difference between the entries."]
+    (verdict,) = result.verdicts
+    assert "too few seeds to tell" in verdict
     assert "3 seeds" in notes(result, "Too few seeds")[0]
     report(write_json("r.json", grid({"x": 1, "y": 9}, seeds=[0])))
     assert {(row["low"], row["high"]) for row in rows("summary.csv")} == {("", "")}
     assert "nan" not in Path("summary.tex").read_text() + Path("report.html").read_text()
+
+
+def test_a_verdict_and_the_tables_say_what_they_leave_out(report):
+    runs = grid({"x": 1, "y": 1}, seeds=range(4))
+    assert report(write_json("r.json", runs)).verdicts == [
+        "The data support no difference between the entries."
+    ]
+    runs = grid({"base": 1, "ours": 2})
+    runs |= {("ours", "b", seed): points([0, math.nan]) for seed in range(5)}
+    result = report(write_json("r.json", runs))
+    assert result.verdicts[:2] == [
+        "ours beats base more often than not.",
+        "That holds for 1 of the 2 tasks.",
+    ]
+    assert result.verdicts[2].endswith("flatter their entry: 5 runs of ours.")
+    for line in [result.basis, *result.verdicts, *map(str, result.notes)]:
+        assert line in str(result)
+        assert f"% {line}\n" in Path("summary.tex").read_text()
+    assert "lower is better" in report("r.json", lower_is_better=True).basis
+    assert rows("summary.csv")[0]["metric"] == "normalised negative return"
+
+
+def test_runs_of_unequal_length_can_be_scored_at_one_frame_count(report):
+    runs = grid({"x": 1}, "a", range(3)) | {("x", "a", 0): points([0, 2, 9], best=10)}
+    runs["x", "a", 3] = points([7], interval=250)
+    write_json("out/r.json", runs)
+    write_run("out/died", 0, points([0, 3, 5]), is_concluded=False, error="Diverged", budget=400)
+    assert list(report("out").scores["x", "vmas/a", "return"]) == ["0", "3"]
+    result = report("out", frames=200)
+    assert result.scores == {
+        ("mappo", "vmas/balance", "return"): {"0": 3},
+        ("x", "vmas/a", "return"): pytest.approx({"0": 2, "1": 1.1, "2": 1.2}),
+    }
+    assert "seed 3" in notes(result, "No score")[0]
+    assert not notes(result, "Short") + notes(result, "Failed")
+    assert "experiment.lr=0.01" in Page("out/report.html").text
+
+
+def test_one_longer_seed_does_not_oust_the_others(report):
+    runs = grid({"x": 1}, "a") | {("x", "a", 0): points([0, 2, 9])}
+    assert len(report(write_json("r.json", runs)).scores["x", "vmas/a", "return"]) == 5
+
+
+def test_a_wide_band_does_not_flatten_its_curve():
+    curve = mean_curve([np.array([[0, 1], [0, 0.0]]), np.array([[0, 1], [0, 2.0]])])
+    figure = figures.curve_figure({"y": {"x": curve}}, figures.styles_of({"x": "x"}), "Frames")
+    assert figure.axes[0].get_ylim() == (-0.5, 1.5)
 
 
 def test_the_order_of_files_and_runs_changes_no_number(report):
@@ -381,7 +429,8 @@ def test_the_command_writes_every_file_without_torch_and_names_stay_text():
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_tables_compile(report):
-    report(write_json("r.json", grid(dict(zip(NAMES, range(4), strict=True)))))
+    names = [*NAMES, "q(λ) " + "".join(tables._GREEK), "two\nlines \\end{document}"]
+    report(write_json("r.json", grid(dict.fromkeys(names, 1))))
     body = r"\begin{document}\input{summary}\input{tasks}\end{document}"
     Path("paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}" + body)
     subprocess.run(["pdflatex", "-halt-on-error", "paper"], check=True, capture_output=True)

@@ -163,7 +163,10 @@ def test_a_run_is_identified_by_what_it_learns_from():
     [
         (["algorithm=mappo,qmux"], "Did you mean qmix"),
         (["experiment.lr=0.1,-1"], "experiment.lr is -1"),
-        (["algorithm=mappo,qmix", "algorithm.lmbda=0.5"], "no key 'algorithm.lmbda'"),
+        (
+            ["algorithm=mappo,qmix", "algorithm.lmbda=0.5"],
+            "With algorithm=qmix: There is no key 'algorithm.lmbda'",
+        ),
         (["seed=0,x"], "seed is 'x'"),
         (["seed=range(0,0)"], "no value"),
         (["experiment.lr=interval(0,1)"], "does not list its values"),

@@ -40,6 +40,7 @@ class Options:
     lower_is_better: bool
     score: str | None
     resamples: int
+    frames: int | None
 
 
 class Analysis:
@@ -79,6 +80,15 @@ class Analysis:
         if (entry, task) not in self.cells:
             return None
         return estimates.over_seeds(self.scores(entry, task, metric))
+
+    @property
+    def has_enough_seeds(self) -> bool:
+        """Whether any difference would be supported if one entry had won every time."""
+        return any(
+            estimates.least_p_value(self._normalised[a], self._normalised[b])
+            < SIGNIFICANCE / len(self.comparisons)
+            for a, b, *_ in self.comparisons
+        )
 
     def profiles(self) -> dict[str, Curve]:
         above = functools.partial(estimates.profile, thresholds=THRESHOLDS)

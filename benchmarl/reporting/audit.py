@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -29,6 +31,16 @@ def _note_each(notes: Notes, kind: str, runs: Iterable[Run], text: Callable[[Run
         notes.of_runs(kind, cell, [run.seed for run in alike], said)
 
 
+def cut_at(frames: int, runs: Iterable[Run]) -> None:
+    """As if that had been the budget. What became of a run afterwards does not matter."""
+    for run in runs:
+        if run.frames >= frames:
+            run.state = "finished"
+            run.status = dataclasses.replace(run.status, frames=0, seconds=0, error=None)
+        run.planned = dataclasses.replace(run.planned, budget=frames)
+        run.evaluations = run.evaluations.up_to(frames)
+
+
 def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Notes) -> list[Run]:
     runs = sorted(sources.runs, key=lambda run: in_natural_order(f"{_cell_of(run)} {run.seed}"))
     _note_missing(runs, sources, notes)
@@ -42,9 +54,12 @@ def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Not
     _note_unequal_lengths(runs, notes)
     _note_each(notes, "Extended", [run for run in runs if run.status.unlike_fresh], _as_extended)
     _note_few_seeds(runs, notes)
-    for entry, own in grouped(runs, lambda run: run.entry).items():
-        if own[0].origin == OTHER:
-            notes.add("Unknown settings", f"{entry}: its runs are taken to differ in seed alone.")
+    if foreign := grouped((run for run in runs if run.origin == OTHER), lambda run: run.entry):
+        notes.add(
+            "Unknown settings",
+            f"{'; '.join(foreign)}: runs of one name, in any letter case, are taken to differ in "
+            "seed alone. If they do not, give each setting's folder or file as its own source.",
+        )
     return runs
 
 
@@ -82,12 +97,11 @@ def _without_duplicates(runs: Sequence[Run], notes: Notes) -> list[Run]:
 
 
 def _without_unfinished(runs: Sequence[Run], notes: Notes) -> list[Run]:
-    longest = {cell: max(r.frames for r in own) for cell, own in grouped(runs, _cell_of).items()}
+    cells = grouped(runs, _cell_of)
+    usual = {cell: statistics.median_high(r.frames for r in own) for cell, own in cells.items()}
     failed = [run for run in runs if run.state == "failed"]
     short = [run for run in runs if run.state in _UNFINISHED]
-    cut = [
-        r for r in runs if r.state == "unknown" and r.frames < _SHORT_BELOW * longest[_cell_of(r)]
-    ]
+    cut = [r for r in runs if r.state == "unknown" and r.frames < _SHORT_BELOW * usual[_cell_of(r)]]
     left_out = {*failed, *short, *cut}
     fate = "left out"
     if len(left_out) == len(runs) and short:
@@ -102,7 +116,7 @@ def _without_unfinished(runs: Sequence[Run], notes: Notes) -> list[Run]:
         lambda r: f"{r.state} at {r.frames:,} of {r.status.budget:,} frames; {fate}",
     )
     _note_each(
-        notes, "Short", cut, lambda r: f"{r.frames:,} frames of {longest[_cell_of(r)]:,}; left out"
+        notes, "Short", cut, lambda r: f"{r.frames:,} frames of {usual[_cell_of(r)]:,}; left out"
     )
     unextended = [run for run in runs if run.state == "finished" and run.status.error]
     _note_each(notes, "Failed", unextended, lambda r: f"it could not be extended. {r.status.error}")

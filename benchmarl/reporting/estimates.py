@@ -109,6 +109,11 @@ def p_value(ours: Scores, theirs: Scores) -> float:
     return float(2 * stats.norm.sf(max(abs(lead) - 0.5, 0) / variance**0.5)) if variance else 1.0
 
 
+def least_p_value(ours: Scores, theirs: Scores) -> float:
+    """That these numbers of seeds can give without ties."""
+    return p_value([1 + np.arange(len(x)) for x in ours], [-np.arange(len(y)) for y in theirs])
+
+
 def holm(p_values: Sequence[float]) -> np.ndarray:
     """Corrected for their number."""
     order = np.argsort(p_values)

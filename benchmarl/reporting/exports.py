@@ -32,7 +32,7 @@ def summary_csv(analysis: Analysis) -> str:
     for entry, aggregates in analysis.ranking.items():
         count = sum(len(analysis.cells[entry, task]) for task in analysis.ranked_tasks)
         for name, estimate in aggregates.items():
-            statistic, metric = name.lower().replace(" ", "_"), f"normalised {analysis.metric}"
+            statistic, metric = name.lower().replace(" ", "_"), f"normalised {_signed(analysis)}"
             rows.append((entry, "all", metric, statistic, *map(float, estimate), count, ""))
     for (entry, task), runs in analysis.cells.items():
         for metric in analysis.columns[task]:
@@ -66,7 +66,9 @@ def runs_csv(analysis: Analysis, found: Sequence[Run]) -> str:
     return tables.as_csv(rows)
 
 
-def latex_tables(analysis: Analysis) -> dict[str, str]:
+def latex_tables(analysis: Analysis, remarks: Sequence[str]) -> dict[str, str]:
+    """The remarks stand above each as comments, for whoever writes the caption."""
+    normalised = f"Normalised so that 1 is best, on {'; '.join(analysis.ranked_tasks)}."
     ranking: list[Any] = [
         (entry, *aggregates.values()) for entry, aggregates in analysis.ranking.items()
     ]
@@ -78,8 +80,10 @@ def latex_tables(analysis: Analysis) -> dict[str, str]:
         if (entry, task) in analysis.cells
     ]
     return {
-        "summary.tex": tables.as_latex(["Algorithm", *AGGREGATES], ranking),
-        "tasks.tex": tables.as_latex(["Task", "Metric", "Algorithm", "Mean"], by_task, texts=3),
+        "summary.tex": tables.as_comments([normalised, *remarks])
+        + tables.as_latex(["Algorithm", *AGGREGATES], ranking),
+        "tasks.tex": tables.as_comments(remarks)
+        + tables.as_latex(["Task", "Metric", "Algorithm", "Mean"], by_task, texts=3),
     }
 
 
@@ -101,7 +105,7 @@ def drawings(analysis: Analysis, styles: Mapping[str, figures.Style]) -> Iterato
 
 
 def _of_the_ranking(analysis: Analysis, styles: Mapping[str, figures.Style]) -> Iterator[Drawing]:
-    score = f"Normalised {analysis.metric}"
+    score = f"Normalised {_signed(analysis)}"
     panels = {n: {e: own[n] for e, own in analysis.ranking.items()} for n in AGGREGATES}
     figure = figures.interval_figure(panels, styles, score)
     yield Drawing("aggregates", "Scores over all ranked tasks.", None, figures.encoded(figure))
@@ -128,6 +132,10 @@ def _of_the_ranking(analysis: Analysis, styles: Mapping[str, figures.Style]) -> 
             lacking = _without([entry for entry in analysis.ranking if entry not in curves])
             caption = f"All ranked tasks against {axis}, as far as all runs reach.{lacking}"
             yield Drawing(f"overall_{axis}", caption, None, figures.encoded(figure))
+
+
+def _signed(analysis: Analysis) -> str:
+    return "negative " * analysis.options.lower_is_better + analysis.metric
 
 
 def _without(entries: Sequence[str]) -> str:

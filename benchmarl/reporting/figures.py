@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context, ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -125,6 +126,7 @@ def curve_figure(
                 axes.fill_between(x, y.low, y.high, color=colour, alpha=0.16, linewidth=0)
             for series in remainders:
                 axes.plot(*series, ":", color=colour, linewidth=1, marker=".", markevery=[-1])
+        _keep_lines_readable(axes)
         axes.set_ylabel(textwrap.fill(y_label, 32))
         axes.grid()
     grid[0].set_title(textwrap.fill(title, 60))
@@ -137,3 +139,11 @@ def curve_figure(
     ]
     figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
+
+
+def _keep_lines_readable(axes: Axes) -> None:
+    """A band over two seeds can be ten times as high as the curves, and would flatten them."""
+    values = np.concatenate([[], *(np.asarray(line.get_ydata()) for line in axes.lines)])
+    if values.size and (room := np.ptp(values) / 2) > 0:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, values.min() - room), min(high, values.max() + room))

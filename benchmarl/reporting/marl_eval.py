@@ -32,6 +32,13 @@ class Evaluations:
     best: dict[str, float]  # The best evaluated policy, played afresh.
     return_name: str  # What the file calls the return.
 
+    def up_to(self, frames: int) -> Evaluations:
+        """The best policy may be a later one. With no evaluation by then, one stays, as NaN."""
+        count = np.count_nonzero(self.frames <= frames)
+        kept, mask = slice(count or 1), 1 if count else np.nan
+        values = {name: own[kept] * mask for name, own in self.values.items()}
+        return Evaluations(self.frames[kept], self.seconds[kept], values, {}, self.return_name)
+
 
 def read_json(path: Path) -> Any:
     try:

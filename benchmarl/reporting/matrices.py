@@ -14,6 +14,7 @@ from benchmarl.reporting.marl_eval import ABSOLUTE, branches, is_run
 
 Data = dict[str, Any]
 _MOMENTS = ("step_count", "elapsed_time")
+_REMEDY = "This needs a full grid of finished runs; `benchmarl report` does not."
 
 
 def find(named: Mapping[str, Any], name: str, kind: str) -> Any:
@@ -91,14 +92,12 @@ def of_environment(data: Data, name: str, normalised: Sequence[str]) -> tuple[Da
     tasks = find(data, name, "environment")
     algorithms = list(dict.fromkeys(algorithm for task in tasks.values() for algorithm in task))
     for task, algorithm in ((t, a) for t in tasks for a in algorithms if a not in tasks[t]):
-        raise RecordError(f"{algorithm} has no run on {task}. `benchmarl report` can do without.")
+        raise RecordError(f"{algorithm} has no run on {task}. {_REMEDY}")
     cells = {a: [list(task[a].values()) for task in tasks.values()] for a in algorithms}
     runs = dict(branches({name: tasks}))
     for names, run in runs.items():
         if not (run.get(ABSOLUTE) and _steps(run)):
-            raise RecordError(
-                f"{'/'.join(names)} has not finished. `benchmarl report` can do without."
-            )
+            raise RecordError(f"{'/'.join(names)} has not finished. {_REMEDY}")
     n_runs = max(len(seeds) for own in cells.values() for seeds in own)
     if any(len(seeds) < n_runs for own in cells.values() for seeds in own):
         warnings.warn(f"Not every algorithm has {n_runs} runs on every task.", stacklevel=3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import collections
 import datetime
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,14 +19,19 @@ from benchmarl.reporting.exports import Drawing
 from benchmarl.reporting.figures import Style
 from benchmarl.reporting.notes import Notes
 from benchmarl.reporting.tables import in_words
-from benchmarl.storage.identity import describe, differences
+from benchmarl.reporting.verdicts import basis
+from benchmarl.storage.identity import as_text, describe, differences
 from benchmarl.wording import counted, duration
 
 MAX_VIDEO_MEGABYTES = 20
 
 
 def page(
-    analysis: Analysis, drawings: Sequence[Drawing], styles: Mapping[str, Style], notes: Notes
+    analysis: Analysis,
+    verdicts: Sequence[str],
+    drawings: Sequence[Drawing],
+    styles: Mapping[str, Style],
+    notes: Notes,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("benchmarl.reporting", ""),
@@ -38,11 +44,13 @@ def page(
     videos, n_left_out = _videos(analysis)
     return environment.get_template("page.html").render(
         analysis=analysis,
-        verdicts=verdicts(analysis),
+        basis=basis(analysis),
+        verdicts=verdicts,
         drawings=drawings,
         styles=styles,
         notes=notes,
         entries=list(_what_was_run(analysis)),
+        shared=_shared_settings(analysis),
         platforms=_platforms(analysis),
         videos=videos,
         n_videos_left_out=n_left_out,
@@ -53,24 +61,6 @@ def page(
         in_words=in_words,
         counted=counted,
     )
-
-
-def verdicts(analysis: Analysis) -> list[str]:
-    """Which differences the data support, in sentences."""
-    supported, order = [p for p in analysis.comparisons if p.is_supported], list(analysis.ranking)
-    lines = []
-    for place, entry in enumerate(order):
-        behind, below = (
-            [pair.behind for pair in supported if pair.ahead == entry],
-            order[place + 1 :],
-        )
-        names = [name + " (which has the higher IQM)" * (name not in below) for name in behind]
-        if len(below) > 2 and set(below) <= set(behind):
-            names = ["every entry below it", *(name for name in names if name not in below)]
-        lines += [f"{entry} beats {'; '.join(names)} more often than not."] * bool(names)
-    if len(supported) < len(analysis.comparisons):
-        lines.append(f"The data support no {'other ' * bool(lines)}difference between the entries.")
-    return lines
 
 
 def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
@@ -90,6 +80,15 @@ def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
             "time": duration(seconds) if math.isfinite(seconds) else "unknown",
             "settings": describe("", differing[entry]) if runs[0].settings else "unknown",
         }
+
+
+def _shared_settings(analysis: Analysis) -> dict[str, str]:
+    """Those that have one value in all the runs that have them."""
+    values = collections.defaultdict(set)
+    for run, *_ in analysis.cells.values():
+        for name, value in entry_settings(run).items():
+            values[name].add(as_text(value))
+    return {name: own.pop() for name, own in sorted(values.items()) if len(own) == 1}
 
 
 def _platforms(analysis: Analysis) -> list[dict[str, Any]]:

@@ -9,14 +9,15 @@ from benchmarl.errors import ConfigError, RecordError
 from benchmarl.options import PathLike, checked
 from benchmarl.reporting import exports
 from benchmarl.reporting.analysis import Analysis, Comparison, Options
-from benchmarl.reporting.audit import runs_that_count
+from benchmarl.reporting.audit import cut_at, runs_that_count
 from benchmarl.reporting.entries import label_runs
 from benchmarl.reporting.estimates import RESAMPLES, Estimate
 from benchmarl.reporting.figures import styles_of
 from benchmarl.reporting.notes import Note, Notes
-from benchmarl.reporting.page import page, verdicts
+from benchmarl.reporting.page import page
 from benchmarl.reporting.sources import Sources
 from benchmarl.reporting.tables import in_words
+from benchmarl.reporting.verdicts import basis, verdicts
 from benchmarl.storage.files import replacing, write_text
 from benchmarl.storage.lock import taking_turns
 from benchmarl.wording import aligned
@@ -34,11 +35,14 @@ class Report:
     verdicts: list[str]
     scores: dict[tuple[str, str, str], dict[str, float]]  # By entry, task and metric; then seed.
     notes: list[Note]
+    basis: str  # What a score is.
 
     def __str__(self) -> str:
         rows = [(entry, " ".join(in_words(own["IQM"]))) for entry, own in self.ranking.items()]
         table = [aligned([("Entry", "IQM of normalised scores"), *rows])] if rows else []
-        return "\n".join([*table, *self.verdicts, *map(str, self.notes), f"Report: {self.page}"])
+        return "\n".join(
+            [self.basis, *table, *self.verdicts, *map(str, self.notes), f"Report: {self.page}"]
+        )
 
 
 def write_report(
@@ -46,25 +50,32 @@ def write_report(
     metric: str = "return",
     lower_is_better: bool = False,
     score: str | None = None,
+    frames: int | None = None,
     resamples: int = RESAMPLES,
     output: PathLike | None = None,
 ) -> Report:
     """`sources` are folders and marl-eval JSON files. The files go into the first folder.
 
     `score` is "best" or "final". Without it, the best policies count if all runs have one.
+    With `frames`, what a run did after so many is passed over.
     """
     options = Options(
         checked("metric", metric, str, {}).strip().lower(),
         lower_is_better,
         checked("score", score, str | None, {"choices": ("best", "final")}),
         checked("resamples", resamples, int, {"at_least": 100}),
+        checked("frames", frames, int | None, {"at_least": 1}),
     )
+    if options.frames is not None and options.score == "best":
+        raise ConfigError("A run's best policy is of its whole budget. With frames, omit score.")
     paths = [Path(source).expanduser() for source in sources]
     if not paths:
         raise ConfigError("A report needs a folder of runs, or a JSON file.")
     notes = Notes()
     found = Sources(paths, notes)
     label_runs(found.runs)
+    if options.frames is not None:
+        cut_at(options.frames, found.runs)
     runs = runs_that_count(found, options.metric, options.score, notes)
     if not runs:
         where = ", ".join(map(str, paths))
@@ -72,11 +83,12 @@ def write_report(
     analysis = Analysis(runs, options, notes)
     styles = styles_of({run.entry: run.algorithm for run in runs})
     drawings = list(exports.drawings(analysis, styles))
+    said = verdicts(analysis, found)
     texts = {
         "summary.csv": exports.summary_csv(analysis),
         "runs.csv": exports.runs_csv(analysis, found.runs),
-        **exports.latex_tables(analysis),
-        "report.html": page(analysis, drawings, styles, notes),
+        **exports.latex_tables(analysis, [basis(analysis), *said, *map(str, notes)]),
+        "report.html": page(analysis, said, drawings, styles, notes),
     }
     first = next((path for path in paths if path.is_dir()), paths[0].parent)
     folder = (first if output is None else Path(output).expanduser()).resolve()
@@ -93,9 +105,10 @@ def write_report(
         folder / "report.html",
         analysis.ranking,
         analysis.comparisons,
-        verdicts(analysis),
+        said,
         scores,
         notes,
+        basis(analysis),
     )
 
 

@@ -5,11 +5,20 @@ from __future__ import annotations
 import csv
 import io
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from benchmarl.reporting.estimates import Estimate
 
+# pdfLaTeX stops at these, and they are common in names such as Q(λ). Unicode spells it "lamda".
+_GREEK = {
+    letter: (str.lower if letter.islower() else str.title)(
+        unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    )
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+}
 _LATEX = {
+    **{letter: rf"\ensuremath{{\{name}}}" for letter, name in _GREEK.items()},
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"{{{sign}}}" for sign in "[]*`!?"},  # They start arguments and ligatures.
     "\\": r"\textbackslash{}",
@@ -32,6 +41,10 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(cell, row) for row in rows)
     return text.getvalue()
+
+
+def as_comments(lines: Iterable[str]) -> str:
+    return "".join(f"% {' '.join(line.split())}\n" for line in lines)
 
 
 def as_latex(

@@ -1,0 +1,53 @@
+"""An analysis in sentences, for the page, the terminal and the tables."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from benchmarl.reporting.analysis import Analysis
+from benchmarl.reporting.sources import Sources
+from benchmarl.wording import counted
+
+
+def basis(analysis: Analysis) -> str:
+    """What a score is."""
+    frames = analysis.options.frames
+    policy = f"{analysis.score} policy" if frames is None else f"last policy by {frames:,} frames"
+    order = ", and lower is better" * analysis.options.lower_is_better
+    return f"A score is the {analysis.metric} of a run's {policy}{order}."
+
+
+def verdicts(analysis: Analysis, sources: Sources) -> list[str]:
+    """Which differences the data support, in sentences, and what those leave out."""
+    supported, order = [p for p in analysis.comparisons if p.is_supported], list(analysis.ranking)
+    lines = []
+    for place, entry in enumerate(order):
+        behind, below = (
+            [pair.behind for pair in supported if pair.ahead == entry],
+            order[place + 1 :],
+        )
+        names = [name + " (which has the higher IQM)" * (name not in below) for name in behind]
+        if len(below) > 2 and set(below) <= set(behind):
+            names = ["every entry below it", *(name for name in names if name not in below)]
+        lines += [f"{entry} beats {'; '.join(names)} more often than not."] * bool(names)
+    if analysis.comparisons and not supported and not analysis.has_enough_seeds:
+        lines.append("There are too few seeds to tell the entries apart, whatever their scores.")
+    elif len(supported) < len(analysis.comparisons):
+        lines.append(f"The data support no {'other ' * bool(lines)}difference between the entries.")
+    return lines and [*lines, *_reservations(analysis, sources)]
+
+
+def _reservations(analysis: Analysis, sources: Sources) -> Iterator[str]:
+    tasks = {run.task_variant for run in sources.runs}
+    if len(analysis.ranked_tasks) < len(tasks):
+        yield f"That holds for {len(analysis.ranked_tasks)} of the {len(tasks)} tasks."
+    found, kept = (
+        {(run.entry, run.task_variant, run.seed) for run in runs}
+        for runs in (sources.runs, analysis.runs)
+    )
+    lost = collections.Counter(entry for entry, _, _ in found - kept)
+    lost.update(run.pair for run in sources.absent)
+    if lost:
+        named = "; ".join(f"{counted(lost[name], 'run')} of {name}" for name in sorted(lost))
+        yield f"It leaves out runs without a score, which may flatter their entry: {named}."
