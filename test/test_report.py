@@ -241,6 +241,19 @@ def test_runs_that_differ_in_a_setting_are_separate_and_labelled_by_it(report):
     }
 
 
+def test_a_label_of_many_differences_has_those_that_it_needs(report):
+    names = ("gamma", "lr", "adam_eps", "polyak_tau", "off_policy_prb_beta")
+    many = {f"experiment.{name}": 0.5 for name in names}
+    for name, changes in enumerate([{}, many, many | {"experiment.off_policy_prb_beta": 0.25}]):
+        write_run(f"out/run{name}", 0, points([0, 1]), changes)
+    assert set(report("out").ranking) == {
+        "mappo gamma=0.99 lr=0.01 off_policy_prb_beta=0.4 and 2 more",
+        "mappo gamma=0.5 lr=0.5 off_policy_prb_beta=0.5 and 2 more",
+        "mappo gamma=0.5 lr=0.5 off_policy_prb_beta=0.25 and 2 more",
+    }
+    assert "polyak_tau=0.5" in Page("out/report.html").text
+
+
 def test_a_field_that_an_older_run_lacks_is_no_difference(report):
     config = yaml.safe_load((ROOT / "test/fixtures/format_3/config.yaml").read_text())
     assert "lr_schedule" in config["experiment"]["fields"]

@@ -11,6 +11,7 @@ from benchmarl.storage.identity import as_text, describe, differences
 
 Key = TypeVar("Key", bound=Hashable)
 _VARIANT = "experiment.evaluation_task_overrides"
+_IN_A_LABEL = 3  # Settings, unless more are needed.
 
 
 def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
@@ -76,10 +77,27 @@ def _variants(
     variants = sorted(grouped(runs, lambda run: as_text(settings_of(run))).items())
     own = differences([settings_of(members[0]) for _, members in variants])
     labelled: dict[str, list[Run]] = {}
+    shown = _telling(own)
     for number, (settings, (_, members)) in enumerate(zip(own, variants, strict=True), start=1):
-        label = describe(name, settings)
+        label = describe(name, {key: value for key, value in settings.items() if key in shown})
+        if more := len(settings.keys() - shown):
+            label += f" and {more} more"
         labelled[f"{label} #{number}" if label in labelled else label] = members
     return labelled
+
+
+def _telling(variants: Sequence[dict[str, Any]]) -> set[str]:
+    """Of many settings that differ, enough to tell the variants apart."""
+
+    def told_apart(keys: set[str]) -> int:
+        return len({as_text({key: own[key] for key in keys & own.keys()}) for own in variants})
+
+    names = list(dict.fromkeys(key for own in variants for key in own))
+    kept = set(names)
+    for name in reversed(names):
+        if len(kept) > _IN_A_LABEL and told_apart(kept - {name}) == told_apart(kept):
+            kept.remove(name)
+    return kept
 
 
 def _by_origin(runs: Sequence[Run]) -> dict[str, list[Run]]:
