@@ -19,6 +19,25 @@ _REGISTRIES = {
     "model": ("models", "model_config_registry", "model_config_registry"),
 }
 
+# What each family of tasks imports, and what pip installs that from.
+SIMULATORS = {
+    "atari": {"ale_py": "ale-py", "cv2": "opencv-python-headless"},
+    "lbf": {"lbforaging": "lbforaging"},
+    "magent": {"magent2": "magent2"},
+    "mamujoco": {"gymnasium_robotics": "gymnasium-robotics"},
+    "meltingpot": {"meltingpot": "dm-meltingpot"},
+    "overcooked": {"jaxmarl": "jaxmarl"},
+    "pettingzoo": {
+        "pettingzoo": "pettingzoo",
+        "pygame": "pygame-ce",
+        "mpe2": "mpe2",
+        "Box2D": "'pettingzoo[sisl]'",
+    },
+    "rware": {"rware": "rware"},
+    "smacv2": {"smacv2": "git+https://github.com/oxwhirl/smacv2.git"},
+    "smax": {"jaxmarl": "jaxmarl"},
+}
+
 
 def conf_folder() -> Path:
     return Path(str(resources.files("benchmarl.conf")))

@@ -17,8 +17,8 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from benchmarl import __version__, overrides
-from benchmarl.catalog import choices, registered
-from benchmarl.errors import BenchmarlError, ConfigError, is_installed, one_line_warnings
+from benchmarl.catalog import SIMULATORS, choices, registered
+from benchmarl.errors import BenchmarlError, ConfigError, install_command, one_line_warnings
 from benchmarl.start_up import preload
 
 _IMPORT = "a module of yours that defines or registers classes; may be repeated"
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with one_line_warnings():
             modules, arguments = overrides.take_flag(arguments, "--import")
-            if modules or any(map(_names_callbacks, arguments)):
+            if modules or any(map(_names_code, arguments)):
                 _import(modules)
             # Hydra has its own flags. Its help fails until an algorithm and a task are chosen.
             if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         (_resume, "continue a run from its checkpoint"),
         (_evaluate, "play a checkpoint's policy, and print its return"),
         (_explain, "say what a run compiled, what it did not, and why"),
+        (_check, "try a task with random play, as in: check task=pettingzoo/simple_spread"),
         (_list, "show algorithms, tasks and models"),
     ):
         name = action.__name__.lstrip("_")
@@ -82,13 +83,18 @@ def _parser() -> argparse.ArgumentParser:
             add("--import", metavar="MODULE", help=_IMPORT)  # `main` has taken it.
         if name == "run":
             command.epilog = "-m sweeps over KEY=A,B. --hydra-help lists Hydra's other flags."
-        if name in ("run", "sweep"):
-            add("overrides", nargs="*", metavar="KEY=VALUE" if name == "run" else "KEY=A,B")
-        if name in ("run", "sweep", "list"):
+        if name in ("run", "sweep", "check"):
+            add("overrides", nargs="*", metavar="KEY=A,B" if name == "sweep" else "KEY=VALUE")
+        if name in ("run", "sweep", "check", "list"):
             add("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
         if name in ("resume", "evaluate", "explain"):
             add("checkpoint", help="a checkpoint, or a run folder for its newest")
-            add("changes", nargs="*", metavar="experiment.FIELD=VALUE", help="or callbacks=[...]")
+            add(
+                "changes",
+                nargs="*",
+                metavar="experiment.FIELD=VALUE",
+                help="or callbacks=[...], or task.factory=...",
+            )
 
     add = adders["sweep"]
     add("--folder", help="where the runs and the report go; default: sweep")
@@ -109,6 +115,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _names_callbacks(argument: str) -> bool:
     return argument.lstrip("+").startswith("callbacks=")
+
+
+def _names_factory(argument: str) -> bool:
+    return argument.lstrip("+").startswith("task.factory=")
+
+
+def _names_code(argument: str) -> bool:
+    return _names_callbacks(argument) or _names_factory(argument)
 
 
 def _import(modules: list[str]) -> None:
@@ -182,14 +196,17 @@ def _report(parsed: argparse.Namespace) -> None:
 
 
 def _reload(parsed: argparse.Namespace, **fixed: Any) -> Any:
-    patch = overrides.experiment_patch([c for c in parsed.changes if not _names_callbacks(c)])
+    patch = overrides.experiment_patch([c for c in parsed.changes if not _names_code(c)])
+    factories = [str(overrides.value_of(c)) for c in parsed.changes if _names_factory(c)]
     named = [overrides.value_of(change) for change in parsed.changes if _names_callbacks(change)]
     preload("benchmarl.hydra_config")
     from benchmarl.experiment import Experiment
     from benchmarl.hydra_config import load_callbacks_from_hydra
 
     callbacks = load_callbacks_from_hydra(named[-1] if named else [])
-    return Experiment.reload_from_file(parsed.checkpoint, {**fixed, **patch}, callbacks)
+    return Experiment.reload_from_file(
+        parsed.checkpoint, {**fixed, **patch}, callbacks, *factories[-1:]
+    )
 
 
 def _resume(parsed: argparse.Namespace) -> None:
@@ -207,6 +224,17 @@ def _explain(parsed: argparse.Namespace) -> None:
         print(experiment.compile_report())
 
 
+def _check(parsed: argparse.Namespace) -> None:
+    preload("benchmarl.hydra_config")
+    from benchmarl.experiment.inspection import inspect_task
+    from benchmarl.hydra_config import task_and_config
+
+    findings = inspect_task(*task_and_config(parsed.overrides, _config_dir(parsed.config_dir)))
+    print(findings)
+    if findings.faults:
+        sys.exit(1)
+
+
 def _list(parsed: argparse.Namespace) -> None:
     def options(group: str) -> list[str]:
         return sorted({*choices(group, _config_dir(parsed.config_dir)), *registered(group)})
@@ -215,7 +243,8 @@ def _list(parsed: argparse.Namespace) -> None:
         print(title, textwrap.indent(textwrap.fill(" ".join(names), 86), "  "), "", sep="\n")
 
     def status(package: str) -> str:
-        return "installed" if is_installed(package) else f"not installed: pip install {package}"
+        command = install_command(SIMULATORS.get(package, package))
+        return "installed" if command is None else f"not installed: {command}"
 
     section("Algorithms (algorithm=...)", options("algorithm"))
     section("Models (model=..., model@critic_model=...)", options("model"))
@@ -225,6 +254,7 @@ def _list(parsed: argparse.Namespace) -> None:
         needs = "your own"
         if set(members) & set(choices("task")):
             needs = "built in" if family == "games" else status(family)
+        needs += "; its adapter has never been run" * (family == "smacv2")
         section(f"Tasks of {family} (task=...), {needs}", members)
     print("Loggers (experiment.loggers=[...])")
     for logger in ("csv", "tensorboard", "wandb", "mlflow"):

@@ -6,7 +6,7 @@ import contextlib
 import difflib
 import importlib.util
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from unittest import mock
 
 
@@ -42,6 +42,10 @@ class MissingPackageError(BenchmarlError, ImportError):
     """An optional package is needed."""
 
 
+class SimulatorError(BenchmarlError, RuntimeError):
+    """A simulator, or the process that runs it, has failed."""
+
+
 class DivergedError(BenchmarlError, FloatingPointError):
     """A loss or its gradient is not finite."""
 
@@ -64,7 +68,16 @@ def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def require(package: str, needed_by: str) -> None:
+def install_command(packages: str | Mapping[str, str]) -> str | None:
+    """For those that are missing. A mapping has, by module, what pip installs it from."""
     # The package is named, not our extra: our name on PyPI is another project's.
-    if not is_installed(package):
-        raise MissingPackageError(f"{needed_by} needs {package}. Run: pip install {package}")
+    sources = {packages: packages} if isinstance(packages, str) else packages
+    missing = dict.fromkeys(name for module, name in sources.items() if not is_installed(module))
+    return f"pip install {' '.join(missing)}" if missing else None
+
+
+def require(packages: str | Mapping[str, str], needed_by: str) -> None:
+    if command := install_command(packages):
+        names = [packages] if isinstance(packages, str) else packages
+        missing = " and ".join(name for name in names if not is_installed(name))
+        raise MissingPackageError(f"{needed_by} needs {missing}. Run: {command}")

@@ -20,7 +20,7 @@ from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
 from benchmarl.options import PathLike, checked
-from benchmarl.overrides import compose, explain, import_hint, sweep_axes, value_of
+from benchmarl.overrides import as_meant, compose, explain, import_hint, sweep_axes, value_of
 
 
 def load_experiment_from_hydra(
@@ -57,6 +57,19 @@ def jobs_of_sweep(arguments: Sequence[str], config_dir: Path | None = None) -> I
                 **experiment_arguments(cfg, cfg.hydra.runtime.choices["task"]),
                 callbacks=checked_callbacks(cfg.get("callbacks")),
             )
+
+
+def task_and_config(
+    arguments: Sequence[str], config_dir: Path | None = None
+) -> tuple[TaskClass, ExperimentConfig]:
+    """Of overrides that need not name an algorithm."""
+    arguments = as_meant(["algorithm=mappo", *arguments])
+    try:
+        cfg = compose(arguments, config_dir)
+        task = load_task_config_from_hydra(cfg.task, cfg.hydra.runtime.choices["task"])
+        return task, load_experiment_config_from_hydra(cfg.experiment)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise explain(error, arguments, config_dir) from error
 
 
 def load_callbacks_from_hydra(cfg: Any) -> list[Callback]:

@@ -51,7 +51,7 @@ def _as_meant(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
     if key == "critic_model" and not value.startswith("{"):
         key = "model@critic_model"
-    if re.fullmatch(r"[\w.]+_(kwargs|overrides)", key) and value.startswith("{"):
+    if re.fullmatch(r"[\w.]+_(kwargs|overrides)|task\.group_map", key) and value.startswith("{"):
         return f"++{argument}"  # Any key may be in these, so none is a typing error.
     if key in _GROUPS or re.fullmatch(rf"\+?{_LAYER}", key):
         known = choices(key.lstrip("+").partition("@")[0])

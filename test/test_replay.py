@@ -308,3 +308,24 @@ def test_a_state_with_no_frames_empties_the_buffer_and_an_emptied_one_is_not_ref
     buffer.empty()
     run.step()
     assert len(buffer) == 12
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("item", [(), (7,)], ids=["frames", "sequences"])
+def test_stacks_of_images_come_back_whole_from_a_ring_that_keeps_each_once(item, n):
+    key, generator = ("g", "observation", "frames"), torch.Generator().manual_seed(0)
+    storage = Transitions(5 if item else 50, device="cpu", observed=[key])
+    buffer, written = TensorDictReplayBuffer(storage=storage, collate_fn=lambda x: x), []
+    for _ in range(9):
+        images = torch.randint(256, (2, 11, 3), generator=generator, dtype=torch.uint8)
+        stacks = images.unfold(1, 4, 1)
+        done = torch.rand(2, 7, 1, generator=generator) < 0.15
+        following = torch.where(done.unsqueeze(-1), stacks[:, 1:] // 2, stacks[:, 1:])
+        leaves = {key: stacks[:, :-1], ("next", *key): following, ("next", "done"): done}
+        batch = n_step_transitions(TensorDict(leaves, [2, 7]), n=n, gamma=1, rewards=[], stretch=7)
+        buffer.extend(items := batch.reshape(-1, *item).clone())
+        written += items.unbind(0)
+        size = len(storage)
+        newest = torch.arange(len(written) - size, len(written)) % storage.max_size
+        assert (storage[newest] == torch.stack(written[-size:]).exclude("index")).all()
+    assert storage.state_dict()["columns"][key].shape[-1] == 1

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -35,6 +35,9 @@ from benchmarl.replay.priorities import Priorities
 from benchmarl.replay.sequences import Sequences
 from benchmarl.replay.transitions import Transitions
 
+# In a minibatch of an intermittent group: the agents and steps that are learned from.
+COUNTS = "counts"
+
 
 class ExperimentView(Protocol):
     """What an algorithm reads of its experiment."""
@@ -49,10 +52,15 @@ class ExperimentView(Protocol):
     action_spec: Composite
     state_spec: Composite | None
     action_mask_spec: Composite | None
+    action_choices: dict[str, list[int]]
+    intermittent_groups: set[str]
 
 
 class Algorithm(abc.ABC):
     """Subclasses take their config's fields, and pass `**kwargs` on."""
+
+    # Whether its policy can make the action vectors that begin with `action_choices`.
+    takes_factored_actions: ClassVar[bool] = False
 
     def __init__(self, experiment: ExperimentView):
         self.experiment = experiment
@@ -161,6 +169,13 @@ class Algorithm(abc.ABC):
             results = self.predictors.get(group, _predict_plain)(network, batch, parts)
         return {key: torch.cat([result[key] for result in results]) for key in results[0]}
 
+    def has_action_mask(self, group: str) -> bool:
+        return self.action_mask_spec is not None and group in self.action_mask_spec
+
+    def is_intermittent(self, group: str) -> bool:
+        """Whether its agents may be absent. `(group, "mask")` then says who acts."""
+        return group in self.experiment.intermittent_groups
+
     def of_group(self, group: str) -> Algorithm:
         """The algorithm that trains `group`, which differs from this one in an ensemble."""
         return self
@@ -204,6 +219,8 @@ class Algorithm(abc.ABC):
                     "target networks: `return loss, True`."
                 )
             loss, has_targets = made
+            if self.is_intermittent(group) and getattr(loss, "loss_mask_key", None) == "auto":
+                loss.loss_mask_key = group, COUNTS
             self._losses_and_updaters[group] = loss, self._updater(loss) if has_targets else None
         return self._losses_and_updaters[group]
 

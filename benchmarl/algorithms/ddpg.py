@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
+from torchrl.data import Bounded
 from torchrl.modules import TanhModule
 from torchrl.objectives import DDPGLoss, LossModule, ValueEstimators
 
@@ -61,7 +62,7 @@ class Ddpg(OffPolicy, DdpgFields):
         spec = self.action_spec[group, "action"].to(self.device)
         network = actor_network(self, group, model_config, output="param", size=spec.shape[-1])
         keys = [(group, "param")], [(group, "action")]
-        if self.use_tanh_mapping:
+        if self.use_tanh_mapping and isinstance(spec, Bounded):
             bounds = {"low": spec.space.low.clone(), "high": spec.space.high.clone()}
             return TensorDictSequential(network, TanhModule(*keys, **bounds))
         return TensorDictSequential(network, TensorDictModule(nn.Identity(), *keys))

@@ -33,7 +33,7 @@ class Mixing(QLearner):
         mixer = self.get_mixer(group)
         loss = _MixerLoss(
             policy_for_loss,
-            TensorDictSequential(_ValueOfChoice(group), mixer),
+            TensorDictSequential(_ValueOfChoice(group, self.is_intermittent(group)), mixer),
             delay_value=self.delay_value,
             loss_function=self.loss_function,
             action_space="categorical",
@@ -54,11 +54,14 @@ class Mixing(QLearner):
         for name, pool in (("reward", torch.mean), ("done", torch.any), ("terminated", torch.any)):
             if batch.get(("next", name), None) is None:
                 batch["next", name] = pool(batch["next", group, name], dim=-2)
+        if self.is_intermittent(group):  # The game may go on without this team.
+            for name in ("done", "terminated"):
+                batch["next", name] = batch["next", name] | batch["next", group, name].all(-2)
         return self._n_step(group, batch, "reward")
 
 
 class _MixerLoss(QMixerLoss):
-    """Adds double Q (van Hasselt et al. 2016), and leaves out the steps of a burn-in."""
+    """Adds double Q (van Hasselt et al. 2016), and leaves out burn-in and steps with no move."""
 
     double_q = False
 
@@ -67,23 +70,33 @@ class _MixerLoss(QMixerLoss):
         if self.double_q:
             with torch.no_grad():
                 data["next", _CHOICE] = self.local_value_network(data["next"].copy())[keys.action]
-        if (learned := data.get(LEARNED, None)) is not None:
+        learned, any_move = data.get(LEARNED, None), None
+        if self.loss_mask_key != "auto":
+            any_move = (moves := data[self.loss_mask_key].any(-1)).any()
+            learned = moves | ~any_move  # Weights that are all zero would give NaN.
+        if learned is not None:
             data[keys.priority_weight] = learned * data.get(keys.priority_weight, 1.0)
         losses = super().forward(data)
         tensordict.set(keys.priority, data[keys.priority])
-        return losses
+        return losses if any_move is None else losses.set("loss", losses["loss"] * any_move)
 
 
 class _ValueOfChoice(TensorDictModuleBase):
-    """Where double Q has made a choice of actions, the mixer gets their values."""
+    """Where double Q has made a choice of actions, the mixer gets their values.
 
-    def __init__(self, group: str):
+    For an agent that is absent it gets 0.
+    """
+
+    def __init__(self, group: str, is_intermittent: bool):
         super().__init__()
-        self.in_keys = [(group, "action_value")]
+        self.in_keys = [(group, "action_value"), *[(group, "mask")] * is_intermittent]
         self.out_keys = [(group, "chosen_action_value")]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if _CHOICE in tensordict:
             values = tensordict[self.in_keys[0]].gather(-1, tensordict[_CHOICE].unsqueeze(-1))
+            tensordict.set(self.out_keys[0], values)
+        for mask in self.in_keys[1:]:
+            values = torch.where(tensordict[mask].unsqueeze(-1), tensordict[self.out_keys[0]], 0)
             tensordict.set(self.out_keys[0], values)
         return tensordict

@@ -12,6 +12,10 @@ from torchrl.modules import RunningValueNorm
 class Moments(RunningValueNorm):
     """Of all values so far. Before the first, normalising changes nothing."""
 
+    def update_where(self, values: Tensor, where: Tensor | None) -> None:
+        if where is None or where.any():
+            self.update(values if where is None else values[where])
+
     def _var(self) -> Tensor:
         return torch.where(self.count > 0, super()._var(), 1.0)
 
@@ -29,6 +33,12 @@ class Denormalised(TensorDictModuleBase):
         return tensordict.set(key, self.moments.denormalize(tensordict[key]))
 
 
-def standardised(values: Tensor, *, over: tuple[int, ...]) -> Tensor:
-    deviation, mean = torch.std_mean(values, dim=over, correction=0, keepdim=True)
+def standardised(values: Tensor, *, over: tuple[int, ...], where: Tensor | None = None) -> Tensor:
+    if where is None:
+        deviation, mean = torch.std_mean(values, dim=over, correction=0, keepdim=True)
+    else:
+        shares = where / where.sum(over, keepdim=True).clamp(min=1)
+        mean = (values * shares).sum(over, keepdim=True)
+        deviation = ((values - mean).square() * shares).sum(over, keepdim=True).sqrt()
+        values = torch.where(where, values, mean)
     return (values - mean) / deviation.clamp(min=1e-8)

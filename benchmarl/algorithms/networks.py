@@ -12,11 +12,13 @@ from tensordict.nn import (
     TensorDictModuleBase,
     TensorDictSequential,
 )
+from tensordict.utils import expand_right
 from torch import Tensor, nn
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, TanhNormal
 
 from benchmarl.algorithms.common import Algorithm
+from benchmarl.algorithms.factored import Factored
 from benchmarl.algorithms.recall import recalling
 from benchmarl.models import Model, ModelConfig
 from benchmarl.models.common import output_has_agent_dim
@@ -89,11 +91,18 @@ def stochastic_actor(
 ) -> ProbabilisticActor:
     """A categorical or Gaussian policy that writes `action` and `log_prob`."""
     spec = algorithm.action_spec[group, "action"].to(algorithm.device)
-    size = 2 * spec.shape[-1] if continuous else spec.space.n
+    choices = algorithm.experiment.action_choices.get(group, [])
+    size = sum(choices) + 2 * (spec.shape[-1] - len(choices)) if continuous else spec.space.n
     network = actor_network(algorithm, group, config, output="logits", size=size)
     distribution: type
     keywords: dict[str, Any] = {}
-    if continuous:
+    use_tanh_normal = use_tanh_normal and isinstance(spec, Bounded)
+    if choices:
+        bounds = (spec.space.low, spec.space.high) if use_tanh_normal else ()
+        rest = _Gaussian(scale_mapping, [bound[..., len(choices) :] for bound in bounds])
+        distribution, inputs = Factored, {"logits": (group, "logits")}
+        keywords = {"choices": choices, "continuous": rest}
+    elif continuous:
         inputs = {"loc": (group, "loc"), "scale": (group, "scale")}
         split = NormalParamExtractor(scale_mapping=scale_mapping)
         network = TensorDictSequential(
@@ -102,7 +111,7 @@ def stochastic_actor(
         distribution = TanhNormal if use_tanh_normal else IndependentNormal
         if use_tanh_normal:
             keywords = {"low": spec.space.low, "high": spec.space.high}
-    elif algorithm.action_mask_spec is None:
+    elif not algorithm.has_action_mask(group):
         distribution, inputs = torch.distributions.Categorical, {"logits": (group, "logits")}
     else:
         # Not minus infinity, which SAC would multiply by a probability of 0.
@@ -140,6 +149,9 @@ def critic(
     """
     config, n_agents = algorithm.critic_model_config, len(algorithm.group_map[group])
     modules = [] if first is None else [first]
+    if reads_actions and algorithm.is_intermittent(group):
+        action = group, "action"
+        modules.insert(0, TensorDictModule(_of_those_present, [action, (group, "mask")], [action]))
     if inputs is None:
         inputs = observed(algorithm, group, config, centralised=centralised)
         if reads_actions and group in inputs:
@@ -189,6 +201,24 @@ def choice_critic(algorithm: Algorithm, group: str, **options: Any) -> TensorDic
     return critic(
         algorithm, group, output="action_value", size=size, value_per_agent=True, **options
     )
+
+
+def _of_those_present(actions: Tensor, present: Tensor) -> Tensor:
+    """The others' were never taken."""
+    return actions * expand_right(present, actions.shape)
+
+
+class _Gaussian:
+    """From a network's means and deviations to their distribution, within any `bounds`."""
+
+    def __init__(self, scale_mapping: str, bounds: list[Tensor]):
+        self.split, self.bounds = NormalParamExtractor(scale_mapping=scale_mapping), bounds
+
+    def __call__(self, outputs: Tensor) -> torch.distributions.Distribution:
+        if not self.bounds:
+            return IndependentNormal(*self.split(outputs))
+        low, high = (bound.to(outputs.device) for bound in self.bounds)
+        return TanhNormal(*self.split(outputs), low=low, high=high)
 
 
 class Joined(TensorDictModuleBase):

@@ -80,6 +80,8 @@ class PpoConfig(PpoFields, SamplingConfig):
 class Ppo(Sampling, BuiltIn, PpoFields):
     """A subclass chooses the critic."""
 
+    takes_factored_actions = True
+
     @abc.abstractmethod
     def get_critic(self, group: str) -> TensorDictModule:
         """A module that writes `(group, "state_value")`."""
@@ -129,14 +131,16 @@ class Ppo(Sampling, BuiltIn, PpoFields):
         self._add_values(group, batch, loss)
         from_values = copy.copy(loss.value_estimator)
         from_values.value_network = None
-        batch = from_values(batch)
+        moves = batch[group, "mask"] if self.is_intermittent(group) else None
+        batch = from_values(batch) if moves is None else _over_own_moves(from_values, batch, group)
         own = batch[group]
         if self.normalize_advantages:
-            own["advantage"] = standardised(own["advantage"], over=(0, 1))
+            where = moves if moves is None else moves.unsqueeze(-1)
+            own["advantage"] = standardised(own["advantage"], over=(0, 1), where=where)
         if self.normalize_values:
             moments = loss.critic_network[-1].moments
             outputs = moments.normalize(own["state_value"])
-            moments.update(own["value_target"])
+            moments.update_where(own["value_target"], moves)
             own["state_value"] = moments.denormalize(outputs)  # What clipping measures from.
         return batch
 
@@ -214,6 +218,21 @@ class _NormalisedLoss(ClipPPOLoss):
     def _critic_loss_inputs(self, *values: Tensor | None) -> tuple[Tensor | None, ...]:
         moments = self.critic_network[-1].moments
         return tuple(value if value is None else moments.normalize(value) for value in values)
+
+
+def _over_own_moves(estimator: nn.Module, batch: TensorDictBase, group: str) -> TensorDictBase:
+    """The advantages along each agent's own moves, as if its absences were not there."""
+    moves = batch[group, "mask"].unsqueeze(-1)
+    order = (~moves).byte().argsort(dim=1, stable=True)
+    value, done = (group, "state_value"), ("next", group, "done")
+    packed = batch.select(value, ("next", *value), *(("next", group, name) for name in SIGNALS))
+    packed[done] = packed[done] | batch["next", "done"].unsqueeze(-2)
+    packed = packed.apply(lambda leaf: leaf.gather(1, order))
+    packed[done] |= ~moves.gather(1, order).roll(-1, 1)
+    packed = estimator(packed)
+    for key in ((group, "advantage"), (group, "value_target")):
+        batch[key] = torch.zeros_like(packed[key]).scatter(1, order, packed[key]) * moves
+    return batch
 
 
 def _memory_of(critic: TensorDictModule) -> Recalling | None:

@@ -66,7 +66,7 @@ class QLearner(OffPolicy, QFields):
             QValueModule(
                 action_space="categorical",
                 action_value_key=values,
-                action_mask_key=None if self.action_mask_spec is None else (group, "action_mask"),
+                action_mask_key=(group, "action_mask") if self.has_action_mask(group) else None,
                 out_keys=[(group, "action"), values, (group, "chosen_action_value")],
             ),
         )
@@ -74,7 +74,7 @@ class QLearner(OffPolicy, QFields):
     def _get_policy_for_collection(
         self, policy_for_loss: TensorDictModule, group: str, continuous: bool
     ) -> TensorDictModule:
-        spec, is_masked = self.action_spec[group, "action"], self.action_mask_spec is not None
+        spec, is_masked = self.action_spec[group, "action"], self.has_action_mask(group)
         explorer = EpsilonGreedy(group, spec, self.experiment_config, is_masked=is_masked)
         return TensorDictSequential(*policy_for_loss, explorer.to(self.device))
 

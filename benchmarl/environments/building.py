@@ -7,6 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
+import torch
 from torchrl.envs import (
     Compose,
     EnvBase,
@@ -17,6 +18,8 @@ from torchrl.envs import (
     VmasWrapper,
 )
 
+from benchmarl.environments.arrays.env import ArrayEnv
+from benchmarl.environments.arrays.simulator import ArraySimulator
 from benchmarl.environments.common import TaskClass
 from benchmarl.environments.games.game import Game
 from benchmarl.environments.games.simulator import GameSimulator
@@ -48,7 +51,11 @@ class EnvBuilder:
 
     def _bare(self, n_envs: int, role: str) -> EnvFactory:
         seed = derive_seed(self.seed, role)
-        return self.task.get_env_fun(n_envs, self.continuous_actions, seed, self.device)
+        # The run's threads are its share of the cores.
+        workers = torch.get_num_threads() if self.parallel and role != "sample" else 0
+        return self.task.in_workers(workers).get_env_fun(
+            n_envs, self.continuous_actions, seed, self.device
+        )
 
     @contextlib.contextmanager
     def sample(self) -> Iterator[EnvBase]:
@@ -74,6 +81,8 @@ class EnvBuilder:
             env = TransformedEnv(env)
         if isinstance(env.base_env, VmasWrapper):
             return VmasSimulator(env, randomness)
+        if isinstance(env.base_env, ArrayEnv):
+            return ArraySimulator(env)
         return GameSimulator(env) if isinstance(env.base_env, Game) else Simulator(env)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from unittest import mock
 
+import torch
 from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, OneHot
 from torchrl.envs import EnvBase
@@ -18,6 +19,21 @@ def check_task(task: TaskClass, env: EnvBase, *, continuous_actions: bool) -> No
     _check_groups(task, env, continuous_actions)
     _compare("observation", env.reset(), env.observation_spec)
     task.check_env(env)
+
+
+def intermittent_groups(task: TaskClass, env: EnvBase) -> set[str]:
+    """Those with a `mask` of the agents that act, as against one that is part of their input."""
+    masks = {
+        key[0]: spec
+        for key, spec in env.full_observation_spec_unbatched.items(True, True)
+        if key[1:] == ("mask",) and key not in task.observation_spec(env).keys(True, True)
+    }
+    return {
+        group
+        for group, agents in task.group_map(env).items()
+        if group in masks
+        and (masks[group].shape, masks[group].dtype) == ((len(agents),), torch.bool)
+    }
 
 
 def checking_rewards(env: EnvBase) -> contextlib.AbstractContextManager:

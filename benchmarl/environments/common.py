@@ -5,15 +5,19 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, RewardSum, Transform
 
+from benchmarl.errors import ConfigError
 from benchmarl.options import PathLike, read_yaml
 from benchmarl.utils import DEVICE_TYPING
+
+# Makes a user's own environment: a callable, its dotted path, or an id.
+Factory = Callable[..., Any] | str
 
 
 class TaskClass(abc.ABC):
@@ -72,9 +76,32 @@ class TaskClass(abc.ABC):
         """Raise `ConfigError` if the config cannot work. Called before anything is built."""
         return
 
+    def check_simulator(self) -> None:
+        """The same, for what needs the simulator's package."""
+        return
+
     def check_env(self, env: EnvBase) -> None:
         """The same, given a spare environment that is neither trained nor evaluated in."""
         return
+
+    def action_choices(self, env: EnvBase) -> dict[str, list[int]]:
+        """For each group whose action vector begins with indices, how many values each has."""
+        return {}
+
+    def in_workers(self, count: int) -> Self:
+        """The task whose batched environment runs in so many processes, if it can."""
+        return self
+
+    def given_objects(self) -> dict[str, Any]:
+        """What defines the task beside its config, and so tells the runs of a sweep apart."""
+        return {}
+
+    @classmethod
+    def from_checkpoint(cls, name: str, config: dict[str, Any], factory: Factory | None) -> Self:
+        """`name` and `config` may be a stranger's. Only `factory` is the user's."""
+        if factory is not None:
+            raise ConfigError(f"The run's task, {name.lower()}, takes no factory.")
+        return cls(name, config)
 
     @staticmethod
     def log_info(batch: TensorDictBase) -> dict[str, float]:

@@ -34,6 +34,9 @@ class Resets:
 class Simulator:
     """An environment whose inside is unknown, so that a restore restarts its episodes."""
 
+    may_step_past_end = False
+    why_unrestored: str | None = "this simulator cannot be saved"  # After `load_state_dict`.
+
     def __init__(self, env: TransformedEnv):
         self.env = env
 
@@ -65,6 +68,9 @@ class Simulator:
 
 class TensorSimulator(Simulator):
     """An environment made of Python objects and tensors. It can be saved and traced."""
+
+    may_step_past_end = True
+    why_unrestored = None
 
     def active(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()

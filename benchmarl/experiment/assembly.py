@@ -16,9 +16,10 @@ from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.environments import TaskClass
 from benchmarl.environments.building import EnvBuilder
-from benchmarl.environments.checks import check_task
+from benchmarl.environments.checks import check_task, intermittent_groups
 from benchmarl.environments.transforms import AgentId, FurtherInput, LastAction, recurrent_state
 from benchmarl.errors import ConfigError, nearest
+from benchmarl.experiment.action_types import check_action_types
 from benchmarl.experiment.capacity import check_batch_fits, check_replay_fits
 from benchmarl.experiment.collection import Collector
 from benchmarl.experiment.console import say
@@ -71,6 +72,7 @@ class Assembly:
         self._read_task()
         evaluation_builder, evaluation_steps = self._evaluation_variant()
         self._build_algorithm()
+        check_action_types(run)
         check_batch_fits(run, self._states())
         run.policy = run.algorithm.get_policy_for_collection()
         run.group_policies = {g: run.algorithm.get_group_policy(g) for g in run.group_map}
@@ -104,6 +106,8 @@ class Assembly:
                 task.action_mask_spec(env),
             )
             run.state_spec, run.info_spec = task.state_spec(env), task.info_spec(env)
+            run.action_choices = task.action_choices(env)
+            run.intermittent_groups = intermittent_groups(task, env)
             self.has_render = task.has_render(env)
             self._shapes = self._checked_shapes(task, env)
         run.train_group_map = copy.deepcopy(run.group_map)
@@ -207,7 +211,7 @@ class Assembly:
         simulator = self._builder.build(n_envs, "training")
         self._cleanup.callback(simulator.env.close, raise_if_closed=False)
         random_frames = 0 if run.on_policy else config.off_policy_init_random_frames
-        is_masked = run.action_mask_spec is not None
+        has_mask = run.algorithm.has_action_mask
         run.collector = Collector(
             simulator,
             run.policy,
@@ -219,8 +223,8 @@ class Assembly:
             compiler=self._compiler("Collection"),
             random_frames=random_frames,
             random_actions=[
-                RandomActions(group, run.action_spec[group, "action"], is_masked=is_masked, eps=1)
-                for group in (run.group_map if random_frames else ())
+                RandomActions(g, run.action_spec[g, "action"], is_masked=has_mask(g), eps=1)
+                for g in (run.group_map if random_frames else ())
             ],
             with_grad=config.collect_with_grad,
         )

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl.data import Composite
 
 from benchmarl.replay.room import bytes_of, require_room
-from benchmarl.replay.transitions import Transitions
+from benchmarl.replay.transitions import Transitions, is_stack
 
 
 def check_batch_fits(run: Any, states: dict[str, Composite]) -> None:
@@ -33,7 +33,7 @@ def check_replay_fits(run: Any, states: dict[str, Composite]) -> None:
             read = learner.experience.keys_kept
             others = run.group_map.keys() - {group}
             own = [
-                leaf
+                leaf[..., :1] if is_stack(key) else leaf
                 for spec in specs
                 if spec is not None
                 for key, leaf in spec.items(True, True)

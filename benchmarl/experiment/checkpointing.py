@@ -140,9 +140,8 @@ class Checkpointer:
         same_task = not any(name.startswith("task.") for name in changes)
         same_envs = same_task and len(collector["episode_ids"]) == run.collector.env.batch_size[0]
         if not run.collector.load_state_dict(collector, same_environments=same_envs):
-            cause = (
-                "this simulator cannot be saved" if same_envs else "the environments have changed"
-            )
+            cause = run.collector.stepper.simulator.why_unrestored
+            cause = cause if same_envs else "the environments have changed"
             say(f"Episodes restart, since {cause}. Results will differ from an unbroken run's.")
         same_variant = "experiment.evaluation_task_overrides" not in changes
         same_tests = same_task and same_variant and "experiment.evaluation_episodes" not in changes

@@ -17,6 +17,7 @@ from benchmarl.environments.simulator import Resets, Simulator, TensorSimulator
 from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
 from benchmarl.experiment.stepping import Stepper
+from benchmarl.experiment.transition import Transition
 from benchmarl.models.recurrent import stored_key
 from benchmarl.utils import RandomStream
 
@@ -55,6 +56,7 @@ class Collector:
         self._with_grad = with_grad
         self._is_new = torch.ones(self.env.batch_size, dtype=torch.bool)
         self.episode_starts = torch.zeros(0, dtype=torch.bool)  # Of the last batch, [envs, time].
+        self._transition = Transition(self._act, self._follow)
         self.stepper = Stepper(simulator, self.policy, self._transition, compiler)
         self.resets = simulator.fast_resets() if compiler.enabled and not with_grad else Resets()
         if with_grad:
@@ -114,11 +116,13 @@ class Collector:
         self._current = current.detach()
         return parts
 
-    def _transition(self, current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """One row of the batch, and the next step's input. The compiled step is its trace."""
+    def _act(self, current: TensorDictBase) -> TensorDictBase:
         acted = self.policy(current.copy())
         for overrule in self._random_actions:
             acted = overrule(acted)
+        return acted
+
+    def _follow(self, acted: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         row = self.env.step(acted)
         return _without_private_keys(row), self.env.step_mdp(row)
 
@@ -151,14 +155,15 @@ class Collector:
         self._current = None
         if same_environments:
             self._simulator.load_state_dict(state["env_state_dict"])
-        if not (same_environments and isinstance(self._simulator, TensorSimulator)):
+        if not same_environments or self._simulator.why_unrestored:
             first_unused = state["episode_ids"].max().cpu() + 1
             self._episode_ids = torch.arange(len(self._episode_ids)) + first_unused
             self._is_new = torch.ones_like(self._is_new)
             return False
         self._episode_ids = state["episode_ids"].cpu()
         self._is_new = state["is_new"].cpu()
-        if unsaved := self._simulator.objects().unreadable:
+        simulator = self._simulator
+        if isinstance(simulator, TensorSimulator) and (unsaved := simulator.objects().unreadable):
             say(f"The scenario's {unsaved[0]} cannot be saved, and starts afresh.")
         if state["current"] is not None:
             self._current = from_leaves(state["current"], self.env).clone()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -55,6 +55,11 @@ class _Call(NamedTuple):
             torch.index_select(column, 0, rows.to(column.device), out=argument)
         return self.result if self.program.run() else None
 
+    def on_all_rows(self, columns: list[Tensor]) -> Any:
+        arguments, reads = self.program.arguments, self.program.reads
+        torch._foreach_copy_([arguments[i] for i in reads], [columns[i] for i in reads])
+        return self.result if self.program.run() else None
+
 
 class CompiledCalls:
     def __init__(self, function: Function, compiler: Compiler):
@@ -78,6 +83,14 @@ class CompiledCalls:
         """The function's result, which holds until the next call."""
         result = self.compiled(minibatch) if self._compiler.active else None
         return self._function(minibatch.gather()) if result is None else result
+
+    def on_all_rows(self, columns: list[Tensor], as_minibatch: Callable[[], Minibatch]) -> Any:
+        """The same for the leaves of data that is laid out like the last, with less Python."""
+        if not self._compiler.active or (call := self._calls.get(len(columns[0]))) is None:
+            return self(as_minibatch())
+        result = call.on_all_rows(columns)
+        self._count(result is not None, call.program.failure)
+        return self._function(as_minibatch().gather()) if result is None else result
 
     def compiled(self, minibatch: Minibatch) -> Any:
         """None if the plain function has to run."""

@@ -44,7 +44,9 @@ class ExperimentConfig(Config):
     collect_with_grad: bool = _for_all(
         False, "Whether on_batch_collected gets a differentiable batch."
     )
-    parallel_collection: bool = _incidental(False, "One process for each unbatched environment.")
+    parallel_collection: bool = _incidental(
+        False, "Step unbatched environments in other processes."
+    )
 
     gamma: float = option(0.99, "Discount for each step.", at_least=0, at_most=1)
     lr: float = option(5e-5, "The optimiser's step size.", at_least=0)

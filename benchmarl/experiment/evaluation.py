@@ -22,6 +22,7 @@ from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.leaves import from_leaves
 from benchmarl.experiment.metrics import episode_metrics, group_value, over_groups
 from benchmarl.experiment.stepping import Stepper
+from benchmarl.experiment.transition import Transition
 from benchmarl.utils import RandomStream, derive_seed, eval_mode
 
 # The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
@@ -120,10 +121,11 @@ class Evaluator:
         )
 
     def _stepper(self, simulator: Simulator, compiler: Compiler) -> Stepper:
-        def transition(current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-            row = simulator.env.step(self._player["policy"](current.copy()))
+        def follow(acted: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+            row = simulator.env.step(acted)
             return row, simulator.env.step_mdp(row)
 
+        transition = Transition(lambda current: self._player["policy"](current.copy()), follow)
         return Stepper(simulator, self._player, transition, compiler)
 
     def _rows(self, stepper: Stepper, is_filmed: Callable[[], bool]) -> Iterator[TensorDictBase]:
@@ -140,7 +142,7 @@ class Evaluator:
                 steps, (row, current) = 1, stepper.plain(current)
                 yield row
             left -= steps
-            if not isinstance(stepper.simulator, TensorSimulator):  # Those may step past their end.
+            if not stepper.simulator.may_step_past_end:
                 current = env.maybe_reset(current)
 
     def _episodes(

@@ -13,6 +13,7 @@ from torchrl.data import Composite, PrioritizedSampler, RandomSampler
 from torchrl.envs import Transform
 
 from benchmarl.algorithms import Algorithm
+from benchmarl.algorithms.common import COUNTS
 from benchmarl.errors import ConfigError
 from benchmarl.experiment.console import say
 from benchmarl.experiment.gradients import Minibatch
@@ -21,6 +22,7 @@ from benchmarl.models.recurrent import LEARNED
 from benchmarl.replay.n_step import STEPS
 from benchmarl.replay.priorities import Priorities
 from benchmarl.replay.transitions import Transitions
+from benchmarl.replay.turns import Turns
 
 # These change what the other entries of a frame mean.
 _MARKS = {STEPS, LEARNED}
@@ -47,6 +49,7 @@ class Experience:
             self.rewards = RewardNormaliser(group, config.gamma, algorithm.device)
         self.normalisers = [part for part in (self.observations, self.rewards) if part is not None]
         self._group, self._algorithm, self._config = group, algorithm, config
+        self._turns = Turns(group) if algorithm.is_intermittent(group) else None
         self._refill_to = 0
         self._is_restored = False
 
@@ -61,6 +64,10 @@ class Experience:
         if batch is None:
             raise ConfigError(f"{type(algorithm).__name__}.process_batch must return the batch.")
         items = batch.reshape(-1) if sequences is None else sequences.cut(batch)
+        if self._turns is not None:
+            counts = items[self._group, "mask"]
+            counts = counts & items[LEARNED].unsqueeze(-1) if LEARNED in items else counts.clone()
+            items[self._group, COUNTS] = counts
         if algorithm.on_policy:
             self.buffer.empty()
         if self._is_restored:
@@ -72,7 +79,7 @@ class Experience:
     def _only(self, keys: set[NestedKey] | None, items: TensorDictBase) -> TensorDictBase:
         if keys is None:
             return items
-        kept = keys | _MARKS | {(self._group, STEPS)}
+        kept = keys | _MARKS | {(self._group, STEPS), (self._group, COUNTS)}
         return items.select(*(key for key in items.keys(True, True) if key in kept))
 
     def _prepared(self, batch: TensorDictBase) -> TensorDictBase:
@@ -81,6 +88,13 @@ class Experience:
         unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
         batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
         batch = batch.to(self._config.train_device)
+        if self._turns is not None:
+            if getattr(algorithm, "n_step", 1) > 1 and self._turns.has_waits(batch):
+                raise ConfigError(
+                    f"The agents of {group} wait for their turn, so a transition already spans "
+                    "several steps. Set algorithm.n_step=1."
+                )
+            batch = self._turns(batch)
         if algorithm.sequences_of(group) is not None:
             # For a loss that runs a network over "next" as a sequence of its own.
             for key in ("is_init", *algorithm.stored_state_keys(group)):
@@ -143,8 +157,9 @@ class Experience:
                 "its input. Give that key to the loss's set_keys(priority=...), or set "
                 "experiment.off_policy_use_prioritized_replay_buffer=false."
             )
-        if LEARNED in sample:
-            errors = errors * expand_right(sample[LEARNED], errors.shape)
+        if (counts := sample.get((self._group, COUNTS), sample.get(LEARNED, None))) is not None:
+            is_the_teams = errors.shape[: counts.ndim] != counts.shape
+            errors = errors * expand_right(counts.any(-1) if is_the_teams else counts, errors.shape)
         index = sample["index"].reshape(len(sample), -1)[:, 0]
         self.buffer.update_priority(index, errors.abs().reshape(len(sample), -1).amax(1))
 
@@ -185,13 +200,16 @@ class Experience:
         """The observations' statistics are part of the policy."""
         length = 0 if self._algorithm.on_policy else max(len(self.buffer), self._refill_to)
         rewards = None if self.rewards is None else copy.deepcopy(self.rewards.state_dict())
-        return {"length": length, "rewards": rewards}
+        held = {} if self._turns is None else {"held": self._turns.state_dict()}
+        return {"length": length, "rewards": rewards, **held}
 
     def load_state_dict(
         self, state: dict[str, Any], buffer: dict[str, Any] | None, changed_fields: Collection[str]
     ) -> None:
         if self.rewards is not None and state["rewards"] is not None:
             self.rewards.load_state_dict(state["rewards"])
+        if self._turns is not None:
+            self._turns.load_state_dict(state.get("held", {}))
         self._refill_to, self._is_restored = state["length"] if buffer is None else 0, True
         if buffer is not None:
             self._load_buffer(buffer, set(changed_fields))

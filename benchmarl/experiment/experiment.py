@@ -24,6 +24,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms import Algorithm, AlgorithmConfig
 from benchmarl.environments import Task, TaskClass
+from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment import metrics, settings
 from benchmarl.experiment.assembly import Assembly, evaluation_task
@@ -77,6 +78,7 @@ def check_configs(
     model_config.check_fields("model")
     critic_model_config.check_fields("critic_model")
     task.check_config()
+    task.check_simulator()
     evaluation_task(task, config.evaluation_task_overrides)
 
 
@@ -105,6 +107,8 @@ class Experiment(CallbackNotifier):
     state_spec: Composite | None
     info_spec: Composite | None
     action_mask_spec: Composite | None
+    action_choices: dict[str, list[int]]
+    intermittent_groups: set[str]  # Those with a `mask`, which says who acts.
     algorithm: Algorithm
     policy: TensorDictModuleBase
     group_policies: dict[str, TensorDictModuleBase]
@@ -278,15 +282,18 @@ class Experiment(CallbackNotifier):
         restore_file: PathLike,
         experiment_patch: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] | None = None,
+        factory: Factory | None = None,
     ) -> Experiment:
         """The run of a checkpoint or run folder, with these `ExperimentConfig` fields changed.
 
-        It goes on where the checkpoint now lies, unless the patch names a folder.
+        It goes on where the checkpoint now lies, unless the patch names a folder. A run on
+        an environment of the user's own needs its `factory` again.
         """
         patch = {"save_folder": None, "run_name": None, **(experiment_patch or {})}
         source = Path(restore_file).expanduser().resolve()
         path, checkpoint = open_checkpoint(source, say)
-        arguments = settings.from_plain(checkpoint[OWN]["config"], {**patch, "restore_file": path})
+        patch["restore_file"] = path
+        arguments = settings.from_plain(checkpoint[OWN]["config"], patch, factory)
         return Experiment(**arguments, callbacks=callbacks)
 
     def _batches_left(self) -> dict[str, int]:
@@ -303,7 +310,7 @@ class Experiment(CallbackNotifier):
         if not (continuous or discrete):
             raise ConfigError(
                 f"{self.algorithm_name} and {self.task_name} have no action type in common. "
-                "Choose another algorithm."
+                "Choose another algorithm: mappo and ippo take every type."
             )
         return continuous and (self.config.prefer_continuous_actions or not discrete)
 

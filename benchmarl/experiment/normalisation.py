@@ -5,6 +5,7 @@ Environments, logs and off-policy replay keep the raw values.
 
 from __future__ import annotations
 
+import fnmatch
 from typing import Any
 
 import torch
@@ -36,19 +37,22 @@ class ObservationNormaliser(nn.Module):
         for config in (algorithm.model_config, algorithm.critic_model_config):
             raw.update(config.of_group(group).geometry_keys)
 
+        self._intermittent = set(filter(algorithm.is_intermittent, algorithm.group_map))
         self.keys: list[NestedKey] = []
         self.moments = nn.ModuleList()
         for key, spec in specs.items(True, True):
             path = (key,) if isinstance(key, str) else key
+            is_raw = any(fnmatch.fnmatchcase(path[-1], pattern) for pattern in raw)
             shape = spec.shape[path[0] in algorithm.group_map :]
-            if shape and spec.dtype.is_floating_point and path[-1] not in raw:
+            if shape and spec.dtype.is_floating_point and not is_raw:
                 self.keys.append(key)
                 self.moments.append(Moments(shape=shape, device=algorithm.device))
 
     def update(self, batch: TensorDictBase) -> None:
         moments: Any
         for key, moments in zip(self.keys, self.moments, strict=True):
-            moments.update(batch[key])
+            moves = batch[key[0], "mask"] if key[0] in self._intermittent else None
+            moments.update_where(batch[key], moves)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         """Replaces the entries of `data`."""

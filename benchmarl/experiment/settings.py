@@ -16,6 +16,7 @@ from vmas.simulator.scenario import BaseScenario
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass
+from benchmarl.environments.common import Factory
 from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
@@ -61,7 +62,9 @@ def callbacks_to_plain(callbacks: Sequence[tuple[type, Mapping[str, Any]]]) -> l
     return [{cls.__name__: _plain(kw)} if kw else cls.__name__ for cls, kw in callbacks]
 
 
-def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) -> dict[str, Any]:
+def from_plain(
+    saved: Mapping[str, Any], experiment_patch: Mapping[str, Any], factory: Factory | None = None
+) -> dict[str, Any]:
     """The arguments of `Experiment`."""
     experiment = saved["experiment"]
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
@@ -76,7 +79,8 @@ def from_plain(saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]) ->
         for cls in (ExperimentConfig, type(own)):
             _refuse_paths(cls, overrides, f"experiment.group_overrides.{group}")
     task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
-    task = task_class(saved["task"]["name"], _value(saved["task"]["fields"], "task"))
+    config = _value(saved["task"]["fields"], "task")
+    task = task_class.from_checkpoint(saved["task"]["name"], config, factory)
     return {**arguments, "task": task, "seed": saved["seed"]}
 
 

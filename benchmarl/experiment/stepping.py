@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -14,11 +14,11 @@ from benchmarl.compilation.compiler import Compiler
 from benchmarl.compilation.objects import ObjectGraph
 from benchmarl.compilation.stateful import StatefulSteps
 from benchmarl.compilation.tracing import Tracer
+from benchmarl.environments.arrays.simulator import ArraySimulator
 from benchmarl.environments.simulator import Simulator, TensorSimulator, explaining_nan
 from benchmarl.experiment.leaves import Leaves, leaves_of, with_leaves
-
-# From a step's input to its row and the next step's input.
-Transition = Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]]
+from benchmarl.experiment.split_steps import SplitSteps
+from benchmarl.experiment.transition import Transition
 
 
 class Stepper:
@@ -33,11 +33,17 @@ class Stepper:
         )
         self.simulator, self._transition = simulator, transition
         self._whole: StatefulSteps | None = None
-        self._physics = None
+        self._physics = self._split = None
+        if isinstance(simulator, ArraySimulator):
+            self._split = SplitSteps(simulator.env, policy, transition, compiler)
         if isinstance(simulator, TensorSimulator):
             self._subject = _Acting(simulator, policy, transition)
             self._whole = StatefulSteps(self._subject, compiler)
             self._physics = simulator.compiled_physics(self.physics_compiler)
+
+    @property
+    def traces_the_simulator(self) -> bool:
+        return self._whole is not None
 
     @property
     def _falls_back(self) -> bool:
@@ -47,8 +53,10 @@ class Stepper:
         """Before each batch. The rows of the last one are overwritten from here on."""
         if self._whole is not None:
             self._whole.begin()
+        elif self._split is not None:
+            self._split.begin()
         elif self.compiler.active:
-            self.compiler.refuse("only VMAS and the games are traced")
+            self.compiler.refuse("a TorchRL environment of your own is not traced")
 
     def compiled(
         self, current: TensorDictBase, at_most: int
@@ -57,6 +65,9 @@ class Stepper:
 
         None means: take a `plain` step.
         """
+        if self._split is not None and self.compiler.active:
+            with explaining_nan(current):
+                return self._split.run(current, at_most)
         if self._whole is None or not self.compiler.active:
             return None
         self._subject.template = current

@@ -24,15 +24,16 @@ class Cnn(Model):
     """Convolves images [H, W, C]; vectors join their features before the MLP.
 
     Images of one size are stacked as channels, and so are all agents' images when the model
-    is centralised. Each further size has its own convolutions. Pixels are not rescaled.
+    is centralised. Each further size has its own convolutions.
     """
 
-    def __init__(self, **kwargs: Any):
+    def __init__(self, image_scale: float = 1.0, **kwargs: Any):
         of_cnn, of_mlp = (
             {k.removeprefix(prefix): kwargs.pop(k) for k in list(kwargs) if k.startswith(prefix)}
             for prefix in ("cnn_", "mlp_")
         )
         super().__init__(**kwargs)
+        self.image_scale = image_scale
         self._parts = parts_of(self, IMAGE, required=True)
         self._joins_agents = self.centralised and self.input_has_agent_dim
         of_cnn = self._for_each_layer(of_cnn)
@@ -92,6 +93,9 @@ class Cnn(Model):
 
     def _forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = [part.read(tensordict) for part in self._parts]
+        if self.image_scale != 1:
+            pairs = zip(inputs, self._parts, strict=True)
+            inputs = [x * self.image_scale if part.kind == IMAGE else x for x, part in pairs]
         if self._joins_agents:
             inputs = [
                 x.movedim(-part.kind - 1, -2).flatten(-2)
@@ -142,6 +146,10 @@ class CnnConfig(ModelConfig):
         None, "Class of the MLP's normalisation.", subclass_of=nn.Module
     )
     mlp_norm_kwargs: dict[str, Any] | None = option(None, "Keywords of the MLP's normalisation.")
+
+    image_scale: float = option(
+        1.0, "Multiplies each pixel: 0.00392 takes bytes to [0, 1].", above=0
+    )
 
     def check_fields(self, where: str) -> None:
         super().check_fields(where)

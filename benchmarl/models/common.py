@@ -155,7 +155,7 @@ class ModelConfig(Config, abc.ABC):
 
     @property
     def geometry_keys(self) -> tuple[str, ...]:
-        """Leaves read as places or speeds. They reach it unnormalised, anywhere in a sequence."""
+        """Leaves read as places or speeds, by name or pattern. They reach it unnormalised."""
         return ()
 
     def of_group(self, group: str) -> ModelConfig:

@@ -2,7 +2,8 @@
 
 With its state in the input, a model takes one step, and writes the new state under "next".
 Without, the input's last batch dimension is time. Such a sequence starts from the stored
-state if there is one, and else from zeros. Either way `is_init` resets the state.
+state if there is one, and else from zeros. Either way `is_init` resets the state,
+and an agent whose `mask` is false keeps it as it is.
 """
 
 import abc
@@ -55,7 +56,12 @@ class Layers(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, inputs: Tensor, start: State, goes_on: Tensor, learned: Tensor | None
+        self,
+        inputs: Tensor,
+        start: State,
+        goes_on: Tensor,
+        learned: Tensor | None,
+        present: Tensor | None = None,
     ) -> tuple[Tensor, list[State]]:
         """Takes [time, rows, features], and a state of [rows, layers, size].
 
@@ -63,6 +69,8 @@ class Layers(nn.Module):
         """
         states: list[State] = []
         marks = [goes_on] if learned is None else [goes_on, learned]
+        if present is not None:
+            marks = [goes_on, torch.ones_like(present) if learned is None else learned, present]
         cell: Any
         for layer, cell in enumerate(self.cells):
             inputs = self.dropout(inputs) if layer else inputs
@@ -75,12 +83,15 @@ class Layers(nn.Module):
         return inputs, states
 
     def _step(self, state: State, now: Sequence[Tensor], weights: Sequence[Tensor]) -> State:
-        from_input, goes_on, *learned = now
-        state = [part * goes_on for part in state]
-        from_hidden = nn.functional.linear(state[0], *weights).to(from_input.dtype)
-        state = self.advance(from_input, from_hidden, state)
-        if learned:  # No gradient flows into the burn-in.
-            state = [torch.where(learned[0], part, part.detach()) for part in state]
+        from_input, goes_on, learned, present = (*now, None, None)[:4]
+        assert from_input is not None and goes_on is not None
+        before = [part * goes_on for part in state]
+        from_hidden = nn.functional.linear(before[0], *weights).to(from_input.dtype)
+        state = self.advance(from_input, from_hidden, before)
+        if present is not None:
+            state = [torch.where(present, *pair) for pair in zip(state, before, strict=True)]
+        if learned is not None:  # No gradient flows into the burn-in.
+            state = [torch.where(learned, part, part.detach()) for part in state]
         return state
 
 
@@ -113,6 +124,8 @@ class Recurrent(Model):
             for name in self.layers_class.state_names
         ]
         self.in_keys += ["is_init", LEARNED, *self.state_keys, *map(stored_key, self.state_keys)]
+        self._mask_key = None if (key := (self.agent_group, "mask")) in self.in_keys else key
+        self.in_keys += filter(None, [self._mask_key])
 
         def layers() -> nn.Module:
             return self.layers_class(features, hidden_size, n_layers, bias, dropout).to(self.device)
@@ -154,6 +167,9 @@ class Recurrent(Model):
         goes_on = by_time(~tensordict.get("is_init"), 1).to(features.dtype)
         learned = None if is_step else tensordict.get(LEARNED, None)
         learned = learned if learned is None else by_time(learned, 1)
+        present = self._mask_key and tensordict.get(self._mask_key, None)
+        if present is not None:
+            present = by_time(present.any(-1) if self.centralised else present, 1)
         size = self.n_layers, self.hidden_size
         start = []
         for key in self.state_keys:
@@ -168,8 +184,10 @@ class Recurrent(Model):
             output, states = network(
                 features[:, :, own].flatten(1, 2),
                 tuple(part[:, own].flatten(0, 1) for part in start),
-                goes_on[:, :, own].flatten(1, 2),
-                None if learned is None else learned[:, :, own].flatten(1, 2),
+                *(
+                    x if x is None else x[:, :, own].flatten(1, 2)
+                    for x in (goes_on, learned, present)
+                ),
             )
             kept = [torch.stack(part, 2) for part in zip(*states, strict=True) if keeps_states]
             results.append([x.unflatten(1, (features.shape[1], -1)) for x in (output, *kept)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ from benchmarl.replay.n_step import STEPS
 
 # For each frame, the frame whose observation is its next one. -1 - k means `_ends[k]`.
 _LINKS = "_links"
+# Observations of this name are stacks of images, with the oldest first on their last dimension.
+STACK = "frames"
+# For each frame, the frame whose stacks go on from its own. -1 - k: `_ends[k]` has its own.
+_RESTS = "_rests"
 
 
 class Transitions(Storage):
@@ -25,7 +29,8 @@ class Transitions(Storage):
 
     A frame's next observation is nearly always that of a later frame, and is then only a
     link. The others, at the ends of episodes and of batches, are kept apart. Links are found
-    by comparing values, so what is read is always what was written.
+    by comparing values, so what is read is always what was written. In the same way, a frame
+    keeps only the oldest image of a `STACK`.
 
     Args:
         observed: the keys that have a counterpart under "next".
@@ -91,10 +96,9 @@ class Transitions(Storage):
         elif self._is_borrowed:
             self._take_over()
         for key, column in self._columns.items():
-            if key != _LINKS:
-                column[rows] = data[key][:, :1] if key in self._first_only else data[key]
+            if key not in (_LINKS, _RESTS):
+                column[rows] = self._kept_of(key, data[key])
         self._link(rows, data)
-        self._length = max(self._length, int(rows.max()) + 1)
 
     def get(self, index: Any) -> TensorDictBase:
         if isinstance(index, slice):
@@ -109,8 +113,12 @@ class Transitions(Storage):
         leaves = {key: column[rows] for key, column in self._columns.items()}
         links = leaves.pop(_LINKS)
         is_end, later, end = links < 0, links.clamp(min=0), (-1 - links).clamp(min=0)
+        if leaves.pop(_RESTS, None) is not None:
+            per_item = math.prod(self._item_shape)
+            places = rows.unsqueeze(-1) * per_item + torch.arange(per_item, device=rows.device)
+            leaves |= {key: self._read(key, places.view(shape)) for key in self._stacks}
         for key, ends in self._ends.items():
-            linked = self._columns[key].flatten(0, len(self._item_shape))[later]
+            linked = self._read(key, later)
             leaves["next", key] = torch.where(expand_right(is_end, linked.shape), ends[end], linked)
         for key in leaves.keys() & self._first_only:
             leaves[key] = leaves[key].expand(*shape, *leaves[key].shape[len(shape) :])
@@ -119,6 +127,30 @@ class Transitions(Storage):
             if (level := data.get(key, None)) is not None:
                 level.batch_size = [*shape, *nested]
         return data
+
+    @property
+    def _stacks(self) -> list[NestedKey]:
+        return [key for key in self._ends if is_stack(key)]
+
+    def _kept_of(self, key: NestedKey, leaf: Tensor) -> Tensor:
+        if key in self._first_only:
+            return leaf[:, :1]
+        return leaf[..., :1] if key in self._stacks else leaf
+
+    def _read(self, key: NestedKey, frames: Tensor) -> Tensor:
+        column = self._columns[key].flatten(0, len(self._item_shape))
+        if not is_stack(key):
+            return column[frames]
+        ends, rests, places = self._ends[key], self._columns[_RESTS].flatten(), frames.flatten()
+        stacks, depth = ends.new_empty(len(places), *ends.shape[1:]), ends.shape[-1]
+        open_ones = torch.arange(len(places), device=places.device)
+        for i in range(depth):
+            stacks[open_ones, ..., i] = column[places, ..., 0]
+            links = rests[places].long()
+            is_end = links < 0
+            stacks[open_ones[is_end], ..., i:] = ends[-1 - links[is_end], ..., : depth - i]
+            open_ones, places = open_ones[~is_end], links[~is_end]
+        return stacks.view(*frames.shape, *ends.shape[1:])
 
     def _lay_out(self, data: TensorDictBase) -> None:
         self._item_shape = list(data.shape[1:])
@@ -135,29 +167,47 @@ class Transitions(Storage):
             del leaves[unravel_key(("next", key))]
             self._ends[key] = self._allocate(1, now.flatten(0, data.ndim - 1)).zero_()
         leaves[_LINKS] = torch.zeros(data.shape, dtype=torch.int32)
+        if self._stacks:
+            leaves[_RESTS] = leaves[_LINKS]
         for key, leaf in leaves.items():
-            item = leaf[:, :1] if key in self._first_only else leaf
-            self._columns[key] = self._allocate(self.max_size, item)
+            self._columns[key] = self._allocate(self.max_size, self._kept_of(key, leaf))
 
     def _link(self, rows: Tensor, data: TensorDictBase) -> None:
         frames, per_item = data.reshape(-1), math.prod(self._item_shape)
         steps = frames[STEPS].squeeze(-1) if STEPS in frames else 1
-        later = (torch.arange(len(frames), device=self.device) + steps).clamp(max=len(frames) - 1)
-        is_end = torch.zeros_like(later, dtype=torch.bool)
-        for key in self._ends:
-            is_end |= (frames["next", key] != frames[key][later]).reshape(len(frames), -1).any(-1)
-        # A linked frame was written later, and so is overwritten later.
-        links = rows[later // per_item] * per_item + later % per_item
-        self._columns[_LINKS][rows] = 0
-        if is_end.any():
-            places = self._free_ends(int(is_end.sum()))
-            links[is_end] = -1 - places
-            for key, ends in self._ends.items():
-                ends[places] = frames["next", key][is_end]
-        self._columns[_LINKS][rows] = links.view(data.shape).int()
+        for name in self._columns.keys() & {_LINKS, _RESTS}:
+            self._columns[name][rows] = 0
+        # Rows that are being written may lie beyond the length, and have ends by the second pass.
+        self._length = max(self._length, int(rows.max()) + 1)
+
+        def link(name: str, steps: Any, differs: Any, source: TensorDictBase) -> None:
+            own = torch.arange(len(frames), device=self.device)
+            later = (own + steps).clamp(max=len(frames) - 1)
+            is_end = torch.zeros_like(later, dtype=torch.bool)
+            for unlike in differs(later):
+                is_end |= unlike.reshape(len(frames), -1).any(-1)
+            # A linked frame was written later, and so is overwritten later.
+            links = rows[later // per_item] * per_item + later % per_item
+            if is_end.any():
+                places = self._free_ends(int(is_end.sum()))
+                links[is_end] = -1 - places
+                for key, ends in self._ends.items():
+                    ends[places] = source[key][is_end]
+            self._columns[name][rows] = links.view(data.shape).int()
+
+        def next_ones(later: Tensor) -> Iterator[Tensor]:
+            return (frames["next", key] != frames[key][later] for key in self._ends)
+
+        def shifted(later: Tensor) -> Iterator[Tensor]:
+            return (frames[key][..., 1:] != frames[key][later, ..., :-1] for key in self._stacks)
+
+        link(_LINKS, steps, next_ones, frames.get("next", frames))
+        if self._stacks:
+            link(_RESTS, 1, shifted, frames)
 
     def _free_ends(self, count: int) -> Tensor:
-        links = self._columns[_LINKS][: self._length]
+        names = self._columns.keys() & {_LINKS, _RESTS}
+        links = torch.cat([self._columns[name][: self._length] for name in names])
         taken = -1 - links[links < 0].long()
         size = len(next(iter(self._ends.values())))
         if size < len(taken) + count:
@@ -211,6 +261,10 @@ class Transitions(Storage):
         self._nested_shapes = state_dict["nested_shapes"]
         self._columns, self._ends = dict(state_dict["columns"]), dict(state_dict["ends"])
         self._is_borrowed = bool(self._columns)
+
+
+def is_stack(key: NestedKey) -> bool:
+    return key[-2:] == ("observation", STACK)
 
 
 def _first_rows(column: Tensor, rows: int) -> Tensor:

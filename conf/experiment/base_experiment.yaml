@@ -14,7 +14,7 @@ share_policy_params: true
 prefer_continuous_actions: true
 # Whether on_batch_collected gets a differentiable batch.
 collect_with_grad: false
-# One process for each unbatched environment.
+# Step unbatched environments in other processes.
 parallel_collection: false
 # Discount for each step.
 gamma: 0.99

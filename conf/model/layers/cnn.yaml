@@ -28,3 +28,5 @@ mlp_activation_kwargs: null
 mlp_norm_class: null
 # Keywords of the MLP's normalisation.
 mlp_norm_kwargs: null
+# Multiplies each pixel: 0.00392 takes bytes to [0, 1].
+image_scale: 1.0

@@ -1,0 +1,64 @@
+"""What random play shows of a simulator."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarl.copies.adapters import Adapter, Step
+from benchmarl.copies.block import Block
+from benchmarl.copies.copy import MakeAdapter, start_episode
+from benchmarl.copies.layout import Layout, Records, note_infos, read_layout
+from benchmarl.copies.randomness import Generators, outer_generators_kept
+
+# An info that first shows later is not logged.
+SURVEYED_STEPS = 50
+
+
+@contextlib.contextmanager
+def _spare(make: MakeAdapter) -> Iterator[Adapter]:
+    with outer_generators_kept():
+        Generators(0).install()
+        with contextlib.closing(make()) as adapter:
+            yield adapter
+
+
+def survey(make: MakeAdapter, *, max_steps: int | None, **options: Any) -> Layout:
+    """The same for every run of a task, whatever its seed."""
+    with _spare(make) as adapter:
+        layout = read_layout(adapter, start_episode(adapter, 0)[0], **options)
+        layout.cut_after = max_steps
+        for step in _random_play(adapter, layout, SURVEYED_STEPS):
+            note_infos(layout, step)
+    return layout
+
+
+def observation_faults(make: MakeAdapter, layout: Layout, steps: int) -> list[str]:
+    """For each group and leaf, the first value that is not in its space."""
+    faults: dict[tuple, str] = {}
+    with _spare(make) as adapter:
+        for step in _random_play(adapter, layout, steps):
+            for group in layout.groups:
+                for agent in filter(step.movers.__contains__, group.agents):
+                    for leaf in group.leaves:
+                        if fault := leaf.fault(step.observations[agent], agent):
+                            faults.setdefault((group.name, leaf.key), fault)
+    return list(faults.values())
+
+
+def _random_play(adapter: Adapter, layout: Layout, steps: int) -> Iterator[Step]:
+    records = Records(layout.seen(), 1), Records(layout.chosen(), 1)
+    block, generator = Block(lambda: adapter, layout, {0: 0}, *records), np.random.default_rng(0)
+    (seen, chosen), copy = (each.of_copy(0) for each in records), block.copies[0]
+    for count in range(steps):
+        if count == 0 or seen["done",][0]:
+            block.reset({0: count})
+            yield copy.last_step
+        for group in layout.groups:
+            masks = seen.get((group.name, "action_mask"), [None] * len(group.agents))
+            chosen[group.name, "action"][:] = [group.actions.random(generator, m) for m in masks]
+        block.step([0])
+        yield copy.last_step

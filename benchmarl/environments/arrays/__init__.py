@@ -1,0 +1,1 @@
+"""Simulators that write into arrays, as TorchRL environments and as tasks."""

@@ -1,0 +1,35 @@
+"""Saving and restoring a batch of simulators."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from benchmarl.environments.simulator import Simulator
+
+_STRAYED = (
+    "the simulator did not repeat them from their seeds and actions: it has randomness that "
+    "reset(seed=...) does not set, remembers earlier episodes, or its code has changed"
+)
+
+
+class ArraySimulator(Simulator):
+    may_step_past_end = True
+    why_unrestored = None
+
+    def active(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        snapshot = self.env.base_env.batch.snapshot()
+        arrays = pytree.tree_map_only(np.ndarray, lambda a: torch.from_numpy(a.copy()), snapshot)
+        return {**super().state_dict(), "batch": arrays}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        snapshot = pytree.tree_map_only(torch.Tensor, lambda t: t.cpu().numpy(), state["batch"])
+        self.why_unrestored = None if self.env.base_env.batch.restore(snapshot) else _STRAYED

@@ -1,0 +1,1 @@
+"""Gymnasium, and the suites that have its interface."""

@@ -1,0 +1,1 @@
+"""SMAX and Overcooked, from JaxMARL."""

@@ -1,0 +1,1 @@
+"""Melting Pot, through TorchRL's wrapper."""

@@ -1,0 +1,1 @@
+"""PettingZoo, and MaMuJoCo, which has its interface."""

@@ -1,0 +1,33 @@
+"""MaMuJoCo (Peng et al. 2021): each agent moves some of one robot's joints."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from benchmarl.copies.copy import MakeAdapter
+from benchmarl.copies.suites import make_mamujoco
+from benchmarl.environments.arrays.task import CopiesTask
+from benchmarl.environments.common import Task, TaskClass
+
+
+class MaMuJoCoClass(CopiesTask):
+    def adapter(self, keywords: dict[str, Any]) -> MakeAdapter:
+        return functools.partial(make_mamujoco, **keywords)
+
+    @staticmethod
+    def env_name() -> str:
+        return "mamujoco"
+
+
+class MaMuJoCoTask(Task):
+    ANT_2X4 = None
+    ANT_4X2 = None
+    HALF_CHEETAH_2X3 = None
+    HALF_CHEETAH_6X1 = None
+    HOPPER_3X1 = None
+    WALKER2D_2X3 = None
+
+    @staticmethod
+    def associated_class() -> type[TaskClass]:
+        return MaMuJoCoClass

@@ -1,0 +1,1 @@
+"""SMACv2, through TorchRL's wrapper."""

@@ -1,0 +1,146 @@
+"""Compiled steps around a simulator that cannot be traced: one graph before it, and one after.
+
+Each call of torch between the two costs as much as a graph, so few tensors are passed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import unravel_key
+from torch import Tensor, nn
+from torchrl.envs import InitTracker, RewardSum, TensorDictPrimer, TransformedEnv, exploration_type
+
+from benchmarl.compilation.compiler import Compiler
+from benchmarl.environments.transforms import FurtherInput
+from benchmarl.experiment.compiled_calls import CompiledCalls
+from benchmarl.experiment.gradients import Minibatch
+from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
+from benchmarl.experiment.transition import Transition
+
+# These neither change an action nor step the simulator themselves.
+_PASSIVE = (RewardSum, InitTracker, TensorDictPrimer, FurtherInput)
+# Of one copy's step. Beyond it, planning takes long, and Python costs little beside the model.
+MOST_BYTES = 20_000
+
+# The leaves of each dtype side by side, under their keys and their shapes for one environment.
+_Joined = dict[tuple[tuple[NestedKey, tuple[int, ...]], ...], Tensor]
+
+
+def _joined(leaves: Leaves) -> _Joined:
+    kinds: dict[torch.dtype, Leaves] = {}
+    for key, leaf in leaves.items():
+        kinds.setdefault(leaf.dtype, {})[key] = leaf
+    return {
+        tuple((key, tuple(leaf.shape[1:])) for key, leaf in kind.items()): torch.cat(
+            [leaf.reshape(len(leaf), -1) for leaf in kind.values()], -1
+        )
+        for kind in kinds.values()
+    }
+
+
+def _parted(joined: _Joined) -> Leaves:
+    leaves = {}
+    for members, whole in joined.items():
+        parts = whole.split([math.prod(shape) for _, shape in members], -1)
+        for (key, shape), part in zip(members, parts, strict=True):
+            leaves[key] = part.reshape(*whole.shape[:-1], *shape)
+    return leaves
+
+
+class _Half:
+    """A function of a step's leaves, and of any `outcome`. It has a graph for each set of keys."""
+
+    is_mixed = False
+
+    def __init__(
+        self,
+        function: Callable[[TensorDictBase], tuple[Leaves, _Joined]],
+        reads: Callable[[], tuple[list[Any], list[Any]]],
+        env: TransformedEnv,
+        compiler: Compiler,
+        outcome: TensorDictBase | None = None,
+    ):
+        self.reads = reads
+        self._function, self._env, self._compiler, self._outcome = function, env, compiler, outcome
+        # For each set of keys: its calls, and the order of those keys among the data's leaves.
+        self._forms: dict[frozenset, tuple[CompiledCalls, list[NestedKey]]] = {}
+        self._outcome_leaves = [*leaves_of(self._data({})).values()]
+
+    def look_for_changes(self) -> None:
+        for calls, _ in self._forms.values():
+            calls.look_for_changes()
+
+    def run(self, leaves: Leaves) -> tuple[Leaves, _Joined]:
+        """The results hold until the next call."""
+        if (keys := frozenset(leaves)) not in self._forms:
+            data = self._data(leaves)
+            if self._outcome is not None:
+                self(data.clone())  # Fills TorchRL's caches.
+            order = [unravel_key(key[1:]) for key in leaves_of(data.select("given"))]
+            self._forms[keys] = CompiledCalls(self, self._compiler), order
+        calls, order = self._forms[keys]
+        return calls.on_all_rows(
+            [*map(leaves.__getitem__, order), *self._outcome_leaves],
+            lambda: Minibatch(self._data(leaves), torch.arange(self._env.batch_size[0])),
+        )
+
+    def _data(self, leaves: Leaves) -> TensorDictBase:
+        data = TensorDict(given=from_leaves(leaves, self._env), batch_size=self._env.batch_size)
+        return data if self._outcome is None else data.set("outcome", self._outcome)
+
+    def __call__(self, sample: TensorDictBase) -> tuple[Leaves, _Joined]:
+        if self._outcome is None:
+            return self._function(sample["given"].copy())
+        with self._env.base_env.having(sample["outcome"].to(self._env.device)):
+            return self._function(sample["given"].copy())
+
+    def checked(self, result: tuple[Leaves, _Joined]) -> list[Tensor]:
+        return [leaf.float() for leaf in (*result[0].values(), *_parted(result[1]).values())]
+
+
+class SplitSteps:
+    """`env` is an `ArrayEnv`."""
+
+    def __init__(
+        self, env: TransformedEnv, policy: nn.Module, transition: Transition, compiler: Compiler
+    ):
+        def act(current: TensorDictBase) -> tuple[Leaves, _Joined]:
+            return leaves_of(transition.act(current)), {}
+
+        def follow(acted: TensorDictBase) -> tuple[Leaves, _Joined]:
+            row, following = map(leaves_of, transition.follow(acted))
+            return following, _joined(row)
+
+        self._env, self._compiler = env, compiler
+        self._act = _Half(act, lambda: ([policy, exploration_type()], []), env, compiler)
+        reads = [env.transform], [env, env.base_env]
+        self._follow = _Half(follow, lambda: reads, env, compiler, env.base_env.seen)
+
+    def begin(self) -> None:
+        if not self._compiler.active:
+            return
+        self._act.look_for_changes()
+        self._follow.look_for_changes()
+        if other := [t for t in self._env.transform if not isinstance(t, _PASSIVE)]:
+            self._compiler.refuse(f"{type(other[0]).__name__} may change how the simulator steps")
+        elif self._env.base_env.batch.seen.rows.itemsize > MOST_BYTES:
+            self._compiler.refuse("its observations are so large that little would be gained")
+
+    def run(self, current: TensorDictBase, at_most: int) -> tuple[Leaves, TensorDictBase]:
+        """The rows up to the first end of an episode, shaped [envs, time], and the next input."""
+        simulators, following = self._env.base_env, leaves_of(current)
+        ends = simulators.batch.seen.arrays["done",][:, 0]
+        rows: list[list[Tensor]] = []
+        while len(rows) < at_most and not (rows and any(ends.tolist())):
+            acted, _ = self._act.run(following)
+            simulators.advance(acted)
+            following, row = self._follow.run(acted)
+            rows.append([part.clone() for part in row.values()])
+        columns = (torch.stack(column, 1) for column in zip(*rows, strict=True))
+        following = {key: leaf.clone() for key, leaf in following.items()}
+        return _parted(dict(zip(row, columns, strict=True))), from_leaves(following, self._env)

@@ -1,0 +1,9 @@
+game: battle_zone
+repeat_action_probability: 0.25
+frame_skip: 4
+screen_size: 84
+frame_stack: 4
+noop_max: 0
+terminal_on_life_loss: false
+full_action_space: false
+max_steps: 27000

@@ -1,0 +1,3 @@
+max_episode_steps: 500
+# Each has the environment to itself.
+independent_agents: 1

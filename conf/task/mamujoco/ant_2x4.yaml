@@ -1,0 +1,4 @@
+scenario: Ant
+agent_conf: 2x4
+agent_obsk: 1
+max_steps: 1000

@@ -1,0 +1,4 @@
+scenario: Ant
+agent_conf: 4x2
+agent_obsk: 1
+max_steps: 1000

@@ -1,0 +1,4 @@
+scenario: HalfCheetah
+agent_conf: 2x3
+agent_obsk: 1
+max_steps: 1000

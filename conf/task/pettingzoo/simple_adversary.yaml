@@ -1,0 +1,3 @@
+task: simple_adversary
+max_cycles: 100
+N: 2

@@ -1,0 +1,2 @@
+task: simple_crypto
+max_cycles: 100

@@ -1,0 +1,2 @@
+task: simple_push
+max_cycles: 100

@@ -1,0 +1,2 @@
+task: simple_speaker_listener
+max_cycles: 100

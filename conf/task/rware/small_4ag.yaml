@@ -1,0 +1,10 @@
+n_agents: 4
+request_queue_size: 4
+shelf_rows: 2
+shelf_columns: 3
+column_height: 8
+sensor_range: 1
+msg_bits: 0
+reward_type: individual
+max_inactivity_steps: null
+max_steps: 500

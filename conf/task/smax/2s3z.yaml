@@ -1,0 +1,6 @@
+map_name: 2s3z
+max_steps: 100
+see_enemy_actions: true
+walls_cause_death: true
+attack_mode: closest
+won_battle_bonus: 1.0

@@ -1,0 +1,6 @@
+map_name: smacv2_20_units
+max_steps: 100
+see_enemy_actions: true
+walls_cause_death: true
+attack_mode: closest
+won_battle_bonus: 1.0

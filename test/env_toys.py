@@ -1,0 +1,205 @@
+"""Small PettingZoo and Gymnasium environments whose right answers are known."""
+
+import os
+import random
+import time
+from typing import ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+
+
+def box(*shape):
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+
+class Toy(ParallelEnv):
+    """An agent sees the time, its number, and a draw. Its reward is the time plus its action."""
+
+    metadata: ClassVar = {"name": "toy"}
+    render_mode = None
+    possible_agents: ClassVar = ["agent_0", "agent_1", "agent_2"]
+
+    def __init__(self, length=8, continuous=False):
+        self.length, self.continuous = length, continuous
+
+    def observation_space(self, agent):
+        return box(3)
+
+    def action_space(self, agent):
+        return spaces.Box(-1, 1, (2,)) if self.continuous else spaces.Discrete(3)
+
+    def listed(self):
+        return list(self.possible_agents)
+
+    def draw(self):
+        return self.generator.random()
+
+    def observe(self, agent):
+        return np.array([self.time + 1, self.possible_agents.index(agent), self.draw()], np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.generator = 0, np.random.default_rng(seed)
+        self.agents = self.listed()
+        return {a: self.observe(a) for a in self.agents}, {a: {} for a in self.agents}
+
+    def check(self, actions):
+        assert list(actions) == self.agents
+        assert all(self.action_space(agent).contains(a) for agent, a in actions.items())
+
+    def step(self, actions):
+        self.check(actions)
+        self.time += 1
+        before, now = self.agents, self.listed()
+        everyone = [agent for agent in self.possible_agents if agent in before + now]
+        rewards = {agent: self.time + float(np.sum(actions.get(agent, 0))) for agent in before}
+        ended = {agent: agent not in now for agent in everyone}
+        cut = {agent: self.time == self.length and agent in now for agent in everyone}
+        self.agents = [agent for agent in now if not cut[agent]]
+        seen = {agent: self.observe(agent) for agent in everyone}
+        return seen, rewards, ended, cut, {agent: {"time": self.time} for agent in everyone}
+
+
+class ComeAndGo(Toy):
+    """agent_1 dies in the third step, and agent_2 joins for the fifth."""
+
+    def listed(self):
+        return ["agent_0", *["agent_1"] * (self.time < 3), *["agent_2"] * (self.time >= 4)]
+
+
+class WaitsByMask(Toy):
+    """All are listed, and those who wait have no action allowed. Action 2 never is."""
+
+    def observation_space(self, agent):
+        return spaces.Dict(observation=box(3), action_mask=spaces.MultiBinary(3))
+
+    def observe(self, agent):
+        moves = agent == self.possible_agents[self.time % 3]
+        mask = np.array([moves, moves, False], np.int8)
+        return {"observation": super().observe(agent), "action_mask": mask}
+
+    def check(self, actions):
+        assert list(actions) == [self.possible_agents[self.time % 3]]
+        assert 2 not in actions.values()
+
+
+class GlobalDraws(Toy):
+    def draw(self):
+        return np.random.normal() + random.random()
+
+
+class Unseeded(Toy):
+    def draw(self):
+        return np.random.default_rng().random()
+
+
+class OftenOver(Toy):
+    def __init__(self, share=0.5):
+        super().__init__()
+        self.share = share
+
+    def listed(self):
+        return [] if self.time == 0 and self.draw() < self.share else super().listed()
+
+
+class Uneven(Toy):
+    """Its episodes differ in length, and it tells its process."""
+
+    def reset(self, seed=None, options=None):
+        self.length = 2 + seed % 7
+        return super().reset(seed)
+
+    def step(self, actions):
+        *rest, infos = super().step(actions)
+        return *rest, {agent: {"process": os.getpid(), "clock": time.time() % 1} for agent in infos}
+
+
+class Fails(Toy):
+    def step(self, actions):
+        if os.path.exists("fail"):
+            raise ZeroDivisionError("the toy's own fault")
+        return super().step(actions)
+
+
+class Relay(AECEnv):
+    """Two players move in the order 0, 1, 1, 0, 1. Move t pays the first t + 1, and the second
+    ten times that. A player sees the time.
+    """
+
+    metadata: ClassVar = {"name": "relay"}
+    render_mode = None
+    possible_agents: ClassVar = ["player_0", "player_1"]
+    ORDER = (0, 1, 1, 0, 1)
+
+    def observation_space(self, agent):
+        return box(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return np.array([self.time + 1], np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents, self.agent_selection = 0, list(self.possible_agents), "player_0"
+        self.rewards = dict.fromkeys(self.agents, 0)
+        self.terminations = dict.fromkeys(self.agents, False)
+        self.truncations = dict.fromkeys(self.agents, False)
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        assert action in (0, 1)
+        self.time += 1
+        self.rewards = {"player_0": self.time, "player_1": 10 * self.time}
+        if self.time == len(self.ORDER):
+            self.terminations = dict.fromkeys(self.agents, True)
+        else:
+            self.agent_selection = self.possible_agents[self.ORDER[self.time]]
+
+
+class Spaces(gymnasium.Env):
+    """One step, which shows `value` and pays `pay(action)`."""
+
+    def __init__(self, observed=None, value=None, chosen=None, pay=lambda action: 0.0):
+        self.observation_space = box(1) if observed is None else observed
+        self.action_space = spaces.Discrete(2) if chosen is None else chosen
+        self.value, self.pay = np.ones(1, np.float32) if value is None else value, pay
+
+    def reset(self, *, seed=None, options=None):
+        return self.value, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.value, self.pay(action), True, False, {}
+
+
+class Nearest(gymnasium.Env):
+    """Name the side on which the nearest food lies. Stones only distract. The scene lies
+    anywhere in a large field, so positions tell little and their differences all.
+    """
+
+    ROOM = 8
+
+    def __init__(self, counts=(2, 3, 4)):
+        self.counts = counts
+        entities = {f"{name}_pos": box(self.ROOM, 2) for name in ("food", "stone")}
+        masks = {f"{name}_mask": spaces.MultiBinary(self.ROOM) for name in ("food", "stone")}
+        self.observation_space = spaces.Dict(pos=box(2), **entities, **masks)
+        self.action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        draw = self.np_random
+        self.seen = {"pos": draw.uniform(-100, 100, 2).astype(np.float32)}
+        for name in ("food", "stone"):
+            offsets = draw.uniform(-2, 2, (self.ROOM, 2)).astype(np.float32)
+            self.seen[f"{name}_pos"] = self.seen["pos"] + offsets
+            self.seen[f"{name}_mask"] = draw.permutation(self.ROOM) < draw.choice(self.counts)
+        return self.seen, {}
+
+    def step(self, action):
+        offsets = self.seen["food_pos"][self.seen["food_mask"]] - self.seen["pos"]
+        nearest = offsets[np.linalg.norm(offsets, axis=1).argmin()]
+        return self.seen, float(action == (nearest[0] > 0)), True, False, {}
