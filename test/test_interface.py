@@ -18,7 +18,7 @@ from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import MlpConfig
 
 ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql"]
-MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm"]
+MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm", "Transformer"]
 MODULES = {
     "experiment": "Experiment ExperimentConfig Callback",
     "experiment.experiment": "Experiment ExperimentConfig",
@@ -36,6 +36,10 @@ MODULES = {
     "_task_class_registry",
     "environments.common": "Task TaskClass",
     "environments.vmas.common": "VmasTask VmasClass",
+    "environments.pettingzoo.common": "PettingZooTask PettingZooClass",
+    "environments.magent.common": "MAgentTask MAgentClass",
+    "environments.smacv2.common": "Smacv2Task Smacv2Class",
+    "environments.meltingpot.common": "MeltingPotTask MeltingPotClass",
     "utils": "DEVICE_TYPING seed_everything local_seed",
     "run": "hydra_experiment",
     "hydra_config": "load_experiment_from_hydra load_task_config_from_hydra "

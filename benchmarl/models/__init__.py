@@ -9,6 +9,7 @@ from benchmarl.models.gru import Gru, GruConfig
 from benchmarl.models.lstm import Lstm, LstmConfig
 from benchmarl.models.mlp import Mlp, MlpConfig
 from benchmarl.models.sequence import SequenceModel, SequenceModelConfig
+from benchmarl.models.transformer import Transformer, TransformerConfig
 
 __all__ = [
     "Cnn",
@@ -28,6 +29,8 @@ __all__ = [
     "ModelConfig",
     "SequenceModel",
     "SequenceModelConfig",
+    "Transformer",
+    "TransformerConfig",
     "classes",
     "model_config_registry",
 ]
@@ -39,6 +42,7 @@ model_config_registry: dict[str, type[ModelConfig]] = {
     "deepsets": DeepsetsConfig,
     "gru": GruConfig,
     "lstm": LstmConfig,
+    "transformer": TransformerConfig,
 }
 
 classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Model")]

@@ -1,0 +1,12 @@
+name: transformer
+
+# Size of each entity's token.
+hidden_size: 64
+# Heads of attention, which divide that size.
+n_heads: 4
+# Layers over the entities, and as many over the agents.
+n_layers: 2
+# Whether agents attend to each other. In a centralised critic they always do.
+over_agents: false
+# Whether pos and each x_pos count only by their differences.
+relative_positions: false
