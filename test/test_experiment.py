@@ -5,13 +5,13 @@ import torch
 from helpers import TINY, assert_differ, assert_same, json_points, scalars, tiny, trained, weights
 from tensordict import TensorDict
 from torch import nn
-from torchrl.envs import RewardScaling
-from toys import DoorsTask, Reach, ScenarioTask
+from torchrl.envs import EnvBase, RewardScaling
+from toys import Doors, DoorsTask, Reach, ScenarioTask
 
 from benchmarl.algorithms import IppoConfig, MappoConfig
 from benchmarl.benchmark import Benchmark
 from benchmarl.environments import VmasTask
-from benchmarl.errors import BenchmarlError, ConfigError
+from benchmarl.errors import BenchmarlError, ConfigError, SimulatorError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 
@@ -135,6 +135,60 @@ def test_all_copies_of_an_unbatched_environment_start_differently():
 def test_an_observation_that_disagrees_with_its_spec_is_named():
     with pytest.raises(ConfigError, match=r"'observation'\) is of shape \[2, 3\].*\[2, 4\]"):
         tiny(DoorsTask(config={"declared_size": 4}))
+
+
+class Counters(EnvBase):
+    """Each shows how often it was reset. The first is over at two resets in three."""
+
+    def __init__(self, batch_size, always):
+        super().__init__(batch_size=batch_size)
+        one = Doors()
+        self.observation_spec = one.observation_spec.expand(batch_size)
+        self.full_action_spec = one.full_action_spec.expand(batch_size)
+        self.full_reward_spec = one.full_reward_spec.expand(batch_size)
+        self.resets, self.always = torch.zeros(*batch_size, 1), always
+
+    def _set_seed(self, seed):
+        pass
+
+    def _observe(self, done):
+        seen = self.observation_spec.zero().set("done", done)
+        seen["agents", "action_mask"].fill_(True)
+        seen["agents", "observation"] += self.resets.unsqueeze(-1)
+        return seen
+
+    def _reset(self, tensordict):
+        self.resets += 1 if tensordict is None else tensordict.get("_reset", 1)
+        is_first = torch.arange(self.resets.numel()).view_as(self.resets) == 0
+        return self._observe(is_first & (self.resets % 3 != 0) | self.always)
+
+    def _step(self, tensordict):
+        return self._observe(self.resets > 0).set("reward", torch.zeros_like(self.resets))
+
+
+class CountersTask(DoorsTask):
+    def get_env_fun(self, num_envs, continuous_actions, seed, device):
+        size = (num_envs,) if self.config["batched"] else ()
+        return lambda: Counters(size, self.config.get("always", False))
+
+    def _of_agents(self, env, key):
+        return super()._of_agents(Doors(), key)
+
+    def action_spec(self, env):
+        return super().action_spec(Doors())
+
+    def state_spec(self, env):
+        return None
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_torchrl_environment_that_is_over_at_its_reset_starts_again_alone(batched):
+    run = tiny(CountersTask(config={"batched": batched}), on_policy_n_envs_per_worker=4)
+    resets = run.collector.collect()["agents", "observation"][..., 0, 0]
+    others = [1, 2, 3] if batched else [3, 6, 9]
+    assert resets.tolist() == [[3, 6, 9], others, others, others]
+    with pytest.raises(SimulatorError, match="Counters was already over after each of 100"):
+        tiny(CountersTask(config={"batched": batched, "always": True}))
 
 
 class Staggered(Reach):

@@ -24,8 +24,12 @@ def start_episode(adapter: Adapter, seed: int) -> tuple[Step, Generators]:
         (generators := Generators(own, only_numpy=not adapter.may_draw_globally)).install()
         if (step := adapter.reset(own)).playing:
             return step, generators
-    raise SimulatorError(
-        f"{adapter.name} was already over after each of {RESET_ATTEMPTS} resets: it has no agent "
+    raise always_over(adapter.name)
+
+
+def always_over(name: str) -> SimulatorError:
+    return SimulatorError(
+        f"{name} was already over after each of {RESET_ATTEMPTS} resets: it has no agent "
         "that is not finished. Check its reset and its settings."
     )
 

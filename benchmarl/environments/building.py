@@ -23,6 +23,7 @@ from benchmarl.environments.arrays.simulator import ArraySimulator
 from benchmarl.environments.common import TaskClass
 from benchmarl.environments.games.game import Game
 from benchmarl.environments.games.simulator import GameSimulator
+from benchmarl.environments.playable import reset_until_playable
 from benchmarl.environments.simulator import Simulator
 from benchmarl.environments.vmas.randomness import VmasRandomness
 from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasSimulator
@@ -53,9 +54,9 @@ class EnvBuilder:
         seed = derive_seed(self.seed, role)
         # The run's threads are its share of the cores.
         workers = torch.get_num_threads() if self.parallel and role != "sample" else 0
-        return self.task.in_workers(workers).get_env_fun(
-            n_envs, self.continuous_actions, seed, self.device
-        )
+        task = self.task.in_workers(workers)
+        make = task.get_env_fun(n_envs, self.continuous_actions, seed, self.device)
+        return functools.partial(_with_playable_resets, make)
 
     @contextlib.contextmanager
     def sample(self) -> Iterator[EnvBase]:
@@ -84,6 +85,15 @@ class EnvBuilder:
         if isinstance(env.base_env, ArrayEnv):
             return ArraySimulator(env)
         return GameSimulator(env) if isinstance(env.base_env, Game) else Simulator(env)
+
+
+def _with_playable_resets(make: EnvFactory) -> EnvBase:
+    env = make()
+    base = getattr(env, "base_env", env)
+    # Ours see to it themselves. VMAS steps a finished episode, which one-step games rely on.
+    if not isinstance(base, VmasWrapper | ArrayEnv | Game):
+        reset_until_playable(base)
+    return env
 
 
 def _with_transforms(
