@@ -28,9 +28,9 @@ def test_the_mask_follows_the_agents_and_is_no_input():
     assert list(run.observation_spec.keys(True, True)) == [("agent", "observation")]
 
 
-def updated(task, algorithm, spoil, model=None):
+def updated(task, algorithm, spoil, **config):
     """The weights after an iteration, in which `spoil` may change the absent agents' data."""
-    run = tiny(task, algorithm, model=model, share_policy_params=False)
+    run = tiny(task, algorithm, share_policy_params=False, **config)
     batch = run.collector.collect()
     if spoil:
         absent, action = ~batch["agent", "mask"], batch["agent", "action"]
@@ -59,6 +59,12 @@ def updated(task, algorithm, spoil, model=None):
 def test_absent_agents_add_nothing_to_any_loss(algorithm, continuous):
     task = from_pettingzoo(ComeAndGo, continuous=continuous)
     assert_same(*(updated(task, algorithm, spoil) for spoil in (False, True)))
+
+
+def test_absent_agents_add_nothing_to_the_rewards_scale_or_to_the_divergence():
+    task, algorithm = from_pettingzoo(ComeAndGo), IppoConfig(target_kl=0.01)
+    config = {"normalize_rewards": True, "lr": 1e-3}
+    assert_same(*(updated(task, algorithm, spoil, **config) for spoil in (False, True)))
 
 
 @pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix", "iql"])
@@ -92,6 +98,45 @@ def test_a_transition_runs_from_move_to_move_whatever_the_batches(steps):
     first, second = moves_learned(run, 42 // steps)
     assert first == [[1, 1 + 2 + 3, 4, 0], [4, 4 + 5, 0, 1]] * 8
     assert second == [[2, 20, 3, 0], [3, 30 + 40, 5, 0], [5, 50, 0, 1]] * 8
+
+
+def test_a_player_who_waits_at_a_cut_sees_where_it_stands():
+    sizes = {"n_envs_per_worker": 1, "collected_frames_per_batch": 2}
+    task = from_pettingzoo(Relay, max_steps=2)
+    run = tiny(task, "iql", **{f"off_policy_{k}": v for k, v in sizes.items()})
+    assert moves_learned(run, 1) == [[[1, 1 + 2, 3, 0]], [[2, 20, 3, 0]]]
+
+
+def test_rounds_are_no_limit_on_moves():
+    class InRounds(Relay):
+        def __init__(self, max_cycles):
+            self.max_cycles = max_cycles
+
+    run = tiny(from_pettingzoo(InRounds, max_cycles=3))
+    assert run.evaluator.play(run.policy, 0).lengths.tolist() == [5, 5]
+
+
+def test_a_wait_that_is_longer_than_a_batch_is_warned_of():
+    sizes = {"on_policy_collected_frames_per_batch": 2, "on_policy_minibatch_size": 2}
+    with pytest.warns(UserWarning, match="waited for longer than a batch"):
+        trained(from_pettingzoo(Relay), **sizes)
+
+
+def test_the_last_action_is_the_agents_own_last_move():
+    batch = tiny(from_pettingzoo(Relay), observe_last_action=True).collector.collect()[0]
+    last, actions = batch["player", "last_action"], batch["player", "action"]
+    assert last[:5].sum(-1).T.tolist() == [[0, 1, 1, 1, 1], [0, 0, 1, 1, 1]]
+    assert last[1:4, 0].argmax(-1).tolist() == [actions[0, 0]] * 3
+
+
+def test_n_steps_stop_where_an_agent_dies():
+    run = tiny(from_pettingzoo(ComeAndGo), IqlConfig(n_step=3), gamma=1.0)
+    experience, batch = run.learners["agent"].experience, run.collector.collect()
+    experience.store(batch)
+    stored, rewards = experience.buffer.storage[:3], batch["next", "agent", "reward"][0, :3, 1]
+    assert stored["next", "agent", "terminated"][:, 1].all()
+    expected = rewards.flip(0).cumsum(0).flip(0)
+    assert torch.equal(stored["next", "agent", "reward"][:, 1], expected)
 
 
 def test_advantages_skip_the_waits():

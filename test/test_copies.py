@@ -95,6 +95,25 @@ def test_workers_end_with_a_killed_run_and_need_no_main_guard():
         time.sleep(0.1)
 
 
+def test_a_script_ends_with_its_workers_open_and_they_may_start_processes():
+    Path("script.py").write_text(
+        "import multiprocessing\n"
+        "from test_copies import *\n"
+        "def make():\n"
+        "    child = multiprocessing.get_context('fork').Process(target=time.sleep, args=(600,))\n"
+        "    child.start()\n"
+        "    time.sleep(0.1)\n"
+        "    child.terminate()\n"
+        "    child.join()\n"
+        "    return Uneven()\n"
+        "run = tiny(from_pettingzoo(make), **IN_WORKERS)\n"
+        "print(*processes_of(run.collector.collect()))\n"
+    )
+    workers = [int(pid) for pid in python("script.py", timeout=120).stdout.split()]
+    assert len(workers) == 2
+    assert not any(map(psutil.pid_exists, workers))
+
+
 def test_a_worker_loads_no_torch():
     imports = "import sys, benchmarl.copies.workers, benchmarl.copies.suites"
     assert python("-c", f"{imports}; print('torch' in sys.modules)").stdout == "False\n"

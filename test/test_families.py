@@ -26,7 +26,7 @@ COVERING = {
     "magent/adversarial_pursuit": ({"max_cycles": 8, "map_size": 12}, {"model": CNN}),
     "mamujoco/hopper_3x1": ({"max_steps": 8}, {"algorithm": "masac"}),
     "gymnasium/cartpole": ({"independent_agents": 2, "max_episode_steps": 16}, {}),
-    "lbf/foraging_8x8_2p_2f_coop": ({"max_episode_steps": 8}, {"algorithm": "vdn"}),
+    "lbf/foraging_8x8_2p_2f_coop": ({"max_steps": 8}, {"algorithm": "vdn"}),
     "rware/tiny_2ag": ({"max_steps": 8}, {}),
     "atari/pong": ({"max_steps": 8}, {"algorithm": "iql", "model": CNN}),
     "smax/3m": ({"max_steps": 7}, {"evaluation_metrics": ["info"]}),
@@ -92,6 +92,13 @@ def test_every_task_collects_with_its_defaults(name):
 def test_a_bad_config_is_named(name, config, message):
     with pytest.raises(ConfigError, match=message):
         task_of(name, **config).check_simulator()
+
+
+def test_the_limit_of_foraging_is_a_truncation():
+    sizes = {"on_policy_collected_frames_per_batch": 120, "on_policy_minibatch_size": 60}
+    batch = tiny(task_of("lbf/foraging_15x15_4p_5f"), **sizes).collector.collect()
+    assert batch["next", "truncated"].nonzero()[:, 1].tolist() == [49, 49]
+    assert not batch["next", "terminated"].any()
 
 
 def test_an_old_version_suffix_is_taken_and_waterworld_names_its_pettingzoo():

@@ -66,7 +66,10 @@ def test_bad_options_are_named(keywords, message):
 
 
 def test_a_wrong_factory_is_named():
+    shared = Toy()
     for call, message in [
+        (lambda: from_pettingzoo(lambda: shared), "the same environment each time"),
+        (lambda: from_pettingzoo(env_toys), "env_toys is a module"),
         (lambda: from_pettingzoo(Toy()), "each copy needs its own"),
         (lambda: from_pettingzoo(Spaces), "from_gymnasium"),
         (lambda: from_gymnasium(Toy), "from_pettingzoo"),
@@ -78,6 +81,61 @@ def test_a_wrong_factory_is_named():
             call()
     assert from_gymnasium("cartpole-V1").name == "CARTPOLE_V1"
     assert from_pettingzoo(Toy, name="simple spread").name == "OWN_SIMPLE_SPREAD"
+
+
+def changed(method, change):
+    """A `Toy` whose answers go through `change`."""
+
+    def answer(self, *args, **kwargs):
+        return change(*getattr(Toy, method)(self, *args, **kwargs))
+
+    return type("Sloppy", (Toy,), {method: answer})
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (type("Old", (Toy,), {"reset": lambda self: None}), r"Old\.reset takes no seed"),
+        (changed("reset", lambda seen, _: seen), r"Sloppy\.reset returns one value"),
+        (changed("step", lambda *parts: parts[:4]), r"Sloppy\.step returns 4 values"),
+        (changed("step", lambda o, _, *rest: (o, 1.0, *rest)), "rewards.*must be a dict by agent"),
+        (changed("step", lambda o, _, *rest: (o, {0: 1}, *rest)), "have 0, which is not among"),
+        (changed("step", lambda o, r, _, *rest: (o, r, {"__all__": True}, *rest)), "'__all__'"),
+        (changed("step", lambda o, r, *rest: (o, dict.fromkeys(r), *rest)), "agent_0 is None"),
+        (changed("step", lambda o, r, *rest: (o, dict.fromkeys(r, np.nan), *rest)), "is nan"),
+    ],
+)
+def test_an_answer_of_the_wrong_form_is_named_before_training(make, message):
+    with pytest.raises(ConfigError, match=message):
+        from_pettingzoo(make)
+
+
+def test_an_environment_needs_no_metadata():
+    members = {name: value for name, value in vars(Toy).items() if name != "metadata"}
+    bare = type("Bare", Toy.__bases__, members)
+    assert trained(from_pettingzoo(bare), max_n_iters=1).task_name == "bare"
+
+
+@pytest.mark.parametrize("reward", [1.0, [1.0, 1.0]])
+def test_a_gymnasium_team_plays_until_its_last_agent_has_ended(reward):
+    class Team(Spaces):
+        n_agents = 2
+
+        def __init__(self):
+            pair = spaces.Tuple([box(1)] * 2), spaces.Tuple([spaces.Discrete(2)] * 2)
+            super().__init__(pair[0], np.ones((2, 1), np.float32), pair[1])
+
+        def reset(self, *, seed=None, options=None):
+            self.time = 0
+            return super().reset()
+
+        def step(self, action):
+            self.time += 1
+            return self.value, reward, [self.time >= 1, self.time >= 3], [False, False], {}
+
+    run = tiny(from_gymnasium(Team))
+    played = run.evaluator.play(run.policy, 0)
+    assert (played.lengths.tolist(), played.mean_return) == ([3, 3], 3)
 
 
 def test_the_environment_keeps_to_its_specs_and_copies_start_apart():
@@ -233,6 +291,8 @@ def test_the_command_line_takes_a_dotted_path_in_the_working_folder():
     resume = ["resume", "r", "experiment.max_n_iters=4"]
     with pytest.raises(SystemExit, match=r"came from 'my_env\.ComeAndGo'"):
         cli.main(resume)
+    with pytest.raises(SystemExit, match=r"came from 'my_env\.ComeAndGo'"):
+        cli.main([*resume, "task.factory="])
     cli.main([*resume, "task.factory=env_toys.ComeAndGo"])
     groups = {"a": ["agent_0"], "b": ["agent_1", "agent_2"]}
     task = from_pettingzoo(env_toys.ComeAndGo, length=7, group_map=groups)

@@ -1,13 +1,15 @@
+import numpy as np
 import pytest
 import torch
-from env_toys import ComeAndGo, Nearest
+from env_toys import ComeAndGo, Nearest, box
 from helpers import assert_same, outcome, tiny, trained
 from torchrl.data import Composite, Unbounded
 
 from benchmarl.algorithms import IppoConfig
 from benchmarl.environments import from_gymnasium, from_pettingzoo
 from benchmarl.errors import ConfigError
-from benchmarl.experiment import Experiment
+from benchmarl.experiment import Experiment, ExperimentConfig
+from benchmarl.experiment.inspection import inspect_task
 from benchmarl.models import TransformerConfig
 
 SMALL = {"hidden_size": 8, "n_heads": 2}
@@ -119,3 +121,28 @@ def test_it_finds_the_nearest_food_among_more_than_it_was_trained_on(relative, l
     )
     success = run.results.last_evaluation.mean_return
     assert success > 0.85 if learns else success < 0.65
+
+
+class Padded(Nearest):
+    """Food has a size, which is 3 on average, and NaN where there is no food."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space["food"] = box(self.ROOM, 1)
+
+    def reset(self, *, seed=None, options=None):
+        seen, info = super().reset(seed=seed)
+        sizes = np.where(seen["food_mask"], self.np_random.uniform(2, 4, self.ROOM), np.nan)
+        seen["food"] = sizes[:, None].astype(np.float32)
+        return seen, info
+
+
+def test_padding_is_no_fault_and_stays_out_of_the_normaliser():
+    task = from_gymnasium(Padded)
+    assert not inspect_task(task, ExperimentConfig()).faults
+    with pytest.raises(ConfigError, match="Use TransformerConfig"):
+        tiny(task)
+    run = trained(task, model=TransformerConfig(), normalize_observations=True)
+    normaliser = run.learners["agent"].experience.observations
+    moments = normaliser.moments[normaliser.keys.index(("agent", "observation", "food"))]
+    assert moments.denormalize(torch.zeros(1)).item() == pytest.approx(3, abs=0.2)

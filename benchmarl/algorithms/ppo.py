@@ -92,7 +92,7 @@ class Ppo(Sampling, BuiltIn, PpoFields):
         critic, value = self.get_critic(group), (group, "state_value")
         if self.normalize_values:
             critic = TensorDictSequential(critic, Denormalised(value, self.device))
-        loss = (_NormalisedLoss if self.normalize_values else ClipPPOLoss)(
+        loss = (_NormalisedLoss if self.normalize_values else _PpoLoss)(
             actor_network=policy_for_loss,
             critic_network=critic,
             clip_epsilon=self.clip_epsilon,
@@ -212,7 +212,26 @@ class _Values(nn.Module):
         }
 
 
-class _NormalisedLoss(ClipPPOLoss):
+class _PpoLoss(ClipPPOLoss):
+    """Leaves absent agents out of the ratio's statistics, by which `target_kl` goes."""
+
+    def _log_weight(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        log_ratio, distribution, kl, *rest = super()._log_weight(tensordict, *args, **kwargs)
+        if self.loss_mask_key != "auto":
+            counts = tensordict[self.loss_mask_key].unsqueeze(-1)
+            log_ratio, kl = (torch.where(counts, value, 0) for value in (log_ratio, kl))
+        return log_ratio, distribution, kl, *rest
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = super().forward(tensordict)
+        if self.loss_mask_key != "auto":
+            share = tensordict[self.loss_mask_key].float().mean().clamp(min=1e-9)
+            for name, if_absent in (("kl_approx", 0), ("clip_fraction", 0), ("mean_ratio", 1)):
+                values[name] = if_absent + (values[name] - if_absent) / share
+        return values
+
+
+class _NormalisedLoss(_PpoLoss):
     """Measures the critic's error, and clips it, in the units of the critic's own output."""
 
     def _critic_loss_inputs(self, *values: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -84,9 +84,12 @@ class QLearner(OffPolicy, QFields):
         # A recurrent target needs the state at the last step, which must be in its sequence.
         sequences = self.sequences_of(group)
         stretch = batch.shape[1] if sequences is None else sequences.length
-        gamma = self.experiment_config.gamma
+        gamma, breaks = self.experiment_config.gamma, None
+        ended = batch.get(("next", group, "done"), None)
+        if self.is_intermittent(group) and ended is not None:  # One agent's end stops the sum.
+            breaks = (batch[group, "mask"] & ended.squeeze(-1)).any(-1)
         return n_step_transitions(
-            batch, n=self.n_step, gamma=gamma, rewards=[reward], stretch=stretch
+            batch, n=self.n_step, gamma=gamma, rewards=[reward], stretch=stretch, breaks=breaks
         )
 
 

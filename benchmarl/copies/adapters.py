@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
+from benchmarl.copies.conventions import RESET, STEP, check_answer, check_by_agent
 from benchmarl.errors import ConfigError
 
 Agent = Any
@@ -30,6 +32,8 @@ class Adapter(abc.ABC):
     agents: list[Agent]
     # Whether it may draw from Python's or torch's global generator, which are slow to swap.
     may_draw_globally = True
+    takes_turns = False
+    is_checked = False  # Whether the form of the environment's answers is.
 
     def __init__(self, env: Any):
         self.env = env
@@ -40,12 +44,25 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: dict[Agent, Any]) -> Step: ...
 
+    def cut_short(self, step: Step) -> Step:
+        """`step`, with an observation for everyone who still plays."""
+        return step
+
+    def _answer(self, answer: Any, parts: tuple[str, ...]) -> Any:
+        if self.is_checked:
+            check_answer(self.env, answer, parts)
+        return answer
+
     def spaces_of(self, agent: Agent) -> tuple[spaces.Space, spaces.Space]:
         """Of its observations and its actions."""
         return self.env.observation_space(agent), self.env.action_space(agent)
 
     def state(self) -> Any:
         """The global state, or None."""
+        # PettingZoo's default needs `metadata` to say that there is none. `state` may be data.
+        method = getattr(self.env.unwrapped, "state", None)
+        if not callable(method) or method.__qualname__ in ("ParallelEnv.state", "AECEnv.state"):
+            return None
         try:
             return self.env.state()
         except NotImplementedError:
@@ -76,12 +93,18 @@ class Simultaneous(Adapter):
         super().__init__(env)
         self.agents = list(env.possible_agents)
 
+    def _answer(self, answer: Any, parts: tuple[str, ...]) -> Any:
+        if self.is_checked:
+            check_answer(self.env, answer, parts)
+            check_by_agent(self.env, dict(zip(parts, answer, strict=True)), self.agents)
+        return answer
+
     def reset(self, seed: int) -> Step:
-        observations, infos = self.env.reset(seed=seed)
+        observations, infos = self._answer(self.env.reset(seed=seed), RESET)
         return Step(observations, infos, playing := list(self.env.agents), playing)
 
     def step(self, actions: dict[Agent, Any]) -> Step:
-        observations, rewards, ended, cut, infos = self.env.step(actions)
+        observations, rewards, ended, cut, infos = self._answer(self.env.step(actions), STEP)
         # Some environments leave a finished agent in their list.
         playing = [agent for agent in self.env.agents if not (ended.get(agent) or cut.get(agent))]
         return Step(observations, infos, playing, playing, rewards, ended, cut)
@@ -89,6 +112,8 @@ class Simultaneous(Adapter):
 
 class InTurns(Adapter):
     """PettingZoo's `AECEnv`. A step is one move."""
+
+    takes_turns = True
 
     def __init__(self, env: Any):
         super().__init__(env)
@@ -102,8 +127,14 @@ class InTurns(Adapter):
         self.env.step(actions.get(self.env.agent_selection))
         return self._up_to_a_move(dict(self.env.rewards))
 
+    def cut_short(self, step: Step) -> Step:
+        waiting = {a: self.env.observe(a) for a in step.playing if a not in step.observations}
+        return step._replace(observations={**step.observations, **waiting})
+
     def _up_to_a_move(self, rewards: dict[Agent, Any]) -> Step:
         env = self.env
+        if self.is_checked:
+            check_by_agent(env, {name: getattr(env, name, None) for name in STEP[1:]}, self.agents)
         ended, cut, infos = dict(env.terminations), dict(env.truncations), dict(env.infos)
         observations = {agent: env.observe(agent) for agent in env.agents if cut[agent]}
         playing = [agent for agent in env.agents if not (ended[agent] or cut[agent])]
@@ -114,10 +145,6 @@ class InTurns(Adapter):
         movers = [env.agent_selection] if playing else []
         observations |= {agent: env.observe(agent) for agent in movers}
         return Step(observations, infos, playing, movers, rewards, ended, cut)
-
-    @property
-    def step_limit(self) -> int | None:
-        return None  # max_cycles counts rounds.
 
 
 class _Gymnasium(Adapter):
@@ -147,13 +174,13 @@ class Independent(_Gymnasium):
     def reset(self, seed: int) -> Step:
         observations, infos = {}, {}
         for i, (agent, env) in enumerate(self._envs.items()):
-            observations[agent], infos[agent] = env.reset(seed=seed + i)
+            observations[agent], infos[agent] = self._answer(env.reset(seed=seed + i), RESET)
         return Step(observations, infos, self.agents, self.agents)
 
     def step(self, actions: dict[Agent, Any]) -> Step:
-        results = zip(*(self._envs[agent].step(a) for agent, a in actions.items()), strict=True)
+        answers = [self._answer(self._envs[agent].step(a), STEP) for agent, a in actions.items()]
         observations, rewards, ended, cut, infos = (
-            dict(zip(actions, column, strict=True)) for column in results
+            dict(zip(actions, column, strict=True)) for column in zip(*answers, strict=True)
         )
         playing = [agent for agent in actions if not (ended[agent] or cut[agent])]
         return Step(observations, infos, playing, playing, rewards, ended, cut)
@@ -175,14 +202,19 @@ class Tupled(_Gymnasium):
         return self.env.observation_space[place], self.env.action_space[place]
 
     def reset(self, seed: int) -> Step:
-        return Step(self._by_agent(self.env.reset(seed=seed)[0]), {}, self.agents, self.agents)
+        observations, _ = self._answer(self.env.reset(seed=seed), RESET)
+        return Step(self._by_agent(observations), {}, self.agents, self.agents)
 
     def step(self, actions: dict[Agent, Any]) -> Step:
-        observations, rewards, *ends, info = self.env.step(tuple(actions.values()))
-        playing = [] if any(ends) else self.agents
-        ended, cut, infos = (dict.fromkeys(self.agents, value) for value in (*ends, info))
-        seen, earned = self._by_agent(observations), self._by_agent(rewards)
-        return Step(seen, infos, playing, playing, earned, ended, cut)
+        """Rewards and ends are for each agent or for all. All act until the last has ended."""
+        seen, *signals, info = self._answer(self.env.step(tuple(actions.values())), STEP)
+        rewards, ended, cut = (
+            self._by_agent(value) if np.ndim(value) else dict.fromkeys(self.agents, value)
+            for value in signals
+        )
+        playing = [] if all(ended[agent] or cut[agent] for agent in self.agents) else self.agents
+        infos = dict.fromkeys(self.agents, info)
+        return Step(self._by_agent(seen), infos, playing, playing, rewards, ended, cut)
 
     def _by_agent(self, values: Any) -> dict[Agent, Any]:
         return dict(zip(self.agents, values, strict=True))

@@ -56,7 +56,8 @@ class Copy:
         in_order = {agent: actions[agent] for agent in self.last_step.movers if agent in actions}
         step = self.adapter.step(in_order)
         self._steps += 1
-        self._write(step, is_cut=self._steps == self._layout.cut_after)
+        is_cut = self._steps == self._layout.cut_after
+        self._write(self.adapter.cut_short(step) if is_cut else step, is_cut=is_cut)
 
     def _write(self, step: Step, *, is_cut: bool) -> None:
         self.last_step, seen, state = step, self._seen, self._layout.state

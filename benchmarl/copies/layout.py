@@ -59,6 +59,7 @@ class Layout:
     step_limit: int | None = None  # The environment's own.
     cut_after: int | None = None  # Ours.
     renders: bool = False
+    takes_turns: bool = False
 
     def seen(self) -> Fields:
         """What a step writes."""
@@ -120,7 +121,8 @@ def read_layout(
         dtype = np.uint8 if value.dtype == np.uint8 else np.float32
         box = spaces.Box(0, 1, value.shape, dtype)  # Only its shape is checked.
         state = Leaf.of((), ("state",), box, flatten=flatten)
-    return Layout(adapter.name, groups, state, adapter.step_limit, renders=adapter.renders)
+    limit = None if adapter.takes_turns else adapter.step_limit  # max_cycles counts rounds.
+    return Layout(adapter.name, groups, state, limit, None, adapter.renders, adapter.takes_turns)
 
 
 def note_infos(layout: Layout, step: Step) -> None:

@@ -81,16 +81,32 @@ class Leaf:
     def fault(self, observation: Any, owner: str) -> str | None:
         """What `read` lets pass: a value beyond its bounds, or one that its type cannot hold."""
         value = np.asarray(self.raw(observation, owner))
+        if (exists := self._exists(observation)) is not None:  # Padding may hold anything.
+            value = np.where(exists[:, None], value, self.space.sample())
         cast = value.astype(self.space.dtype)
         is_kept = cast.dtype.kind == "f" or np.array_equal(cast, value)
         return None if is_kept and self.space.contains(cast) else self.misfit(value, owner)
 
+    def _exists(self, observation: Any) -> np.ndarray | None:
+        """For a set of entities that has a mask beside it."""
+        for key in self.path[:-1]:
+            observation = observation[key]
+        if len(self.space.shape or ()) == 2 and isinstance(observation, dict) and self.path:
+            mask = observation.get(mask_name(str(self.path[-1])))
+            return None if mask is None else np.asarray(mask, bool).ravel()
+        return None
+
     def misfit(self, value: np.ndarray, owner: str) -> str:
-        span = f"{value.min():g}" if value.size == 1 else f"{value.min():g} to {value.max():g}"
+        span = " to ".join(dict.fromkeys([f"{value.min():g}", f"{value.max():g}"]))
         return f"{self.name(owner)} is {span}, which is not in its space, {self.space}."
 
     def name(self, owner: str) -> str:
         return f"The observation{''.join(f'[{key!r}]' for key in self.path)} of {owner}"
+
+
+def mask_name(name: str) -> str:
+    """Of the leaf that says which entities of the set `name` exist."""
+    return f"{name.removesuffix('_pos')}_mask"
 
 
 def has_mask(space: spaces.Space) -> bool:

@@ -48,7 +48,7 @@ class Particles(Simultaneous):
 def make_foraging(**keywords: Any) -> gymnasium.Env:
     from lbforaging.foraging import ForagingEnv
 
-    return ForagingEnv(**keywords)
+    return ForagingEnv(**{"max_episode_steps": np.inf, **keywords})  # Its limit is a termination.
 
 
 def make_warehouse(reward_type: str, **keywords: Any) -> gymnasium.Env:

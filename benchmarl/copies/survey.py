@@ -10,9 +10,11 @@ import numpy as np
 
 from benchmarl.copies.adapters import Adapter, Step
 from benchmarl.copies.block import Block
+from benchmarl.copies.conventions import check_rewards, check_takes_seed
 from benchmarl.copies.copy import MakeAdapter, start_episode
 from benchmarl.copies.layout import Layout, Records, note_infos, read_layout
 from benchmarl.copies.randomness import Generators, outer_generators_kept
+from benchmarl.errors import ConfigError
 
 # An info that first shows later is not logged.
 SURVEYED_STEPS = 50
@@ -23,7 +25,18 @@ def _spare(make: MakeAdapter) -> Iterator[Adapter]:
     with outer_generators_kept():
         Generators(0).install()
         with contextlib.closing(make()) as adapter:
+            adapter.is_checked = True
+            check_takes_seed(adapter.env)
             yield adapter
+
+
+def check_makes_new_ones(make: MakeAdapter) -> None:
+    with _spare(make) as one, _spare(make) as other:
+        if one.env.unwrapped is other.env.unwrapped:
+            raise ConfigError(
+                "The factory returns the same environment each time, but each copy needs its "
+                "own. Make a new one in it, as in `lambda: MyEnv(size=5)`."
+            )
 
 
 def survey(make: MakeAdapter, *, max_steps: int | None, **options: Any) -> Layout:
@@ -61,4 +74,5 @@ def _random_play(adapter: Adapter, layout: Layout, steps: int) -> Iterator[Step]
             masks = seen.get((group.name, "action_mask"), [None] * len(group.agents))
             chosen[group.name, "action"][:] = [group.actions.random(generator, m) for m in masks]
         block.step([0])
+        check_rewards(copy.last_step.rewards)
         yield copy.last_step

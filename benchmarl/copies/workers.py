@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import tempfile
 import traceback
-import weakref
 from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -30,6 +31,13 @@ class _Worker(NamedTuple):
     process: Any
     pipe: Connection
 
+    def answer(self) -> Any:
+        # A process that the simulator has forked keeps the pipe open after the worker's death.
+        while not self.pipe.poll(1):
+            if not self.process.is_alive():
+                raise EOFError
+        return self.pipe.recv()
+
     def __str__(self) -> str:
         first, last = self.indices[0], self.indices[-1]
         copies = f"copy {first}" if first == last else f"copies {first} to {last}"
@@ -41,7 +49,8 @@ class Workers:
 
     def __init__(self, make: MakeAdapter, layout: Layout, seeds: Mapping[int, int], count: int):
         self._workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _end, self._workers)
+        # With a priority it runs before Python, at its exit, waits for the processes.
+        self.close = Finalize(self, _end, (self._workers,), exitpriority=0)
         # The files have no name once all have mapped them, so a kill leaves nothing behind.
         with tempfile.NamedTemporaryFile() as seen, tempfile.NamedTemporaryFile() as chosen:
             self.seen = Records(layout.seen(), len(seeds), seen.name)
@@ -54,7 +63,7 @@ class Workers:
                 )
                 ours, theirs = Pipe()
                 # Loky's processes do not run the user's script again.
-                process = get_context("loky").Process(target=_serve, args=(theirs,), daemon=True)
+                process = get_context("loky").Process(target=_serve, args=(theirs,))
                 process.start()
                 theirs.close()
                 self._workers.append(_Worker(number, list(own), process, ours))
@@ -79,7 +88,7 @@ class Workers:
             for number, order in orders.items():
                 (worker := self._workers[number]).pipe.send(order)
             for number in orders:
-                answers.append((worker := self._workers[number], *worker.pipe.recv()))
+                answers.append((worker := self._workers[number], *worker.answer()))
         except (EOFError, OSError):
             self.close()
             code = worker.process.exitcode or 0
@@ -113,7 +122,8 @@ def _end(workers: list[_Worker]) -> None:
 def _serve(pipe: Connection) -> None:
     """Ends when the pipe closes, as it does when the main process dies."""
     for name in (signal.SIGINT, signal.SIGTERM):  # The main process finishes its iteration first.
-        signal.signal(name, signal.SIG_IGN)
+        signal.signal(name, lambda *_: None)  # A program that it starts would inherit SIG_IGN.
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, name, signal.SIG_DFL))
     block = None
     answer: tuple[Any, Any]  # An error, or a result.
     with contextlib.suppress(EOFError, OSError):

@@ -60,11 +60,12 @@ class AgentId(FurtherInput):
 
 
 class LastAction(FurtherInput):
-    """One-hot if it is discrete, and zeros at the start of an episode."""
+    """One-hot if it is discrete, and zeros until the agent's first move."""
 
     name = "last_action"
 
-    def __init__(self, group: str, spec: TensorSpec):
+    def __init__(self, group: str, spec: TensorSpec, *, is_intermittent: bool = False):
+        self.is_intermittent = is_intermittent
         self.is_discrete = isinstance(spec, Categorical)
         super().__init__(group, spec.shape[0], spec.space.n if self.is_discrete else spec.shape[-1])
 
@@ -72,4 +73,7 @@ class LastAction(FurtherInput):
         action = step[self.group, "action"]
         if self.is_discrete:
             action = action.unsqueeze(-1) == torch.arange(self.shape[1], device=action.device)
-        return action.to(torch.get_default_dtype(), copy=True)
+        action = action.to(torch.get_default_dtype(), copy=True)
+        if self.is_intermittent:
+            return torch.where(step[self.group, "mask"].unsqueeze(-1), action, step[self.key])
+        return action

@@ -152,7 +152,8 @@ class Assembly:
             config = run.config.of_group(group)
             parts += [AgentId(group, len(agents))] * config.observe_agent_id
             if config.observe_last_action:
-                parts.append(LastAction(group, run.action_spec[group, "action"]))
+                spec, may_wait = run.action_spec[group, "action"], group in run.intermittent_groups
+                parts.append(LastAction(group, spec, is_intermittent=may_wait))
         return parts
 
     def _states(self) -> dict[str, Composite]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -95,6 +96,12 @@ class Experience:
                     "several steps. Set algorithm.n_step=1."
                 )
             batch = self._turns(batch)
+            if algorithm.on_policy and self._turns.delay > batch.shape[1]:
+                warnings.warn(
+                    f"An agent of {group} has waited for longer than a batch, so the group now "
+                    "learns from older policies' moves. Give each environment more steps a batch.",
+                    stacklevel=1,
+                )
         if algorithm.sequences_of(group) is not None:
             # For a loss that runs a network over "next" as a sequence of its own.
             for key in ("is_init", *algorithm.stored_state_keys(group)):
@@ -104,7 +111,7 @@ class Experience:
                 batch[key] = batch[key].clamp(-limit, limit)
 
         if self.rewards is not None:
-            self.rewards.update(batch)
+            self.rewards.update(batch, None if self._turns is None else batch[group, "mask"])
         # On-policy, the networks must see the observations as the policy saw them when it acted.
         prepared = self._normalised(batch.copy()) if algorithm.on_policy else batch
         if self.observations is not None:

@@ -108,7 +108,9 @@ def inspect_task(task: TaskClass, config: ExperimentConfig) -> Findings:
     lines["State"] = "none" if first.state is None else _shapes(first.state, 0)
     suited = (algorithms_for(set(map(reading.kind, reading.agents))) for reading in readings)
     lines["Algorithms"] = " ".join(dict.fromkeys(name for names in suited for name in names))
-    lines["Models"] = " ".join(_models_for(first)) or "none of the built-in ones"
+    lines["Models"] = " ".join(_models_for(first)) or (
+        "none with its defaults. Try task.flatten=true, or for small images model.cnn_kernel_sizes"
+    )
     count = config.on_policy_n_envs_per_worker
     lines |= _random_play(first, count)
     lines["Compiled"], lines["Exact restore"] = _compiling(first, count), _restoring(first, count)

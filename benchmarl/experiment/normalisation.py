@@ -18,6 +18,7 @@ from torchrl.data import Composite
 from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.moments import Moments
 from benchmarl.algorithms.networks import observed
+from benchmarl.copies.observations import mask_name
 from benchmarl.environments.transforms import AgentId, LastAction
 
 # In deviations. A feature that was constant so far would otherwise be unbounded.
@@ -39,11 +40,16 @@ class ObservationNormaliser(nn.Module):
 
         self._intermittent = set(filter(algorithm.is_intermittent, algorithm.group_map))
         self.keys: list[NestedKey] = []
+        self._entity_masks: dict[NestedKey, NestedKey] = {}
         self.moments = nn.ModuleList()
+        shapes = {key: spec.shape for key, spec in specs.items(True, True)}
         for key, spec in specs.items(True, True):
             path = (key,) if isinstance(key, str) else key
             is_raw = any(fnmatch.fnmatchcase(path[-1], pattern) for pattern in raw)
             shape = spec.shape[path[0] in algorithm.group_map :]
+            mask = (*path[:-1], mask_name(path[-1]))
+            if len(shape) == 2 and shapes.get(mask) == spec.shape[:-1]:
+                self._entity_masks[key], shape = mask, shape[1:]  # Padding is left out.
             if shape and spec.dtype.is_floating_point and not is_raw:
                 self.keys.append(key)
                 self.moments.append(Moments(shape=shape, device=algorithm.device))
@@ -52,6 +58,9 @@ class ObservationNormaliser(nn.Module):
         moments: Any
         for key, moments in zip(self.keys, self.moments, strict=True):
             moves = batch[key[0], "mask"] if key[0] in self._intermittent else None
+            if key in self._entity_masks:
+                exists = batch[self._entity_masks[key]] != 0
+                moves = exists if moves is None else exists & moves.unsqueeze(-1)
             moments.update_where(batch[key], moves)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
@@ -88,17 +97,22 @@ class RewardNormaliser(nn.Module):
         self.moments = Moments(device=device)
         self._sums: Tensor | None = None
 
-    def update(self, batch: TensorDictBase) -> None:
+    def update(self, batch: TensorDictBase, moves: Tensor | None = None) -> None:
+        """`moves` says who acts, if not all do."""
         rewards = next(batch[key] for key in self.keys if key in batch).flatten(2)
+        if moves is not None and moves.shape != rewards.shape:  # One reward for all.
+            moves = moves.any(-1, keepdim=True)
         sums = torch.zeros_like(rewards[:, 0])
         if self._sums is not None and self._sums.shape == sums.shape:
             sums = self._sums.to(sums.device)
         seen = []
-        for reward, done in zip(rewards.unbind(1), batch["next", "done"].unbind(1), strict=True):
-            seen.append(self.gamma * sums + reward)
+        for step, done in enumerate(batch["next", "done"].unbind(1)):
+            total = self.gamma * sums + rewards[:, step]
+            seen.append(total if moves is None else torch.where(moves[:, step], total, sums))
             sums = seen[-1] * ~done
         self._sums = sums
-        self.moments.update(torch.stack(seen).unsqueeze(-1))
+        where = None if moves is None else moves.transpose(0, 1)
+        self.moments.update_where(torch.stack(seen).unsqueeze(-1), where)
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         for key in self.keys:

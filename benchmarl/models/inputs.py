@@ -87,6 +87,8 @@ def unsuitable(model: Model, fault: str, remedies: Sequence[str] = ()) -> Config
     shapes = leaf_shapes(model)
     kinds = {len(shape) for shape in shapes.values()} - {0, VECTOR} or {VECTOR}
     reader = _READERS.get(kinds.pop()) if len(kinds) == 1 else None
+    if reader == "Deepsets" and any(str(key[-1]).endswith("_mask") for key in shapes):
+        reader = "Transformer"  # It alone skips padding.
     if reader is not None and reader != type(model).__name__:
         group = "model@critic_model" if model.is_critic else "model"
         remedies = [f"Use {reader}Config ({group}=layers/{reader.lower()}).", *remedies]

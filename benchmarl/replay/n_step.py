@@ -11,17 +11,26 @@ STEPS = "steps_to_next_obs"
 
 
 def n_step_transitions(
-    batch: TensorDictBase, *, n: int, gamma: float, rewards: list[NestedKey], stretch: int
+    batch: TensorDictBase,
+    *,
+    n: int,
+    gamma: float,
+    rewards: list[NestedKey],
+    stretch: int,
+    breaks: torch.Tensor | None = None,
 ) -> TensorDictBase:
     """`batch` with the "next" of n steps on, and the discounted sum of the rewards up to it.
 
-    A transition is shorter where its episode ends, or its `stretch` of the batch's steps.
+    A transition is shorter where its episode ends, or its `stretch` of the batch's steps,
+    and at the steps that `breaks` marks.
     """
     envs, steps = batch.shape
     env = torch.arange(envs, device=batch.device).unsqueeze(1)
     first = torch.arange(steps, device=batch.device).expand(envs, steps)
     is_last = batch["next", "done"].squeeze(-1) | ((first + 1) % stretch == 0)
     is_last[:, -1] = True
+    if breaks is not None:
+        is_last |= breaks
 
     last, totals = first, {key: batch["next", key] for key in rewards}
     for k in range(1, n):

@@ -22,6 +22,11 @@ class Turns:
         self._group, self._mask = group, (group, "mask")
         self._held: Leaves = {}
 
+    @property
+    def delay(self) -> int:
+        """In steps."""
+        return self._held[self._mask].shape[1] if self._held else 0
+
     def has_waits(self, batch: TensorDictBase) -> bool:
         return bool((batch[self._mask] & ~self._arrivals(batch)).any())
 
@@ -51,6 +56,8 @@ class Turns:
                 is_reward = key[1:] in (("reward",), (self._group, "reward"))
                 leaf = _summed(leaf, last) if is_reward else _at(leaf, last)
             result.set(key, leaf[:, kept.clamp(min=0)])
+        # At a cut every player sees where it stands, but a mixer is to count only the mover.
+        result["next", *self._mask] &= result[self._mask] | ~result["next", "done"]
         return result.set(self._mask, result[self._mask] & (kept >= 0).view(1, -1, 1))
 
     def _arrivals(self, data: Any) -> Tensor:

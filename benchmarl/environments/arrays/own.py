@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, Self
 
 from benchmarl.catalog import choices
 from benchmarl.copies.copy import MakeAdapter
+from benchmarl.copies.survey import check_makes_new_ones
 from benchmarl.environments.arrays.task import CopiesTask
 from benchmarl.environments.common import Factory
 from benchmarl.errors import CheckpointError, ConfigError
@@ -32,6 +34,10 @@ class OwnTask(CopiesTask):
 
     @classmethod
     def of(cls, factory: Factory, **config: Any) -> Self:
+        if inspect.ismodule(factory):
+            raise ConfigError(
+                f"{factory.__name__} is a module. Give the function in it, such as parallel_env."
+            )
         if not (callable(factory) or isinstance(factory, str)):
             raise ConfigError(
                 f"{type(factory).__name__} is an environment, but each copy needs its own. "
@@ -45,7 +51,7 @@ class OwnTask(CopiesTask):
 
     @classmethod
     def from_checkpoint(cls, name: str, config: dict[str, Any], factory: Factory | None) -> Self:
-        if factory is None:
+        if not factory:
             raise CheckpointError(
                 f"The run's environment came from {config.get('factory')!r}, which a checkpoint "
                 "may not call. If you trust it, name it again: task.factory=... on the command "
@@ -62,6 +68,7 @@ class OwnTask(CopiesTask):
         if not self.config.get("factory"):
             raise ConfigError("task.factory has no value. Write task.factory=my_module.make_env.")
         super().check_simulator()
+        check_makes_new_ones(self.make_adapter(False))
         if self.name == OWN or self.config.get("name"):
             words = str(self.config.get("name") or self.layout().name)
             name = re.sub(r"\W+", "_", words).strip("_").upper() or OWN
@@ -72,7 +79,7 @@ class OwnTask(CopiesTask):
     def adapter(self, keywords: dict[str, Any]) -> MakeAdapter:
         text = keywords.pop("factory")
         keywords.pop("name", None)
-        factory = self._factory or text
+        factory = text if self._factory is None else self._factory
         return self.adapter_of(
             factory if callable(factory) else self.resolve(str(factory)), keywords
         )

@@ -98,7 +98,8 @@ class CopiesTask(GroupedTask):
         return self.has_both_action_types or any(g.actions.choices for g in self.layout().groups)
 
     def max_steps(self, env: EnvBase) -> int:
-        own = self.config.get("max_cycles") or self.layout().step_limit
+        layout = self.layout()
+        own = None if layout.takes_turns else self.config.get("max_cycles") or layout.step_limit
         return min(filter(None, (own, self.config.get("max_steps"))), default=LONGEST_EPISODE)
 
     def has_render(self, env: EnvBase) -> bool:

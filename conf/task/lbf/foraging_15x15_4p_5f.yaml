@@ -8,4 +8,4 @@ max_player_level: 2
 min_food_level: 1
 max_food_level: null
 penalty: 0.0
-max_episode_steps: 50
+max_steps: 50
