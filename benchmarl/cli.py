@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with one_line_warnings():
             modules, arguments = overrides.take_flag(arguments, "--import")
-            if modules or any(map(_names_code, arguments)):
+            if modules or any(map(_may_name_a_module, arguments)):
                 _import(modules)
             # Hydra has its own flags. Its help fails until an algorithm and a task are chosen.
             if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
@@ -50,7 +51,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _parser()
     parsed, rest = parser.parse_known_args(arguments)
     # argparse ends a list at the first flag, and users go on with it after one.
-    lists = [name for name in ("overrides", "sources") if hasattr(parsed, name)]
+    lists = [name for name in ("overrides", "sources", "changes") if hasattr(parsed, name)]
     if rest and (not lists or any(word.startswith("-") for word in rest)):
         flags = [word for word in rest if word.startswith("-")]
         parser.error(f"unrecognized arguments: {' '.join(flags or rest)}")
@@ -70,7 +71,9 @@ def _parser() -> argparse.ArgumentParser:
         (_status, "show how each run of a sweep stands"),
         (_report, "rank the runs in folders and JSON files, with figures and tables"),
         (_resume, "continue a run from its checkpoint"),
-        (_evaluate, "play a checkpoint's policy, and print its return"),
+        (_evaluate, "play a checkpoint's policy, and print each group's return"),
+        (_crossplay, "play runs against and with each other, and draw the matrix"),
+        (_export, "write a checkpoint's policy as ONNX or torch.export models"),
         (_explain, "say what a run compiled, what it did not, and why"),
         (_check, "try a task with random play, as in: check task=pettingzoo/simple_spread"),
         (_list, "show algorithms, tasks and models"),
@@ -87,13 +90,17 @@ def _parser() -> argparse.ArgumentParser:
             add("overrides", nargs="*", metavar="KEY=A,B" if name == "sweep" else "KEY=VALUE")
         if name in ("run", "sweep", "check", "list"):
             add("--config-dir", "-cd", metavar="FOLDER", help=_CONFIG_DIR)
-        if name in ("resume", "evaluate", "explain"):
+        if name in ("resume", "evaluate", "explain", "export"):
             add("checkpoint", help="a checkpoint, or a run folder for its newest")
+        if name in ("evaluate", "crossplay", "export"):
+            add("--best", action="store_true", help="the best evaluated policy, not the last")
+        if name in ("resume", "evaluate", "explain"):
+            key = "KEY" if name == "evaluate" else "factory"
             add(
                 "changes",
                 nargs="*",
                 metavar="experiment.FIELD=VALUE",
-                help="or callbacks=[...], or task.factory=...",
+                help=f"or callbacks=[...], or task.{key}=...",
             )
 
     add = adders["sweep"]
@@ -101,6 +108,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", type=int, metavar="N", help="runs at a time; default: as many as fit")
     add("--ray-address", metavar="ADDRESS", help="of a Ray cluster that shares the folder")
     add("--gpus-per-run", type=float, metavar="SHARE", help="such as 0.5; default: 1 with cuda")
+    add = adders["evaluate"]
+    add("--episodes", type=int, metavar="N", help="default: the run's evaluation_episodes")
+    add("--video", metavar="FILE.mp4", help="of the first episode")
+    add("--record", metavar="FOLDER", help="keep the episodes, for experiment.offline_data")
+    add = adders["crossplay"]
+    add(
+        "sources",
+        nargs="+",
+        metavar="RUN",
+        help="a checkpoint, a folder of runs, random or heuristic; also task.KEY=VALUE",
+    )
+    add("--episodes", type=int, default=100, metavar="N", help="for each pairing; default: 100")
+    add("--rows", metavar="GROUP,...", help="what a row's run plays; default: the first group")
+    add("--out", "--output", default="crossplay", metavar="FOLDER", help="default: crossplay")
+    add = adders["export"]
+    add("--format", type=str.lower, choices=("onnx", "pt2"), default="onnx", help="default: onnx")
+    add("--out", "--output", required=True, metavar="FOLDER")
     adders["status"]("folder", nargs="?", default="sweep")
     add = adders["report"]
     add("sources", nargs="+", metavar="FOLDER_OR_JSON")
@@ -123,6 +147,10 @@ def _names_factory(argument: str) -> bool:
 
 def _names_code(argument: str) -> bool:
     return _names_callbacks(argument) or _names_factory(argument)
+
+
+def _may_name_a_module(argument: str) -> bool:
+    return _names_code(argument) or "opponents" in argument.partition("=")[0]
 
 
 def _import(modules: list[str]) -> None:
@@ -214,9 +242,59 @@ def _resume(parsed: argparse.Namespace) -> None:
 
 
 def _evaluate(parsed: argparse.Namespace) -> None:
-    # Nothing is logged, so the run's own loggers need not be installed.
-    with contextlib.closing(_reload(parsed, loggers=["csv"], evaluation=True)) as experiment:
-        experiment.evaluate()
+    changes = _changes(parsed.changes)
+    options = {"best": parsed.best, "video": parsed.video, "record": parsed.record}
+    if changes["task_overrides"] or any(options.values()):
+        if any(map(_names_callbacks, parsed.changes)):
+            raise ConfigError(
+                "Callbacks need the run as it was: leave out the task's keys and flags."
+            )
+        preload("benchmarl.experiment.assessment")
+        from benchmarl.experiment.assessment import evaluate_checkpoint
+
+        played = evaluate_checkpoint(parsed.checkpoint, parsed.episodes, **changes, **options)
+    else:
+        count = {} if parsed.episodes is None else {"evaluation_episodes": parsed.episodes}
+        # Nothing is logged, so the run's own loggers need not be installed.
+        with contextlib.closing(_reload(parsed, loggers=["csv"], evaluation=True, **count)) as run:
+            run.evaluate()
+        played = run.results.last_evaluation
+    from benchmarl.reporting.pairings import returns_with_intervals
+
+    print(returns_with_intervals({g: values.cpu().numpy() for g, values in played.returns.items()}))
+
+
+def _changes(arguments: Sequence[str]) -> dict[str, Any]:
+    """As keywords of `evaluate_checkpoint` and `crossplay`."""
+    given = [argument.lstrip("+") for argument in arguments if not _names_callbacks(argument)]
+    of_task = [argument for argument in given if argument.startswith("task.")]
+    task = {a.partition("=")[0].removeprefix("task."): overrides.value_of(a) for a in of_task}
+    return {
+        "factory": str(task.pop("factory")) if "factory" in task else None,
+        "task_overrides": task,
+        "experiment_patch": overrides.experiment_patch([a for a in given if a not in of_task]),
+    }
+
+
+def _crossplay(parsed: argparse.Namespace) -> None:
+    keys = [word for word in parsed.sources if re.match(r"\+*(task|experiment)\.[\w.]+=", word)]
+    runs, changes = [word for word in parsed.sources if word not in keys], _changes(keys)
+    preload("benchmarl.crossplay")
+    from benchmarl.crossplay import crossplay
+
+    rows = parsed.rows and parsed.rows.split(",")
+    pairings = crossplay(*runs, episodes=parsed.episodes, rows=rows, best=parsed.best, **changes)
+    print(pairings, f"Figure: {pairings.write(parsed.out)}", sep="\n\n")
+
+
+def _export(parsed: argparse.Namespace) -> None:
+    preload("benchmarl.experiment.trained")
+    from benchmarl.experiment.trained import load_policy
+
+    policy = load_policy(parsed.checkpoint, best=parsed.best)
+    description = policy.export(parsed.out, parsed.format)
+    files = ", ".join(f"{group}.{parsed.format}" for group in policy.actors)
+    print(f"Exported and verified: {files}. Names and shapes: {description}")
 
 
 def _explain(parsed: argparse.Namespace) -> None:

@@ -38,6 +38,18 @@ class CheckpointError(BenchmarlError, ValueError):
     """A checkpoint cannot be written, read or used."""
 
 
+class DataError(ConfigError):
+    """Recorded episodes cannot be read, or do not fit the task."""
+
+
+class ObservationError(BenchmarlError, ValueError):
+    """What a policy is given does not fit it."""
+
+
+class ExportError(BenchmarlError, RuntimeError):
+    """A policy cannot be exported faithfully."""
+
+
 class MissingPackageError(BenchmarlError, ImportError):
     """An optional package is needed."""
 

@@ -19,7 +19,11 @@ from benchmarl.errors import ConfigError, nearest
 
 _GROUPS = ("algorithm", "task", "model", "model@critic_model")
 _LAYER = r"model/layers@(\w+)\.layers\.\w+"
-_TEXT_FIELDS = {f"experiment.{name}" for name in ("save_folder", "restore_file", "run_name")}
+_TEXT_FIELDS = {
+    f"experiment.{name}" for name in ("save_folder", "restore_file", "run_name", "record_to")
+}
+_PATHS_OR_MORE = {"experiment.init_from", "experiment.offline_data"}
+_OPPONENTS = r"experiment\.(evaluation_)?opponents"
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
 
@@ -51,15 +55,22 @@ def _as_meant(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
     if key == "critic_model" and not value.startswith("{"):
         key = "model@critic_model"
-    if re.fullmatch(r"[\w.]+_(kwargs|overrides)|task\.group_map", key) and value.startswith("{"):
+    is_open = re.fullmatch(rf"[\w.]+_(kwargs|overrides)|task\.group_map|{_OPPONENTS}", key)
+    is_opponent = re.fullmatch(rf"{_OPPONENTS}\.\w+", key)
+    if (is_open or is_opponent) and value.startswith("{"):
         return f"++{argument}"  # Any key may be in these, so none is a typing error.
+    if key in ("experiment.frozen_groups", "experiment.record_episodes") and value[:1] != "[":
+        return f"{key}={','.join(f'[{v}]' for v in (value.split(',') if is_sweep else [value]))}"
     if key in _GROUPS or re.fullmatch(rf"\+?{_LAYER}", key):
         known = choices(key.lstrip("+").partition("@")[0])
         return f"{key}={','.join(v.lower() if v.lower() in known else v for v in value.split(','))}"
-    if key in _TEXT_FIELDS and value[:1] not in "'\"" and value.lower() != "null":
+    is_text = (
+        key in _TEXT_FIELDS or is_opponent or (key in _PATHS_OR_MORE and value[:1] not in "[{")
+    )
+    if is_text and value[:1] not in "'\"" and value.lower() != "null":
         # Accents, brackets and commas are at home in a path.
         parts = value.split(",") if is_sweep else [value]
-        return f"{key}={','.join(map(_quoted, parts))}"
+        return f"{'++' * bool(is_opponent)}{key}={','.join(map(_quoted, parts))}"
     if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) and float(value).is_integer():
         return f"{key}={int(float(value))}"  # 3e6 frames.
     return argument
@@ -71,9 +82,13 @@ def _quoted(text: str) -> str:
 
 def experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
     """`experiment.FIELD=VALUE` arguments as a dictionary."""
-    patch = {}
+    patch: dict[str, Any] = {}
     for argument in arguments:
         key = argument.partition("=")[0]
+        if re.fullmatch(rf"{_OPPONENTS}\.\w+", key):
+            _, field, group = key.split(".")
+            patch.setdefault(field, {})[group] = value_of(argument)
+            continue
         if not re.fullmatch(r"experiment\.\w+=.*", argument, re.DOTALL):
             raise ConfigError(
                 f"{argument!r} is not of the form experiment.FIELD=VALUE. To change anything "

@@ -99,3 +99,8 @@ class RandomStream:
         self._state = {name: state.get(name, own) for name, own in self._state.items()}
         if "torch_cuda" in self._state:
             self._state["torch_cuda"] = self._state["torch_cuda"][: torch.cuda.device_count()]
+
+
+def path_of(key: Any) -> tuple[str, ...]:
+    """A TensorDict's key as a tuple."""
+    return (key,) if isinstance(key, str) else key

@@ -14,6 +14,8 @@ from benchmarl.storage.checkpoint import read_checkpoint
 from benchmarl.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
+# Those that learn from rewards.
+LEARNERS = [name for name in algorithm_config_registry if name != "bc"]
 
 # Six steps a batch and eight an episode: iterations 1 to 3 end in mid-episode.
 TINY = {

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from env_toys import ComeAndGo, Relay, WaitsByMask
-from helpers import assert_same, outcome, tiny, trained
+from helpers import LEARNERS, assert_same, outcome, tiny, trained
 
 from benchmarl.algorithms import IppoConfig, IqlConfig, MasacConfig, algorithm_config_registry
 from benchmarl.environments import from_pettingzoo
@@ -49,6 +49,7 @@ def updated(task, algorithm, spoil, **config):
     [
         (name, continuous)
         for name, config in algorithm_config_registry.items()
+        if name in LEARNERS
         for continuous in (False, True)
         if (config.supports_discrete_actions, config.supports_continuous_actions)[continuous]()
     ]

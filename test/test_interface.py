@@ -17,7 +17,7 @@ from benchmarl.errors import ConfigError
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import MlpConfig
 
-ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql"]
+ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql", "Bc"]
 MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm", "Transformer"]
 MODULES = {
     "experiment": "Experiment ExperimentConfig Callback",

@@ -5,7 +5,16 @@ import math
 
 import pytest
 import torch
-from helpers import assert_differ, assert_same, json_points, scalars, tiny, trained, weights
+from helpers import (
+    LEARNERS,
+    assert_differ,
+    assert_same,
+    json_points,
+    scalars,
+    tiny,
+    trained,
+    weights,
+)
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
@@ -22,7 +31,6 @@ from benchmarl.algorithms import (
     MappoConfig,
     MasacConfig,
     QmixConfig,
-    algorithm_config_registry,
 )
 from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.experiment import Callback, Experiment
@@ -36,7 +44,7 @@ from benchmarl.models import (
     SequenceModelConfig,
 )
 
-every_algorithm = pytest.mark.parametrize("name", algorithm_config_registry)
+every_algorithm = pytest.mark.parametrize("name", LEARNERS)
 
 
 class Batches(Callback):

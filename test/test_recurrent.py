@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from helpers import assert_differ, tiny, trained, weights
+from helpers import LEARNERS, assert_differ, tiny, trained, weights
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
 from torchrl.data import Composite, Unbounded
 from toys import DoorsTask, Reach, ScenarioTask
 
-from benchmarl.algorithms import IqlConfig, MappoConfig, algorithm_config_registry
+from benchmarl.algorithms import IqlConfig, MappoConfig
 from benchmarl.algorithms.recall import with_history
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback
@@ -189,7 +189,7 @@ def test_each_frame_is_learned_from_once_after_its_burn_in(steps, burn_in):
             assert mask.int().argmax() >= min(burn_in, times[mask][0])
 
 
-@pytest.mark.parametrize("name", algorithm_config_registry)
+@pytest.mark.parametrize("name", LEARNERS)
 def test_a_burn_in_warms_the_state_and_is_not_learned_from(name):
     run = three_environments(name, small(), sequence_length=2, burn_in=2)
     run.step()

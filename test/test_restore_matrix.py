@@ -4,14 +4,14 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import assert_differ, assert_same, outcome, python, tiny, trained, weights
+from helpers import LEARNERS, assert_differ, assert_same, outcome, python, tiny, trained, weights
 from model_toys import SMALL_MODELS, seeing, small_gnn
 from test_exact_restore import RESUME_ALL
 
 from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.models import GruConfig, LstmConfig, MlpConfig, SequenceModelConfig
 
-ALGORITHMS = list(algorithm_config_registry)
+ALGORITHMS = LEARNERS
 MODELS = {
     "mlp": (lambda: "balance", lambda: MlpConfig([8])),
     "gru": (lambda: "navigation", lambda: GruConfig(5, 2, dropout=0.1, mlp_num_cells=[8])),

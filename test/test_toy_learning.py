@@ -1,7 +1,7 @@
 """Every algorithm learns the toy games, on three seeds of three."""
 
 import pytest
-from helpers import tiny
+from helpers import LEARNERS, tiny
 
 from benchmarl.algorithms import (
     IqlConfig,
@@ -32,7 +32,7 @@ SIZES = {
     "compile": "never",
 }
 ALGORITHMS = {
-    **algorithm_config_registry,
+    **{name: algorithm_config_registry[name] for name in LEARNERS},
     "masac": lambda: MasacConfig(alpha_init=0.1),
     "isac": lambda: IsacConfig(alpha_init=0.1),
     "masac, decoupled": lambda: MasacConfig(alpha_init=0.1, coupled_discrete_values=False),

@@ -1,5 +1,6 @@
 """Learning algorithms: one implementation a family, and a config for each member."""
 
+from benchmarl.algorithms.bc import Bc, BcConfig
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
 from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmConfig
 from benchmarl.algorithms.iddpg import Iddpg, IddpgConfig
@@ -15,6 +16,8 @@ from benchmarl.algorithms.vdn import Vdn, VdnConfig
 __all__ = [
     "Algorithm",
     "AlgorithmConfig",
+    "Bc",
+    "BcConfig",
     "EnsembleAlgorithm",
     "EnsembleAlgorithmConfig",
     "Iddpg",
@@ -49,6 +52,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "qmix": QmixConfig,
     "vdn": VdnConfig,
     "iql": IqlConfig,
+    "bc": BcConfig,
 }
 
 classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Algorithm")]

@@ -61,6 +61,7 @@ class Algorithm(abc.ABC):
 
     # Whether its policy can make the action vectors that begin with `action_choices`.
     takes_factored_actions: ClassVar[bool] = False
+    needs_offline_data: ClassVar[bool] = False
 
     def __init__(self, experiment: ExperimentView):
         self.experiment = experiment

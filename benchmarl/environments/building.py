@@ -25,9 +25,9 @@ from benchmarl.environments.games.game import Game
 from benchmarl.environments.games.simulator import GameSimulator
 from benchmarl.environments.playable import reset_until_playable
 from benchmarl.environments.simulator import Simulator
-from benchmarl.environments.vmas.randomness import VmasRandomness
-from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd, VmasSimulator
 from benchmarl.utils import RandomStream, derive_seed
+
+# `vmas.*` is imported where it is used, since a policy is loaded without any simulator.
 
 EnvFactory = Callable[[], EnvBase]
 
@@ -61,6 +61,8 @@ class EnvBuilder:
     @contextlib.contextmanager
     def sample(self) -> Iterator[EnvBase]:
         """An environment to read the task's specs from. Its running return is no observation."""
+        from benchmarl.environments.vmas.randomness import VmasRandomness
+
         with RandomStream(self.seed, "sample").active(), VmasRandomness().active():
             env = self._bare(1, "sample")()
             env = TransformedEnv(env, Compose(*self.task.get_env_transforms(env)), auto_unwrap=True)
@@ -70,6 +72,9 @@ class EnvBuilder:
                 env.close(raise_if_closed=False)
 
     def build(self, n_envs: int, role: str) -> Simulator:
+        from benchmarl.environments.vmas.randomness import VmasRandomness
+        from benchmarl.environments.vmas.simulator import VmasSimulator
+
         make = self.env_fun(n_envs, role)
         randomness = VmasRandomness()
         with RandomStream(self.seed, role).active(), randomness.active():
@@ -102,5 +107,7 @@ def _with_transforms(
     env = make()
     transforms = [*task.get_env_transforms(env), task.get_reward_sum_transform(env), *further()]
     if bootstrap and isinstance(getattr(env, "base_env", env), VmasWrapper):
+        from benchmarl.environments.vmas.simulator import TimeLimitIsNoEnd
+
         transforms.append(TimeLimitIsNoEnd())
     return TransformedEnv(env, Compose(*transforms), auto_unwrap=True)

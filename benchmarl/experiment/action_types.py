@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torchrl.data import Categorical, OneHot, TensorSpec
 
 from benchmarl.algorithms import AlgorithmConfig, algorithm_config_registry
+from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 
 DISCRETE, CONTINUOUS = "discrete", "continuous"
@@ -31,13 +33,34 @@ def takes(config: Any, kind: str) -> bool:
 
 def algorithms_for(kinds: set[str]) -> list[str]:
     known = algorithm_config_registry.items()
-    return [name for name, config in known if all(takes(config, kind) for kind in kinds)]
+    learners = {name: c for name, c in known if not c.associated_class().needs_offline_data}
+    return [name for name, config in learners.items() if all(takes(config, k) for k in kinds)]
 
 
-def check_action_types(run: Any) -> None:
+def common_action_types(task: TaskClass, algorithm_config: AlgorithmConfig) -> tuple[bool, bool]:
+    """Whether both can have continuous actions, and whether both can have discrete ones."""
+    sides = (task, algorithm_config)
+    return (
+        all(side.supports_continuous_actions() for side in sides),
+        all(side.supports_discrete_actions() for side in sides),
+    )
+
+
+def choose_action_type(task: TaskClass, algorithm_config: AlgorithmConfig, config: Any) -> bool:
+    """Whether actions are continuous."""
+    continuous, discrete = common_action_types(task, algorithm_config)
+    if not (continuous or discrete):
+        raise ConfigError(
+            f"{algorithm_config.associated_class().__name__.lower()} and {task.name.lower()} have "
+            "no action type in common. Choose another algorithm: mappo and ippo take every type."
+        )
+    return continuous and (config.prefer_continuous_actions or not discrete)
+
+
+def check_action_types(run: Any, groups: Iterable[str]) -> None:
     kinds = {
         group: action_type(run.action_spec[group, "action"], run.action_choices.get(group))
-        for group in run.group_map
+        for group in groups
     }
     for group, kind in kinds.items():
         config: AlgorithmConfig = run.algorithm.of_group(group).experiment.algorithm_config

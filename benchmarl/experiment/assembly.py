@@ -5,41 +5,51 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from benchmarl.algorithms import EnsembleAlgorithm
 from benchmarl.algorithms.exploration import RandomActions
 from benchmarl.compilation.compiler import Compiler
 from benchmarl.environments import TaskClass
 from benchmarl.environments.building import EnvBuilder
-from benchmarl.environments.checks import check_task, intermittent_groups
-from benchmarl.environments.transforms import AgentId, FurtherInput, LastAction, recurrent_state
-from benchmarl.errors import ConfigError, nearest
-from benchmarl.experiment.action_types import check_action_types
+from benchmarl.environments.checks import check_task
+from benchmarl.environments.transforms import recurrent_state
+from benchmarl.errors import ConfigError
+from benchmarl.experiment import acting, settings
 from benchmarl.experiment.capacity import check_batch_fits, check_replay_fits
+from benchmarl.experiment.casting import Casting
 from benchmarl.experiment.collection import Collector
 from benchmarl.experiment.console import say
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.experience import Experience
 from benchmarl.experiment.idle_options import warn_of_idle_options, warn_of_slow_bfloat16
 from benchmarl.experiment.learner import Learner
-from benchmarl.experiment.normalisation import NormalisedPolicy
+from benchmarl.experiment.normalisation import ObservationNormaliser
+from benchmarl.experiment.offline import OfflineData
+from benchmarl.experiment.opponents import Opponents, evaluated_groups, own_groups
+from benchmarl.experiment.origin import absolute
+from benchmarl.experiment.recording import Recorder, about_recording
 from benchmarl.models import Model
-from benchmarl.utils import RandomStream
+from benchmarl.policies.players import Lineup
+from benchmarl.policies.specs import TaskSpecs
+from benchmarl.storage.identity import as_text, chosen
+from benchmarl.utils import RandomStream, derive_seed, local_seed
 
 
-def evaluation_task(task: TaskClass, overrides: dict[str, Any]) -> TaskClass:
+def task_with(task: TaskClass, overrides: Mapping[str, Any]) -> TaskClass:
     if not overrides:
         return task
     variant = copy.copy(task)
     variant.config = copy.deepcopy({**task.config, **overrides})
-    with _blaming_overrides():
-        variant.check_config()
+    variant.check_config()
     return variant
+
+
+def evaluation_task(task: TaskClass, overrides: dict[str, Any]) -> TaskClass:
+    with _blaming_overrides():
+        return task_with(task, overrides)
 
 
 @contextlib.contextmanager
@@ -66,60 +76,49 @@ class Assembly:
         )
         self.has_render = False
 
-    def build(self) -> None:
+    def build(self, saved: Mapping[str, Any] | None) -> None:
+        """`saved` is the package's own part of the checkpoint, if the run is restored."""
         run = self._run
         # The algorithm needs the specs, and may then wrap the environments that are used.
         self._read_task()
         evaluation_builder, evaluation_steps = self._evaluation_variant()
-        self._build_algorithm()
-        check_action_types(run)
-        check_batch_fits(run, self._states())
-        run.policy = run.algorithm.get_policy_for_collection()
-        run.group_policies = {g: run.algorithm.get_group_policy(g) for g in run.group_map}
+        groups = own_groups(run.config, run.group_map)
+        run.train_group_map = {group: list(run.group_map[group]) for group in groups}
+        normalisers = acting.build_policies(run, groups)
+        states = acting.recurrent_states(run, groups)
+        check_batch_fits(run, states)
+        with local_seed():
+            records = {} if saved is None else saved["opponents"]["records"]
+            run.opponents = Opponents(run, Casting(self._builder, run.specs, records))
 
-        for builder in (self._builder, evaluation_builder):
-            builder.process_env_fun = run.algorithm.process_env_fun
-            builder.transforms = self._transforms()
+        scored = {group: run.group_map[group] for group in evaluated_groups(run.config, groups)}
+        evaluation_builder = self._wrapped(evaluation_builder, run.opponents.evaluation)
         run.evaluator = Evaluator(
             evaluation_builder,
             run.config,
-            run.group_map,
+            scored,
             evaluation_steps,
             self._compiler("Evaluation"),
+            run.opponents.evaluation,
         )
         run.test_env = run.evaluator.simulator.env
         self._cleanup.callback(run.test_env.close, raise_if_closed=False)
-        self._build_learners()
-        self._normalise_policies()
-        check_replay_fits(run, self._states())
+        run.offline_data = OfflineData(run, saved and saved["offline_data"])
+        self._build_learners(normalisers)
+        run.opponents.freeze()
+        check_replay_fits(run, states)
         warn_of_idle_options(run)
         warn_of_slow_bfloat16(run)
         self._build_collector()
+        self._build_recorder()
 
     def _read_task(self) -> None:
         run, task = self._run, self._run.task
         with self._builder.sample() as env:
-            run.max_steps, run.group_map = task.max_steps(env), task.group_map(env)
-            run.observation_spec = task.observation_spec(env)
-            run.action_spec, run.action_mask_spec = (
-                task.action_spec(env),
-                task.action_mask_spec(env),
-            )
-            run.state_spec, run.info_spec = task.state_spec(env), task.info_spec(env)
-            run.action_choices = task.action_choices(env)
-            run.intermittent_groups = intermittent_groups(task, env)
-            self.has_render = task.has_render(env)
+            specs = TaskSpecs.read(task, env, continuous_actions=run.continuous_actions)
+            run.info_spec, self.has_render = task.info_spec(env), task.has_render(env)
             self._shapes = self._checked_shapes(task, env)
-        run.train_group_map = copy.deepcopy(run.group_map)
-        for group in run.config.group_overrides.keys() - run.group_map.keys():
-            raise ConfigError(
-                f"experiment.group_overrides names {group!r}, which is no group of the task. "
-                f"{nearest(group, run.group_map)}"
-            )
-        if further := self._further_inputs():
-            run.observation_spec = run.observation_spec.clone()
-            for part in further:
-                run.observation_spec[part.key] = Unbounded(part.shape)
+        acting.take_specs(run, specs)
 
     def _evaluation_variant(self) -> tuple[EnvBuilder, int]:
         run = self._run
@@ -137,43 +136,23 @@ class Assembly:
                     )
             return builder, task.max_steps(env)
 
-    def _build_algorithm(self) -> None:
-        run, config = self._run, self._run.algorithm_config
-        if run.config.group_overrides and not issubclass(
-            config.associated_class(), EnsembleAlgorithm
-        ):
-            run.algorithm = EnsembleAlgorithm(dict.fromkeys(run.group_map, config), run)
-        else:
-            run.algorithm = config.get_algorithm(run)
-
-    def _further_inputs(self) -> list[FurtherInput]:
-        run, parts = self._run, list[FurtherInput]()
-        for group, agents in run.group_map.items():
-            config = run.config.of_group(group)
-            parts += [AgentId(group, len(agents))] * config.observe_agent_id
-            if config.observe_last_action:
-                spec, may_wait = run.action_spec[group, "action"], group in run.intermittent_groups
-                parts.append(LastAction(group, spec, is_intermittent=may_wait))
-        return parts
-
-    def _states(self) -> dict[str, Composite]:
+    def _wrapped(self, builder: EnvBuilder, opponents: Lineup) -> EnvBuilder:
         run = self._run
-        return {
-            group: run.model_config.of_group(group).get_model_state_spec().expand(len(agents))
-            for group, agents in run.group_map.items()
-        }
+        transforms: list[Transform] = [*acting.further_inputs(run)]
+        if run.algorithm.has_rnn:
+            transforms += recurrent_state(acting.recurrent_states(run, run.group_policies))
+        transforms += opponents.transforms(run.specs)
+        # Each environment needs its own. A worker process gets them without the experiment.
+        return dataclasses.replace(
+            builder,
+            process_env_fun=run.algorithm.process_env_fun,
+            transforms=lambda: copy.deepcopy(transforms),
+        )
 
-    def _transforms(self) -> Callable[[], list[Transform]]:
-        """Each environment needs its own. A worker process gets them without the experiment."""
-        transforms: list[Transform] = [*self._further_inputs()]
-        if self._run.algorithm.has_rnn:
-            transforms += recurrent_state(self._states())
-        return lambda: copy.deepcopy(transforms)
-
-    def _build_learners(self) -> None:
+    def _build_learners(self, normalisers: Mapping[str, ObservationNormaliser]) -> None:
         run, has_hook = self._run, self._run._has_hook("on_train_step")
         run.learners = {}
-        for group in run.group_map:
+        for group in run.group_policies:
             algorithm = run.algorithm.of_group(group)
             loss, _ = algorithm.get_loss_and_updater(group)
             experience = Experience(
@@ -181,6 +160,7 @@ class Assembly:
                 algorithm,
                 run.task.get_replay_buffer_transforms(run.test_env, group),
                 keep_all=has_hook or _has_a_users_model(loss),
+                observations=normalisers.get(group),
             )
             self._cleanup.callback(experience.close)
             compiler = self._compiler(f"The update of {group}")
@@ -190,26 +170,14 @@ class Assembly:
         run.replay_buffers = {g: learner.buffer for g, learner in run.learners.items()}
         run.target_updaters = {g: learner.target_updater for g, learner in run.learners.items()}
 
-    def _normalise_policies(self) -> None:
-        run, wrapped = self._run, set()
-        for group, learner in run.learners.items():
-            if (normaliser := learner.experience.observations) is not None:
-                run.group_policies[group] = NormalisedPolicy(run.group_policies[group], normaliser)
-                run.algorithm.of_group(group).set_group_policy(group, run.group_policies[group])
-                wrapped.add(run.group_policies[group])
-        if wrapped:
-            run.policy = run.algorithm.get_policy_for_collection()
-            if not wrapped <= set(run.policy.modules()):
-                raise ConfigError(
-                    "With experiment.normalize_observations, an algorithm's "
-                    "get_policy_for_collection must build on super()'s, or on get_group_policy."
-                )
-
     def _build_collector(self) -> None:
         run, config = self._run, self._run.config
-        n_envs = config.n_envs_per_worker(run.on_policy)
-        run.env_func = self._builder.env_fun(n_envs, "training")
-        simulator = self._builder.build(n_envs, "training")
+        builder = self._wrapped(self._builder, run.opponents.training)
+        n_envs = max(run.offline_data.live_envs, 1)
+        run.env_func, simulator = (
+            builder.env_fun(n_envs, "training"),
+            builder.build(n_envs, "training"),
+        )
         self._cleanup.callback(simulator.env.close, raise_if_closed=False)
         random_frames = 0 if run.on_policy else config.off_policy_init_random_frames
         has_mask = run.algorithm.has_action_mask
@@ -225,12 +193,21 @@ class Assembly:
             random_frames=random_frames,
             random_actions=[
                 RandomActions(g, run.action_spec[g, "action"], is_masked=has_mask(g), eps=1)
-                for g in (run.group_map if random_frames else ())
+                for g in (run.train_group_map if random_frames else ())
             ],
             with_grad=config.collect_with_grad,
+            opponents=run.opponents.training,
         )
         if config.collect_with_grad:
             run.rollout_env = simulator.env
+
+    def _build_recorder(self) -> None:
+        run, config = self._run, self._run.config
+        # The runs of a sweep may have one name, and record in one folder.
+        mark = derive_seed(run.seed, as_text(chosen(settings.to_plain(run))))
+        parent = None if config.record_to is None else absolute(config.record_to)
+        name = f"{run.name}_{mark:08x}"
+        run.recorder = Recorder(parent, name, config.record_fraction, about_recording(run))
 
     def _compiler(self, part: str) -> Compiler:
         insist = self._run.config.compile == "always"

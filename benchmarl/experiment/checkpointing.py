@@ -106,6 +106,10 @@ class Checkpointer:
                 "logger": run.logger.state_dict(),
                 "random_streams": {role: s.state_dict() for role, s in run._streams.items()},
                 "trained_groups": list(run.train_group_map),
+                "specs": run.specs.to_plain(),
+                "opponents": run.opponents.state_dict(),
+                "recorder": run.recorder.state_dict(),
+                "offline_data": run.offline_data.state_dict(),
             },
         }
 
@@ -115,7 +119,7 @@ class Checkpointer:
         compatibility.check_shapes(state[OWN]["shapes"], self._shapes(), changes)
         run = self._experiment
         saved = [
-            _collector_of(state)["policy_state_dict"],
+            collector_of(state)["policy_state_dict"],
             *(state[f"loss_{g}"] for g in run.losses),
         ]
         now = [part.state_dict() for part in (run.policy, *run.losses.values())]
@@ -135,23 +139,30 @@ class Checkpointer:
             learner.load_state_dict(
                 {**own["learners"][group], **beside}, self._changes_of(group, state)
             )
-        self.stopped_with, collector = own["stopped_with"], _collector_of(state)
+        self.stopped_with, collector = own["stopped_with"], collector_of(state)
         # A simulator's state holds its task's values too, and would undo a change to them.
         same_task = not any(name.startswith("task.") for name in changes)
+        # Its environments carry an opponent's memory.
+        same_task = same_task and "experiment.opponents" not in changes
         same_envs = same_task and len(collector["episode_ids"]) == run.collector.env.batch_size[0]
         if not run.collector.load_state_dict(collector, same_environments=same_envs):
             cause = run.collector.stepper.simulator.why_unrestored
             cause = cause if same_envs else "the environments have changed"
             say(f"Episodes restart, since {cause}. Results will differ from an unbroken run's.")
-        same_variant = "experiment.evaluation_task_overrides" not in changes
+        of_evaluation = ("evaluation_task_overrides", "evaluation_opponents", "opponents")
+        same_variant = not any(f"experiment.{name}" in changes for name in of_evaluation)
         same_tests = same_task and same_variant and "experiment.evaluation_episodes" not in changes
         run.evaluator.load_state_dict(own["evaluator"], same_environments=same_tests)
         if not same_variant:
-            run.evaluator.forget_best()  # Its return was earned on another task.
+            run.evaluator.forget_best()  # Its return was earned on another task, or against others.
         run.logger.load_state_dict(own["logger"])
         for role, stream in run._streams.items():
             stream.load_state_dict(own["random_streams"][role])
-        run.train_group_map = {g: list(run.group_map[g]) for g in own["trained_groups"]}
+        thawed = own["config"]["experiment"]["fields"].get("frozen_groups", [])
+        run.train_group_map = {g: list(run.group_map[g]) for g in [*own["trained_groups"], *thawed]}
+        run.opponents.load_state_dict(own["opponents"])
+        run.recorder.load_state_dict(own["recorder"], is_same_run=own["name"] == run.name)
+        run.offline_data.load_state_dict(own["offline_data"])
         for name, value in own["config_edits"].items():
             if f"experiment.{name}" not in changes and name in run.config.__dataclass_fields__:
                 setattr(run.config, name, value)
@@ -188,5 +199,5 @@ class Checkpointer:
         return shapes
 
 
-def _collector_of(state: dict[str, Any]) -> dict[str, Any]:
+def collector_of(state: dict[str, Any]) -> dict[str, Any]:
     return state[OWN].get("collector") or state["collector"]

@@ -19,6 +19,7 @@ from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
 from benchmarl.experiment.stepping import Stepper
 from benchmarl.experiment.transition import Transition
 from benchmarl.models.recurrent import stored_key
+from benchmarl.policies.players import Lineup
 from benchmarl.utils import RandomStream
 
 
@@ -37,13 +38,14 @@ class Collector:
         random_frames: int = 0,
         random_actions: Sequence[RandomActions] = (),
         with_grad: bool = False,
+        opponents: Lineup | None = None,
     ):
         """`acts_on` is the environments' device, if the policy is trained on another.
 
         `random_actions` overrule the policy in the batches that begin before `random_frames`.
         """
         self.env = simulator.env
-        self.policy = policy if acts_on is None else _copy_to(policy, acts_on)
+        self.policy = policy if acts_on is None else copy_to(policy, acts_on)
         self.compiler = compiler
         self._simulator = simulator
         self._trained_policy = policy
@@ -53,11 +55,12 @@ class Collector:
         self._episode_ids = torch.arange(self.env.batch_size[0])
         self._frames = self._iterations = 0
         self._random_frames, self._random_actions = random_frames, random_actions
-        self._with_grad = with_grad
+        self._with_grad, self._opponents = with_grad, opponents or Lineup()
         self._is_new = torch.ones(self.env.batch_size, dtype=torch.bool)
         self.episode_starts = torch.zeros(0, dtype=torch.bool)  # Of the last batch, [envs, time].
         self._transition = Transition(self._act, self._follow)
-        self.stepper = Stepper(simulator, self.policy, self._transition, compiler)
+        everyone = torch.nn.ModuleList([self.policy, self._opponents])
+        self.stepper = Stepper(simulator, everyone, self._transition, compiler)
         self.resets = simulator.fast_resets() if compiler.enabled and not with_grad else Resets()
         if with_grad:
             simulator.allow_gradients()
@@ -90,6 +93,9 @@ class Collector:
         self._iterations += is_counted
         return batch
 
+    def count_from(self, frames: int, iterations: int) -> None:
+        self._frames, self._iterations = frames, iterations
+
     def update_policy_weights_(self) -> None:
         if self.policy is not self._trained_policy:
             self.policy.load_state_dict(self._trained_policy.state_dict())
@@ -120,7 +126,7 @@ class Collector:
         acted = self.policy(current.copy())
         for overrule in self._random_actions:
             acted = overrule(acted)
-        return acted
+        return self._opponents(acted)
 
     def _follow(self, acted: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         row = self.env.step(acted)
@@ -179,7 +185,7 @@ def _without_private_keys(row: TensorDictBase) -> TensorDictBase:
     return row.exclude(*private).update(states)
 
 
-def _copy_to(policy: TensorDictModuleBase, device: str) -> TensorDictModuleBase:
+def copy_to(policy: TensorDictModuleBase, device: str) -> TensorDictModuleBase:
     policy = copy.deepcopy(policy).to(device)
     for module in policy.modules():
         # `to` misses the bounds of a distribution.

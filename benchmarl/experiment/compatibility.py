@@ -25,6 +25,7 @@ _SHAPING = (
     "experiment.prefer_",
     "experiment.observe_",
     "experiment.group_overrides",
+    "experiment.opponents",
     "algorithm.",
 )
 _OF_STATE = {

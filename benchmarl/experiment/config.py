@@ -173,6 +173,31 @@ class ExperimentConfig(Config):
         choices=("info", "agent_returns"),
     )
 
+    init_from: Any = _for_all(
+        None, "A checkpoint or run folder whose weights a new run starts from; or one by group."
+    )
+    frozen_groups: list[str] = _for_all([], "Groups that act, and do not learn.")
+    opponents: dict[str, Any] = _for_all(
+        {}, "By group, who plays it: random, heuristic, a checkpoint, a function or another group."
+    )
+    evaluation_opponents: dict[str, Any] = _incidental({}, "The same, for evaluation alone.")
+    self_play: bool = _for_all(
+        False, "Groups take turns at learning, each against snapshots of the others."
+    )
+    self_play_interval: int = _for_all(60_000, "Frames between snapshots.", at_least=1)
+    self_play_pool_size: int = _for_all(10, "The newest snapshots that are kept.", at_least=1)
+    self_play_latest: float = _for_all(
+        0.5, "The chance of meeting the present weights, not a snapshot.", at_least=0, at_most=1
+    )
+    record_to: str | None = _incidental(None, "A folder in which episodes are recorded.")
+    record_episodes: list[str] = _incidental(
+        ["training"], "Which are: training, evaluation.", choices=("training", "evaluation")
+    )
+    record_fraction: float = _incidental(1.0, "The share of them.", above=0, at_most=1)
+    offline_data: Any = _for_all(
+        None, "Recorded episodes to learn from: a folder, a list, or sources and their weights."
+    )
+
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
         return cls.from_mapping(read_yaml(path, "experiment/base_experiment"), "experiment")
@@ -267,12 +292,15 @@ class ExperimentConfig(Config):
         return _with(algorithm, rest, group)
 
     def check_fields(self, where: str) -> None:
-        for name in ("save_folder", "restore_file"):
+        for name in ("save_folder", "restore_file", "record_to"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
         for name in ("sampling_device", "train_device", "buffer_device"):
             device = getattr(self, name)
             setattr(self, name, f"cuda:{device}" if type(device) is int else str(device).lower())
+        for name in ("frozen_groups", "record_episodes"):
+            if isinstance(getattr(self, name), str):
+                setattr(self, name, [getattr(self, name)])
         super().check_fields(where)
 
     def validate(self, on_policy: bool) -> None:

@@ -23,6 +23,7 @@ from benchmarl.experiment.leaves import from_leaves
 from benchmarl.experiment.metrics import episode_metrics, group_value, over_groups
 from benchmarl.experiment.stepping import Stepper
 from benchmarl.experiment.transition import Transition
+from benchmarl.policies.players import Lineup
 from benchmarl.utils import RandomStream, derive_seed, eval_mode
 
 # The protocol of Gorsane et al. 2022 plays the best policy for ten times the episodes.
@@ -60,7 +61,9 @@ class Evaluator:
         groups: dict[str, list[str]],
         max_steps: int,
         compiler: Compiler,
+        opponents: Lineup | None = None,
     ):
+        """`groups` are those that are scored."""
         self.simulator = builder.build(config.evaluation_episodes, "evaluation")
         self.best_return = -math.inf
         self._best_weights: dict[str, Tensor] | None = None
@@ -68,7 +71,8 @@ class Evaluator:
         self._config = config
         self._groups = groups
         self._max_steps = max_steps
-        self._player = nn.ModuleDict()  # Holds the policy that is being evaluated.
+        # It also holds the policy that is being evaluated.
+        self._player = nn.ModuleDict({"opponents": opponents or Lineup()})
         self.stepper = self._stepper(self.simulator, compiler)
 
     def play(
@@ -125,8 +129,10 @@ class Evaluator:
             row = simulator.env.step(acted)
             return row, simulator.env.step_mdp(row)
 
-        transition = Transition(lambda current: self._player["policy"](current.copy()), follow)
-        return Stepper(simulator, self._player, transition, compiler)
+        def act(current: TensorDictBase) -> TensorDictBase:
+            return self._player["opponents"](self._player["policy"](current.copy()))
+
+        return Stepper(simulator, self._player, Transition(act, follow), compiler)
 
     def _rows(self, stepper: Stepper, is_filmed: Callable[[], bool]) -> Iterator[TensorDictBase]:
         """While it `is_filmed`, the simulator is in the state after the row that is yielded."""

@@ -35,7 +35,13 @@ class Experience:
     """Owns the buffer and the normalisers."""
 
     def __init__(
-        self, group: str, algorithm: Algorithm, transforms: list[Transform], *, keep_all: bool
+        self,
+        group: str,
+        algorithm: Algorithm,
+        transforms: list[Transform],
+        *,
+        keep_all: bool,
+        observations: ObservationNormaliser | None = None,
     ):
         """`keep_all` says that code other than the algorithm's may read a minibatch."""
         config = algorithm.experiment_config
@@ -43,9 +49,7 @@ class Experience:
         self.keys_kept = None
         if not (algorithm.on_policy or keep_all or transforms):
             self.keys_kept = algorithm.keys_read(group)
-        self.observations = self.rewards = None
-        if config.normalize_observations:
-            self.observations = ObservationNormaliser(group, algorithm)
+        self.observations, self.rewards = observations, None
         if config.normalize_rewards:
             self.rewards = RewardNormaliser(group, config.gamma, algorithm.device)
         self.normalisers = [part for part in (self.observations, self.rewards) if part is not None]
@@ -76,6 +80,11 @@ class Experience:
         self.buffer.extend(self._only(self.keys_kept, items))
         if not self.is_short:
             self._refill_to = 0
+
+    def skip_batch(self) -> None:
+        """The moves that were held back have lost what came of them."""
+        if self._turns is not None:
+            self._turns.load_state_dict({})
 
     def _only(self, keys: set[NestedKey] | None, items: TensorDictBase) -> TensorDictBase:
         if keys is None:
@@ -228,6 +237,16 @@ class Experience:
                 "refilled to its size by the present policy, outside the budget. Results "
                 "will differ from an unbroken run's."
             )
+
+    def adopt(self, frames: TensorDictBase | None, collected: int) -> None:
+        """Another program's replay, if it has one, of a run that has `collected` so many frames."""
+        sequences = self._algorithm.sequences_of(self._group)
+        if frames is not None and frames.ndim == 1 and sequences is None:
+            self.buffer.extend(self._only(self.keys_kept, frames.exclude("index")))
+            self._is_restored = True  # The first batch shows whether it has what is read.
+        else:
+            length = collected // (1 if sequences is None else sequences.length)
+            self.load_state_dict({"length": length, "rewards": None}, None, ())
 
     def _load_buffer(self, buffer: dict[str, Any], changed: set[str]) -> None:
         if (sequences := self._algorithm.sequences_of(self._group)) is not None:

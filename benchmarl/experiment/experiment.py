@@ -26,7 +26,8 @@ from benchmarl.algorithms import Algorithm, AlgorithmConfig
 from benchmarl.environments import Task, TaskClass
 from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError, ConfigError
-from benchmarl.experiment import metrics, settings
+from benchmarl.experiment import metrics, peer, settings
+from benchmarl.experiment.action_types import choose_action_type, common_action_types
 from benchmarl.experiment.assembly import Assembly, evaluation_task
 from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
@@ -42,16 +43,21 @@ from benchmarl.experiment.console import (
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.logger import Logger
+from benchmarl.experiment.offline import OfflineData
+from benchmarl.experiment.opponents import Opponents
 from benchmarl.experiment.origin import find_origin
+from benchmarl.experiment.recording import Recorder
 from benchmarl.experiment.results import Results
 from benchmarl.experiment.status import StatusWriter
+from benchmarl.experiment.warm_start import warm_start
 from benchmarl.models import ModelConfig
 from benchmarl.options import PathLike, checked
+from benchmarl.policies.specs import TaskSpecs
 from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.run_folder import open_checkpoint
 from benchmarl.utils import RandomStream, crossed
 
-__all__ = ["Experiment", "ExperimentConfig"]
+__all__ = ["Experiment", "ExperimentConfig", "common_action_types"]
 
 
 def check_configs(
@@ -82,15 +88,6 @@ def check_configs(
     evaluation_task(task, config.evaluation_task_overrides)
 
 
-def common_action_types(task: TaskClass, algorithm_config: AlgorithmConfig) -> tuple[bool, bool]:
-    """Whether both can have continuous actions, and whether both can have discrete ones."""
-    sides = (task, algorithm_config)
-    return (
-        all(side.supports_continuous_actions() for side in sides),
-        all(side.supports_discrete_actions() for side in sides),
-    )
-
-
 class Experiment(CallbackNotifier):
     """An algorithm, a task, models and a seed.
 
@@ -99,6 +96,7 @@ class Experiment(CallbackNotifier):
     """
 
     # Set by `Assembly`. Those of a dictionary are keyed by group.
+    specs: TaskSpecs
     max_steps: int
     group_map: dict[str, list[str]]
     train_group_map: dict[str, list[str]]
@@ -116,6 +114,9 @@ class Experiment(CallbackNotifier):
     test_env: EnvBase
     collector: Collector
     evaluator: Evaluator
+    opponents: Opponents
+    offline_data: OfflineData
+    recorder: Recorder
     learners: dict[str, Learner]
     losses: dict[str, LossModule]
     optimizers: dict[str, dict[str, torch.optim.Optimizer]]
@@ -153,13 +154,16 @@ class Experiment(CallbackNotifier):
         self.critic_model_name = self.critic_model_config.associated_class().__name__.lower()
         self.environment_name = task.env_name().lower()
         self.task_name = task.name.lower()
-        self.continuous_actions = self._choose_action_type()
+        self.continuous_actions = choose_action_type(task, algorithm_config, config)
         self.total_frames = self.n_iters_performed = 0
         self.total_time = self.mean_return = 0.0
 
         self._origin, checkpoint = find_origin(
             config, f"{self.algorithm_name}_{self.task_name}_{self.model_name}"
         )
+        of_peer = None
+        if checkpoint is not None and OWN not in checkpoint:
+            of_peer, checkpoint = checkpoint, None
         self.name, self.folder_name = self._origin.name, self._origin.folder.path
         self._checkpointer = Checkpointer(self, self._origin, checkpoint)
         self._streams = {role: RandomStream(self.seed, role) for role in ("training", "callbacks")}
@@ -168,13 +172,18 @@ class Experiment(CallbackNotifier):
         try:
             # The seed's own stream gives the first weights that BenchMARL has for that seed.
             with self._own_threads(), RandomStream(self.seed).active():
-                self._build()
-                if checkpoint is None:
+                self._build(checkpoint)
+                if of_peer is not None:
+                    peer.restore(self, of_peer, self._origin.path or Path())
+                elif checkpoint is None:
+                    warm_start(self)
                     self._start_writing()
                 else:
                     self._checkpointer.check(checkpoint)
                 self._notify("on_setup")
-                if checkpoint is not None:
+                if of_peer is not None:
+                    self._notify("on_load_state_dict", of_peer)
+                elif checkpoint is not None:
                     self.load_state_dict(checkpoint)
                     say(f"Restored {self._origin.path}, at {self.total_frames:,} frames.")
         except BaseException:
@@ -293,7 +302,8 @@ class Experiment(CallbackNotifier):
         source = Path(restore_file).expanduser().resolve()
         path, checkpoint = open_checkpoint(source, say)
         patch["restore_file"] = path
-        arguments = settings.from_plain(checkpoint[OWN]["config"], patch, factory)
+        saved = checkpoint[OWN]["config"] if OWN in checkpoint else peer.config_beside(path)
+        arguments = settings.from_plain(saved, patch, factory)
         return Experiment(**arguments, callbacks=callbacks)
 
     def _batches_left(self) -> dict[str, int]:
@@ -305,23 +315,14 @@ class Experiment(CallbackNotifier):
             left["max_n_frames"] = math.ceil(frames / config.frames_per_batch(self.on_policy))
         return left
 
-    def _choose_action_type(self) -> bool:
-        continuous, discrete = common_action_types(self.task, self.algorithm_config)
-        if not (continuous or discrete):
-            raise ConfigError(
-                f"{self.algorithm_name} and {self.task_name} have no action type in common. "
-                "Choose another algorithm: mappo and ippo take every type."
-            )
-        return continuous and (self.config.prefer_continuous_actions or not discrete)
-
-    def _build(self) -> None:
+    def _build(self, checkpoint: dict[str, Any] | None) -> None:
         config = self.config
         assembly = Assembly(self, self._cleanup, compiled=self._checkpointer.compiled)
         # Algorithms, a user's too, derive this span from the budget, which a restore may raise.
         span = config.exploration_anneal_frames or max(self._checkpointer.first_budget // 3, 1)
         self._cleanup.callback(self._origin.folder.release)
         with mock.patch.object(config, "exploration_anneal_frames", span):
-            assembly.build()
+            assembly.build(checkpoint and checkpoint[OWN])
         self.logger = Logger(
             name=self.name,
             folder=self.folder_name,
@@ -346,6 +347,7 @@ class Experiment(CallbackNotifier):
         if not self.logger.is_writing:
             self._origin.occupy(self.total_frames, self._checkpointer.saved_config())
             self._status.write()
+            self.recorder.start()
             self.logger.start(self._origin.earlier_logs)
             self._origin.earlier_logs = None
             self.results.log_settings()
@@ -353,14 +355,15 @@ class Experiment(CallbackNotifier):
     def _iterate(self) -> tuple[metrics.Metrics, metrics.Metrics]:
         """The metrics of training, and those of an evaluation, which has logged its own."""
         start, frames_before = time.perf_counter(), self.total_frames
-        batch = self.collector.collect()
-        self.total_frames += batch.numel()
-        logged = self.results.of_collection(batch.detach())
+        live = self._collect()
+        self.total_frames += self.config.frames_per_batch(self.on_policy)
+        logged = {} if live is None else self.results.of_collection(live.detach())
         collected = time.perf_counter()
-        self._notify_of_batch(batch)
+        batch = self._batch_to_learn_from(live)
         with self._streams["training"].active():
             for group in list(self.train_group_map):
                 logged |= self._train(group, batch.detach())
+        self.opponents.after_training(frames_before)
         trained = time.perf_counter()
         is_due = crossed(self.config.evaluation_interval, frames_before, self.total_frames)
         is_due = self.results.are_evaluated and (is_due or frames_before == 0)
@@ -381,10 +384,23 @@ class Experiment(CallbackNotifier):
         }
         return logged, evaluated
 
-    def _notify_of_batch(self, batch: TensorDictBase) -> None:
-        with self._streams["callbacks"].active():
-            self._notify_of_episodes(batch, self.collector.episode_starts)
-            self._notify("on_batch_collected", batch)
+    def _collect(self, *, is_counted: bool = True) -> TensorDictBase | None:
+        """None if the run learns from recorded episodes alone."""
+        if not self.offline_data.live_envs:
+            return None
+        with self.opponents.collecting():
+            batch = self.collector.collect(is_counted=is_counted)
+        if self.config.record_to is not None and "training" in self.config.record_episodes:
+            self.recorder.add_batch(batch, self.collector.episode_starts, self.collector.env)
+        return batch
+
+    def _batch_to_learn_from(self, live: TensorDictBase | None) -> TensorDictBase:
+        if live is not None:
+            with self._streams["callbacks"].active():
+                self._notify_of_episodes(live, self.collector.episode_starts)
+                self._notify("on_batch_collected", live)
+        with self._streams["training"].active():
+            return self.offline_data.beside(live)
 
     def _train(self, group: str, batch: TensorDictBase) -> metrics.Metrics:
         def after_update(minibatch: TensorDictBase) -> list[TensorDictBase | None]:
@@ -392,6 +408,10 @@ class Experiment(CallbackNotifier):
 
         has_hook = self._has_hook("on_train_step")
         learner = self.learners[group]
+        if group in self.opponents.resting_groups:
+            learner.experience.skip_batch()
+            learner.fade_exploration(batch.numel())
+            return {}
         self.config.pass_edits_to(self.algorithm.of_group(group).experiment_config, group)
         learner.follow_schedules(self.total_frames - batch.numel(), self._checkpointer.first_budget)
         values = learner.train(batch, after_update if has_hook else None)
@@ -404,8 +424,8 @@ class Experiment(CallbackNotifier):
         """After a restore from a checkpoint that left them out."""
         experiences = [self.learners[group].experience for group in self.train_group_map]
         while short := [experience for experience in experiences if experience.is_short]:
-            batch = self.collector.collect(is_counted=False)
-            self._notify_of_batch(batch)
+            with mock.patch.object(self.config, "self_play", False):  # Each needs its own moves.
+                batch = self._batch_to_learn_from(self._collect(is_counted=False))
             with self._streams["training"].active():
                 for experience in short:
                     experience.store(batch.detach())

@@ -15,7 +15,7 @@ from benchmarl.models.precision import has_fast_bfloat16
 
 
 def warn_of_idle_options(run: Any) -> None:
-    by_group = [dict(_idle(run, group)) for group in run.group_map]
+    by_group = [dict(_idle(run, group)) for group in run.learners]
     for name, need in by_group[0].items():
         if all(name in idle for idle in by_group):
             warnings.warn(f"{name} has no effect without {need}.", stacklevel=1)
@@ -50,6 +50,11 @@ def _idle(run: Any, group: str) -> Iterator[tuple[str, str]]:
         yield "experiment.sequence_length", "batches of at least that many steps"
     elif config.sequence_length == 1 and getattr(algorithm, "n_step", 1) > 1:
         yield "algorithm.n_step", "sequences of several steps"
+    if run.config.record_to is None and run.config.record_fraction != 1:
+        yield "experiment.record_fraction", "experiment.record_to"
+    has_episodes = run.offline_data.live_envs or "evaluation" in run.config.record_episodes
+    if run.config.record_to is not None and not has_episodes:
+        yield "experiment.record_to", "the simulator as a source, or record_episodes=evaluation"
     if config.lr_end and config.lr_schedule == "constant":
         yield "experiment.lr_end", "experiment.lr_schedule"
     has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"

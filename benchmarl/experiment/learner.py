@@ -18,6 +18,7 @@ from benchmarl.experiment.descent import Descent
 from benchmarl.experiment.experience import Experience
 from benchmarl.experiment.gradients import WRITTEN, Gradients, Minibatch, Objective
 from benchmarl.experiment.leaves import Leaves, leaves_of
+from benchmarl.experiment.normalisation import NormalisedPolicy
 from benchmarl.experiment.prediction import Predictor
 from benchmarl.utils import scheduled
 
@@ -42,6 +43,7 @@ class Learner:
         self._algorithm = algorithm
         self._config = config
         policy = algorithm.get_group_policy(group)
+        policy = policy.policy if isinstance(policy, NormalisedPolicy) else policy
         self._explorer = policy[-1] if hasattr(policy, "__getitem__") else policy
         self._objective = Objective(group, algorithm, config, self.optimizers)
         self._compiled = CompiledCalls(self._objective, compiler)

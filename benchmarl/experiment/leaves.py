@@ -14,9 +14,15 @@ def leaves_of(data: TensorDictBase) -> Leaves:
     return dict(sorted(data.items(True, True), key=lambda item: str(item[0])))
 
 
-def from_leaves(leaves: Leaves, env: EnvBase, steps: int | None = None) -> TensorDictBase:
-    """Data of `env`, shaped [envs] or [envs, steps]. Each group gets its agent dimension."""
-    shape = [*env.batch_size] if steps is None else [*env.batch_size, steps]
+def from_leaves(
+    leaves: Leaves, env: EnvBase, steps: int | None = None, *, rows: int | None = None
+) -> TensorDictBase:
+    """Data of `env`, shaped [envs] or [envs, steps]. Each group gets its agent dimension.
+
+    `rows` is the number of environments, if it is not that of `env`.
+    """
+    shape = [*env.batch_size] if rows is None else [rows]
+    shape += [] if steps is None else [steps]
     data = TensorDict(leaves, shape, device=env.device)
     spec = env.full_observation_spec
     nested = [key for key in spec.keys(True) if key not in spec.keys(True, True)]

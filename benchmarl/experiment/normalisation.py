@@ -30,7 +30,7 @@ class ObservationNormaliser(nn.Module):
 
     def __init__(self, group: str, algorithm: Algorithm):
         super().__init__()
-        specs = Composite()
+        self.group, specs = group, Composite()
         for name in algorithm.groups_read(group):
             specs.update(observed(algorithm, name, None, centralised=False))
         specs.update(algorithm.state_spec or {})

@@ -69,8 +69,8 @@ CURVE = "learning_curve.png"
 
 def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, Any] | None]:
     """The origin and its checkpoint, if any. `stem` begins a new run's name. Writes nothing."""
-    parent = None if config.save_folder is None else _absolute(config.save_folder)
-    source = None if config.restore_file is None else _absolute(config.restore_file)
+    parent = None if config.save_folder is None else absolute(config.save_folder)
+    source = None if config.restore_file is None else absolute(config.restore_file)
     named, by_name = None, False
     if config.run_name is not None:
         # Not Hydra's folder, which is new for every command.
@@ -84,14 +84,18 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
                 f"experiment.run_name is {config.run_name!r}, but {named.path} holds other "
                 "files. Choose another name, or another experiment.save_folder."
             )
-    if source is None:
-        if named is not None:
-            return Origin(named.path.name, named), None
+    path, checkpoint = (None, None) if source is None else open_checkpoint(source, say)
+    if path is None or checkpoint is None or OWN not in checkpoint:  # Or it is BenchMARL's.
+        if by_name:
+            raise ConfigError(
+                f"experiment.run_name names {source}, a run of BenchMARL's. Choose another name, "
+                "and set experiment.restore_file to that run."
+            )
         now = datetime.datetime.now().strftime("%y_%m_%d-%H_%M_%S")
         name = f"{stem}__{uuid.uuid4().hex[:8]}_{now}"
-        return Origin(name, RunFolder((parent or _output_folder()) / name)), None
+        folder = named or RunFolder((parent or _output_folder()) / name)
+        return Origin(folder.path.name, folder, path=path), checkpoint
 
-    path, checkpoint = open_checkpoint(source, say)
     name, run_id = checkpoint[OWN]["name"], checkpoint[OWN]["id"]
     if not is_folder_name(name):
         raise CheckpointError(f"{path} names its run {name!r}, which is not a folder's name.")
@@ -109,7 +113,7 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
     return origin, checkpoint
 
 
-def _absolute(path: str) -> Path:
+def absolute(path: str) -> Path:
     return (_launch_folder() / Path(path).expanduser()).resolve()
 
 

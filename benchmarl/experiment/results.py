@@ -43,8 +43,9 @@ class Results:
 
     @property
     def latest_returns(self) -> dict[str, float]:
-        """Of the last batch in which an episode ended."""
-        curves = self._experiment.logger.history["collection"]
+        """Of the last batch in which an episode ended or, if nothing is collected, evaluation."""
+        run = self._experiment
+        curves = run.logger.history["collection" if run.offline_data.live_envs else "evaluation"]
         return {group: points[-1][1] for group, points in curves.items()}
 
     def log_settings(self) -> None:
@@ -62,13 +63,14 @@ class Results:
 
     def of_collection(self, batch: TensorDictBase) -> metrics.Metrics:
         run = self._experiment
-        returns = metrics.ended_returns(batch, run.group_map)
+        groups = run.opponents.scored_groups
+        returns = metrics.ended_returns(batch, groups)
         if returns:
             run.mean_return = metrics.over_groups(returns).mean().item()
             means = {group: values.mean().item() for group, values in returns.items()}
             run.logger.remember("collection", run.total_frames, means)
         return {
-            **metrics.collection_metrics(batch, run.group_map),
+            **metrics.collection_metrics(batch, groups),
             **metrics.return_metrics("collection", returns),
             **run.task.log_info(batch),
         }
@@ -77,6 +79,8 @@ class Results:
         run = self._experiment
         evaluation, logged = self._evaluate_and_log()
         run.evaluator.keep_if_best(run.collector.policy, evaluation)
+        if run.config.record_to is not None and "evaluation" in run.config.record_episodes:
+            run.recorder.add_rollouts(evaluation.rollouts, run.test_env)
         run.logger.remember("evaluation", run.total_frames, evaluation.mean_returns)
         return logged
 
@@ -124,6 +128,7 @@ class Results:
     def _play(self, *, with_video: bool = True) -> tuple[Evaluation, bytes]:
         run = self._experiment
         run.collector.update_policy_weights_()
+        run.opponents.before_evaluation()
         with self._camera.filming(with_video) as (film, video):
             evaluation = run.evaluator.play(run.collector.policy, run.total_frames, film)
         self.last_evaluation, self._evaluated_at = evaluation, run.total_frames

@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn, optim
-from vmas.simulator.scenario import BaseScenario
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass
@@ -21,6 +21,7 @@ from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
+from benchmarl.policies import Policy
 from benchmarl.storage.identity import by_name
 
 # Section of the saved config -> argument of Experiment, and what it must be.
@@ -46,15 +47,34 @@ _HARMLESS = (
     "vmas.scenarios.",
 )
 
+_PLAYERS = ("opponents", "evaluation_opponents")
+
+
+class Recalled(str):
+    """Text from a checkpoint, which may be a stranger's. Nothing that it names is imported."""
+
 
 def to_plain(experiment: Any) -> dict[str, Any]:
     """What `config.yaml` and each checkpoint hold."""
-    task = experiment.task
     return {
         "seed": experiment.seed,
-        "task": {"class": class_name(type(task)), "name": task.name, "fields": _plain(task.config)},
+        "task": task_to_plain(experiment.task),
         **{key: _plain(getattr(experiment, name)) for key, (name, _) in _SECTIONS.items()},
     }
+
+
+def task_to_plain(task: TaskClass) -> dict[str, Any]:
+    return {"class": class_name(type(task)), "name": task.name, "fields": _plain(task.config)}
+
+
+def plain_player(value: Any) -> Any:
+    """As it would be written on the command line."""
+    if isinstance(value, Policy):
+        return value.record["path"]
+    if callable(value) or hasattr(value, "compute_action"):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}.{named.__qualname__}"
+    return str(value) if isinstance(value, str) else _plain(value)
 
 
 def callbacks_to_plain(callbacks: Sequence[tuple[type, Mapping[str, Any]]]) -> list[Any]:
@@ -66,8 +86,23 @@ def from_plain(
     saved: Mapping[str, Any], experiment_patch: Mapping[str, Any], factory: Factory | None = None
 ) -> dict[str, Any]:
     """The arguments of `Experiment`."""
+    return {**configs_from_plain(saved, experiment_patch), "task": task_from_plain(saved, factory)}
+
+
+def task_from_plain(saved: Mapping[str, Any], factory: Factory | None = None) -> TaskClass:
+    task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
+    config = _value(saved["task"]["fields"], "task")
+    return task_class.from_checkpoint(saved["task"]["name"], config, factory)
+
+
+def configs_from_plain(
+    saved: Mapping[str, Any], experiment_patch: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of `Experiment`, less the task."""
     experiment = saved["experiment"]
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
+    for name in kept.keys() & _PLAYERS:
+        kept[name] = {g: Recalled(v) if isinstance(v, str) else v for g, v in kept[name].items()}
     saved = {**saved, "experiment": {**experiment, "fields": kept}}
     arguments = {
         name: _config(saved[key], base, key, experiment_patch if key == "experiment" else {})
@@ -78,10 +113,7 @@ def from_plain(
         own = getattr(algorithm, "algorithm_configs_map", {}).get(group, algorithm)
         for cls in (ExperimentConfig, type(own)):
             _refuse_paths(cls, overrides, f"experiment.group_overrides.{group}")
-    task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
-    config = _value(saved["task"]["fields"], "task")
-    task = task_class.from_checkpoint(saved["task"]["name"], config, factory)
-    return {**arguments, "task": task, "seed": saved["seed"]}
+    return {**arguments, "seed": saved["seed"]}
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -131,6 +163,8 @@ def _plain(value: Any) -> Any:
         return {"class": class_name(value)}
     if isinstance(value, Config):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        for name in _PLAYERS if isinstance(value, ExperimentConfig) else ():
+            fields[name] = {group: plain_player(who) for group, who in fields[name].items()}
         return {"class": class_name(type(value)), "fields": _plain(fields)}
     if isinstance(value, Mapping):
         return {
@@ -153,7 +187,8 @@ def _value(plain: Any, where: str) -> Any:
         )
     if plain.keys() == {"class"}:
         base: type = optim.Optimizer if where.endswith(".optimizer_class") else nn.Module
-        base = BaseScenario if where == "task.scenario" else base
+        if where == "task.scenario":
+            base = pkgutil.resolve_name("vmas.simulator.scenario:BaseScenario")
         return _loaded_class(plain["class"], base, where)
     if plain.keys() == {"class", "fields"}:
         return _config(plain, Config, where, {})

@@ -53,7 +53,7 @@ class Deepsets(Model):
                 "num_cells": list(local_nn_num_cells),
                 "activation_class": local_nn_activation_class,
             }
-            phi = perceptron(self, n_in, width, activate_last_layer=True, **layers)
+            phi = perceptron(self, n_in, width, **layers)
             return nn.Sequential(phi, _Aggregate(self.aggr))
 
         def rho(n_in: int, n_out: int) -> nn.Module:

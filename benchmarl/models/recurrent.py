@@ -7,6 +7,7 @@ and an agent whose `mask` is false keeps it as it is.
 """
 
 import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -152,12 +153,13 @@ class Recurrent(Model):
         is_step = tensordict.get(self.state_keys[0], None) is not None
         batch = tensordict.batch_size
         steps = 1 if is_step else batch[-1]
+        sequences = math.prod(batch) // steps  # `numel` would fix an export's batch size.
         # Without an agent dimension, there is one agent's worth of everything.
         agents = self.n_agents if self.output_has_agent_dim else 1
 
         def by_time(value: Tensor, *trailing: int) -> Tensor:
             """As [time, sequences, agents, ...]."""
-            value = value.reshape(batch.numel() // steps, steps, -1, *trailing).transpose(0, 1)
+            value = value.reshape(sequences, steps, -1, *trailing).transpose(0, 1)
             return value.expand(-1, -1, agents, *trailing)
 
         inputs = [tensordict.get(key).to(torch.get_default_dtype()) for key in self._input_keys]

@@ -47,10 +47,10 @@ def write_checkpoint(state: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The state in `path`, in today's format. Runs no code from the file."""
+    """The state in `path`, in today's format or, without `OWN`, BenchMARL's. Runs no code."""
     foreign = CheckpointError(
-        f"{path} is not a checkpoint of this package. Give a checkpoints/checkpoint_<frames>.pt "
-        "that it wrote, or a run folder. BenchMARL's own checkpoints cannot be restored."
+        f"{path} is not a checkpoint of this package, or one of BenchMARL's that holds tensors and "
+        "plain data alone. Give a checkpoints/checkpoint_<frames>.pt, or a run folder."
     )
     damaged = DamagedCheckpointError(
         f"{path} is cut short, damaged or no checkpoint at all. Give an earlier checkpoint, "
@@ -67,8 +67,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:  # Broken bytes raise errors of many kinds.
         holds_objects = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         raise (foreign if holds_objects else damaged) from error
-    if not isinstance(content, dict) or not {"format_version", "checksum"} & content.keys():
+    if not isinstance(content, dict):
         raise foreign
+    if not {"format_version", "checksum", OWN} & content.keys():
+        has_losses = any(str(key).startswith("loss_") for key in content)
+        if not (has_losses and "total_frames" in content.get("state", ())):
+            raise foreign
+        return content
     refuse_newer(content.get("format_version"), str(path))  # Its checksum may be another kind.
     if content.pop("checksum", None) != _checksum(content):
         raise damaged

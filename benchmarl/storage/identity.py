@@ -14,7 +14,10 @@ SECTIONS = ("task", "algorithm", "model", "critic_model", "experiment")
 
 _BUDGET = "max_n_iters max_n_frames"
 _FOLDERS = "save_folder run_name restore_file restore_map_location"
-_LOGS = "loggers project_name wandb_extra_kwargs create_json render log_interval"
+_LOGS = (
+    "loggers project_name wandb_extra_kwargs create_json render log_interval "
+    "record_to record_episodes record_fraction"
+)
 _SAVING = (
     "checkpoint_interval checkpoint_seconds checkpoint_at_end keep_checkpoints_num "
     "exclude_buffer_from_checkpoint"

@@ -9,7 +9,7 @@ import torch
 
 from benchmarl.errors import CheckpointError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def _add_replay_and_schedules(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -36,12 +36,21 @@ def _add_compiled_parts(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
+def _add_specs_opponents_and_data(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 had none of these. Its policy takes the specs from the task."""
+    opponents: dict[str, Any] = {"pools": {}, "records": {}}
+    new = {"specs": None, "opponents": opponents, "recorder": None, "offline_data": None}
+    checkpoint["benchmarl"] |= new
+    return checkpoint
+
+
 # MIGRATIONS[n] turns a checkpoint of version n, its config included, into one of version
 # n + 1. A new config field needs none: it takes its default. Each released version has
 # a checkpoint in test/fixtures.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
     1: _add_replay_and_schedules,
     2: _add_compiled_parts,
+    3: _add_specs_opponents_and_data,
 }
 
 

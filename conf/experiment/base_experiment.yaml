@@ -148,3 +148,28 @@ group_overrides: {}
 evaluation_task_overrides: {}
 # More for the JSON. info: the task's log_info; agent_returns: each agent's return.
 evaluation_metrics: []
+
+# A checkpoint or run folder whose weights a new run starts from; or one by group.
+init_from: null
+# Groups that act, and do not learn.
+frozen_groups: []
+# By group, who plays it: random, heuristic, a checkpoint, a function or another group.
+opponents: {}
+# The same, for evaluation alone.
+evaluation_opponents: {}
+# Groups take turns at learning, each against snapshots of the others.
+self_play: false
+# Frames between snapshots.
+self_play_interval: 60_000
+# The newest snapshots that are kept.
+self_play_pool_size: 10
+# The chance of meeting the present weights, not a snapshot.
+self_play_latest: 0.5
+# A folder in which episodes are recorded.
+record_to: null
+# Which are: training, evaluation.
+record_episodes: [training]
+# The share of them.
+record_fraction: 1.0
+# Recorded episodes to learn from: a folder, a list, or sources and their weights.
+offline_data: null

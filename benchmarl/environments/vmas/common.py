@@ -9,16 +9,18 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, VmasEnv
-from vmas.simulator.scenario import BaseScenario
 
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.options import checked
 from benchmarl.utils import DEVICE_TYPING
+
+if TYPE_CHECKING:  # A policy is loaded without any simulator.
+    from vmas.simulator.scenario import BaseScenario
 
 _SMALLEST = {"max_steps": 1, "n_agents": 1}
 
@@ -59,6 +61,8 @@ class VmasClass(TaskClass):
     def check_config(self) -> None:
         defaults = self._defaults()
         if "scenario" in self.config:
+            from vmas.simulator.scenario import BaseScenario
+
             rules = {"subclass_of": BaseScenario}
             self.config["scenario"] = checked("task.scenario", self.config["scenario"], type, rules)
             defaults = {"max_steps": 100}

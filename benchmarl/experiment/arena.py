@@ -1,0 +1,101 @@
+"""Trained policies at play outside their runs: on another variant of the task, or with others."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarl.compilation.compiler import Compiler
+from benchmarl.environments.building import EnvBuilder
+from benchmarl.environments.checks import check_task
+from benchmarl.environments.common import Factory
+from benchmarl.errors import ConfigError
+from benchmarl.experiment.assembly import task_with
+from benchmarl.experiment.casting import Casting
+from benchmarl.experiment.console import say
+from benchmarl.experiment.evaluation import Evaluation, Evaluator
+from benchmarl.experiment.recording import Recorder
+from benchmarl.experiment.trained import Trained
+from benchmarl.experiment.video import Camera
+from benchmarl.policies.players import ActorPlayer, Lineup, NoPolicy, Player
+from benchmarl.policies.specs import TaskSpecs
+from benchmarl.storage.files import replacing
+
+
+class Arena:
+    """The task, the seed and the evaluation's settings are those of `host`'s run.
+
+    Every `play` has the same episodes, so that players are compared on equal terms.
+    """
+
+    def __init__(
+        self,
+        host: Trained,
+        task_overrides: Mapping[str, Any],
+        patch: Mapping[str, Any],
+        factory: Factory | None = None,
+        records: Mapping[str, Any] | None = None,
+    ):
+        """`patch` has fields of the experiment. `records` are the run's trained opponents."""
+        arguments = host.arguments({"sampling_device": "cpu", **patch})
+        self.config, self.seed, self._frames = arguments["config"], arguments["seed"], host.frames
+        overrides = {**self.config.evaluation_task_overrides, **task_overrides}
+        self.task = task_with(host.task(factory), overrides)
+        self.task.check_simulator()
+        continuous, device = host.specs["continuous_actions"], self.config.sampling_device
+        self._builder = EnvBuilder(
+            self.task,
+            continuous,
+            device,
+            self.seed,
+            self.config.parallel_collection,
+            bootstrap_time_limit=self.config.bootstrap_time_limit,
+        )
+        self._builder.process_env_fun = host.built().algorithm.process_env_fun
+        with self._builder.sample() as env:
+            check_task(self.task, env, continuous_actions=continuous)
+            self.specs = TaskSpecs.read(self.task, env, continuous_actions=continuous)
+            self._has_render = self.task.has_render(env)
+        self.group_map = self.specs.group_map
+        self.casting = Casting(self._builder, self.specs, records or {})
+
+    def player(self, trained: Trained, own: str, group: str, *, explores: bool = False) -> Player:
+        """`explores` keeps the exploration that the run had reached."""
+        actor = trained.actor(own, self.specs, group, self.config.sampling_device)
+        return ActorPlayer(group, actor, explores=explores)
+
+    def play(
+        self,
+        players: Iterable[Player],
+        scored: Iterable[str],
+        video: Path | None = None,
+        recorder: Recorder | None = None,
+    ) -> Evaluation:
+        if video is not None and not self._has_render:
+            raise ConfigError(f"{self.task.name.lower()} draws no pictures, so there is no video.")
+        lineup = Lineup(players)
+        self._builder.transforms = functools.partial(copy.deepcopy, lineup.transforms(self.specs))
+        plain = Compiler("Evaluation", enabled=False, insist=False, say=say)
+        groups = {group: self.group_map[group] for group in scored}
+        evaluator = Evaluator(
+            self._builder, self.config, groups, self.specs.max_steps, plain, lineup
+        )
+        env = self.test_env = evaluator.simulator.env
+        camera = Camera(
+            lambda data: self.task.render_callback(self, env, data), enabled=bool(video)
+        )
+        try:
+            with camera.filming() as (film, filmed):
+                evaluation = evaluator.play(NoPolicy(), self._frames, film)
+            if recorder is not None:
+                recorder.add_rollouts(evaluation.rollouts, env)
+        finally:
+            env.close(raise_if_closed=False)
+        if video is not None and filmed.getvalue():
+            with replacing(video) as file:
+                file.write(filmed.getvalue())
+            say(f"The first episode's video is {video}.")
+        return evaluation

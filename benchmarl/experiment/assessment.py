@@ -1,0 +1,60 @@
+"""Evaluating a checkpoint's policy, on its task or on a variant of it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarl.environments.common import Factory
+from benchmarl.experiment.arena import Arena
+from benchmarl.experiment.console import say
+from benchmarl.experiment.evaluation import Evaluation
+from benchmarl.experiment.opponents import check_groups_named, evaluated_groups
+from benchmarl.experiment.recording import Recorder, about_recording
+from benchmarl.experiment.trained import Trained, group_for
+from benchmarl.options import PathLike
+from benchmarl.storage.checkpoint import OWN
+from benchmarl.storage.run_folder import open_checkpoint
+
+
+def evaluate_checkpoint(
+    source: PathLike,
+    episodes: int | None = None,
+    *,
+    task_overrides: Mapping[str, Any] | None = None,
+    experiment_patch: Mapping[str, Any] | None = None,
+    best: bool = False,
+    video: PathLike | None = None,
+    record: PathLike | None = None,
+    factory: Factory | None = None,
+) -> Evaluation:
+    """Writes nothing but the first episode's `video`, and the episodes in the folder `record`."""
+    path, checkpoint = open_checkpoint(Path(source).expanduser().resolve(), say)
+    trained, patch = Trained.of(path, checkpoint, best=best), dict(experiment_patch or {})
+    patch |= {} if episodes is None else {"evaluation_episodes": episodes}
+    records = checkpoint[OWN]["opponents"]["records"] if OWN in checkpoint else {}
+    arena = Arena(trained, task_overrides or {}, patch, factory, records)
+    config, players = arena.config, []
+    check_groups_named(config, arena.group_map)
+    for group in arena.group_map:
+        field = "evaluation_opponents" if group in config.evaluation_opponents else "opponents"
+        value = getattr(config, field).get(group, group)
+        if isinstance(value, str) and value in arena.group_map:
+            own = group_for(group, value, trained.groups, path)
+            players.append(arena.player(trained, own, group, explores=own == group))
+        else:
+            players.append(arena.casting.player(group, value, f"experiment.{field}.{group}"))
+    recorder = None
+    if record is not None:
+        about = about_recording(arena) | {"checkpoint": path.name}
+        name = f"{arena.task.name.lower()}_{uuid.uuid4().hex[:8]}"
+        recorder = Recorder(Path(record).expanduser(), name, 1.0, about)
+        recorder.start()
+    own_groups = [group for group in arena.group_map if group not in config.opponents]
+    film = None if video is None else Path(video).expanduser()
+    evaluation = arena.play(players, evaluated_groups(config, own_groups), film, recorder)
+    if recorder is not None:
+        say(f"The episodes are recorded in {recorder.folder}.")
+    return evaluation

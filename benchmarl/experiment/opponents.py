@@ -1,0 +1,168 @@
+"""Who plays each group of a run: its own policy, an opponent, or a snapshot of the past."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from benchmarl.errors import ConfigError, nearest
+from benchmarl.experiment import acting
+from benchmarl.experiment.casting import Casting
+from benchmarl.experiment.collection import copy_to
+from benchmarl.policies.players import ActorPlayer, Lineup, stop_exploring
+from benchmarl.utils import crossed, derive_seed
+
+
+def check_groups_named(config: Any, groups: Mapping[str, Any]) -> None:
+    for field in ("group_overrides", "opponents", "evaluation_opponents", "frozen_groups"):
+        for name in set(getattr(config, field)) - groups.keys():
+            raise ConfigError(
+                f"experiment.{field} names {name!r}, which is no group of the task. "
+                f"{nearest(str(name), groups)}"
+            )
+
+
+def evaluated_groups(config: Any, own: list[str]) -> list[str]:
+    """Opponents are scored only if nobody else plays."""
+    return [group for group in own if group not in config.evaluation_opponents] or own
+
+
+def own_groups(config: Any, groups: Mapping[str, Any]) -> list[str]:
+    """Those with a policy in the run, frozen or not."""
+    check_groups_named(config, groups)
+    own = [group for group in groups if group not in config.opponents]
+    if not own:
+        raise ConfigError(
+            "experiment.opponents has every group, so none is left to learn. To see how they "
+            "do, use experiment.evaluation_opponents."
+        )
+    for group in config.opponents.keys() & set(config.frozen_groups):
+        raise ConfigError(f"{group} is in experiment.opponents and frozen_groups. Choose one.")
+    if config.self_play and len(set(own) - set(config.frozen_groups)) < 2:
+        raise ConfigError(
+            f"experiment.self_play needs two groups that learn, but there is only {own[0]}. "
+            "Split the agents with task.group_map, or see experiment.opponents."
+        )
+    return own
+
+
+class Opponents:
+    """`training` and `evaluation` act after the run's policy. Owns the pools of snapshots."""
+
+    def __init__(self, run: Any, casting: Casting):
+        config = run.config
+        self.pools: dict[str, list[dict[str, Any]]] = {}  # Oldest first.
+        self._run, self._casting = run, casting
+        # Copies that play another group, each with the group whose weights it is given.
+        self._doubles: dict[str, list[tuple[nn.Module, str]]] = {"training": [], "evaluation": []}
+        self.training = self._lineup("training", config.opponents)
+        self.evaluation = self._lineup("evaluation", config.opponents | config.evaluation_opponents)
+
+    def _lineup(self, role: str, values: Mapping[str, Any]) -> Lineup:
+        run, players = self._run, []
+        for group in filter(values.__contains__, run.group_map):
+            is_own = role == "evaluation" and group in run.config.evaluation_opponents
+            where, value = f"experiment.{'evaluation_' * is_own}opponents.{group}", values[group]
+            if isinstance(value, str) and value in run.group_map:
+                players.append(self._double(role, group, str(value), where))
+            else:
+                players.append(self._casting.player(group, value, where))
+        return Lineup(players)
+
+    def _double(self, role: str, group: str, source: str, where: str) -> Any:
+        run = self._run
+        if source not in run.group_policies or source == group:
+            raise ConfigError(
+                f"{where} is {source}, but must be another group, and one that learns. For groups "
+                "that each learn against the others' past, set experiment.self_play=true."
+            )
+        for specs in (run.specs.observation_spec, run.specs.action_spec):
+            ours, theirs = (
+                {
+                    key: (list(leaf.shape), getattr(leaf.space, "n", ""))
+                    for key, leaf in specs[name].items(True, True)
+                }
+                for name in (source, group)
+            )
+            if ours != theirs:
+                raise ConfigError(
+                    f"{where} is {source}, which has other observations, actions or numbers of "
+                    "agents. For unlike groups, set experiment.self_play=true."
+                )
+        actor = acting.actor_of(run, source)
+        actor.module = copy_to(run.group_policies[source], run.config.sampling_device)
+        self._doubles[role].append((actor.module, source))
+        return ActorPlayer(group, actor)
+
+    @property
+    def resting_groups(self) -> list[str]:
+        """In self-play, those that a snapshot plays in this iteration."""
+        run = self._run
+        groups = list(run.train_group_map) if run.config.self_play else []
+        return [g for i, g in enumerate(groups) if i != run.n_iters_performed % len(groups)]
+
+    @property
+    def scored_groups(self) -> list[str]:
+        """In this iteration's collection."""
+        return [group for group in self._run.group_policies if group not in self.resting_groups]
+
+    def freeze(self) -> None:
+        for group in self._run.config.frozen_groups:
+            self._run.train_group_map.pop(group, None)
+            stop_exploring(self._run.group_policies[group].eval())
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Snapshots are in place meanwhile."""
+        sources = [source for _, source in self._doubles["training"]]
+        for group in [*sources, *(self._run.train_group_map if self._run.config.self_play else ())]:
+            if group not in self.pools:
+                self.pools[group] = [self._snapshot(group)]
+        for double, source in self._doubles["training"]:
+            _load(double, self._drawn(source))
+        policies = {group: self._run.group_policies[group] for group in self.resting_groups}
+        present = {group: self._snapshot(group) for group in policies}
+        try:
+            for group, policy in policies.items():
+                _load(policy, self._drawn(group))
+            yield
+        finally:
+            for group, policy in policies.items():
+                policy.load_state_dict(present[group])
+
+    def before_evaluation(self) -> None:
+        for double, source in self._doubles["evaluation"]:
+            _load(double, self._run.group_policies[source].state_dict())
+
+    def after_training(self, frames_before: int) -> None:
+        run, config = self._run, self._run.config
+        if crossed(config.self_play_interval, frames_before, run.total_frames):
+            for group, pool in self.pools.items():
+                pool[:] = [*pool, self._snapshot(group)][-config.self_play_pool_size :]
+
+    def _snapshot(self, group: str) -> dict[str, Any]:
+        return copy.deepcopy(self._run.group_policies[group].state_dict())
+
+    def _drawn(self, group: str) -> dict[str, Any]:
+        run = self._run
+        draw = random.Random(derive_seed(run.seed, "self-play", group, run.n_iters_performed))
+        is_latest = draw.random() < run.config.self_play_latest
+        return self._snapshot(group) if is_latest else draw.choice(self.pools[group])
+
+    def state_dict(self) -> dict[str, Any]:
+        pools = {group: list(pool) for group, pool in self.pools.items()}
+        return {"pools": pools, "records": self._casting.records}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.pools = {group: list(pool) for group, pool in state["pools"].items()}
+        self.freeze()
+
+
+def _load(policy: nn.Module, weights: Mapping[str, Any]) -> None:
+    policy.load_state_dict(weights)
+    stop_exploring(policy)

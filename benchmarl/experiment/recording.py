@@ -1,0 +1,162 @@
+"""Recording whole episodes, as the task gave them, for offline learning and other tools."""
+
+from __future__ import annotations
+
+import random
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import unravel_key
+from torch import Tensor
+from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
+
+from benchmarl.environments.transforms import AgentId, LastAction
+from benchmarl.errors import ConfigError
+from benchmarl.experiment.console import say
+from benchmarl.experiment.leaves import Leaves
+from benchmarl.experiment.settings import task_to_plain
+from benchmarl.storage import episodes
+from benchmarl.utils import derive_seed
+
+EPISODE = "collector", "traj_ids"
+# A run adds these for its own policy, and one that reads the data adds its own.
+_OF_THE_POLICY = {"is_init", AgentId.name, LastAction.name}
+
+
+def recorded_specs(env: EnvBase) -> dict[NestedKey, TensorSpec]:
+    """Of one step, by key."""
+    seen = env.full_observation_spec_unbatched, env.full_done_spec_unbatched
+    sides = (
+        ((), (*seen, env.full_action_spec_unbatched)),
+        (("next",), (*seen, env.full_reward_spec_unbatched)),
+    )
+    specs = {}
+    for side, wholes in sides:
+        for key, spec in (item for whole in wholes for item in whole.items(True, True)):
+            name = key if isinstance(key, str) else key[-1]
+            is_added = name in _OF_THE_POLICY and (isinstance(key, str) or len(key) == 2)
+            if not (name.startswith("_") or is_added) and spec.dtype is not None:
+                specs[unravel_key((*side, key))] = spec
+    return specs
+
+
+def about_recording(run: Any) -> dict[str, Any]:
+    """Of an experiment or an arena."""
+    task = f"{run.task.env_name()}/{run.task.name}".lower()
+    fields = task_to_plain(run.task)["fields"]
+    return {"task": task, "task_config": fields, "group_map": run.group_map, "seed": run.seed}
+
+
+class Recorder:
+    """Writes a part for each batch in which episodes have ended, and holds the running ones.
+
+    Parts are numbered, so a restored run knows which it is going to record again.
+    """
+
+    def __init__(self, parent: Path | None, name: str, fraction: float, about: Mapping[str, Any]):
+        """`name` is that of its folder in `parent`. `about` has the run's seed."""
+        self._parent, self._name, self._fraction, self._about = parent, name, fraction, about
+        self._counts = {"training": 0, "evaluation": 0}
+        self._running: dict[int, Leaves] = {}  # By episode.
+
+    @property
+    def folder(self) -> Path:
+        assert self._parent is not None
+        return self._parent / self._name
+
+    def start(self) -> None:
+        if self._parent is None:
+            return
+        try:
+            episodes.write_about(self.folder, dict(self._about))
+        except OSError as error:
+            raise ConfigError(
+                f"Episodes cannot be recorded in {self._parent}: {error.strerror}."
+            ) from error
+        later = [
+            path
+            for role, count in self._counts.items()
+            for path in self.folder.glob(f"{role}_*")
+            if path.name >= _part_name(role, count)
+        ]
+        if later:
+            aside = Path(tempfile.mkdtemp(prefix=episodes.SUPERSEDED, dir=self.folder))
+            for path in later:
+                path.rename(aside / path.name)
+            say(f"Episodes that were recorded after this point are set aside in {aside}.")
+
+    def add_batch(self, batch: TensorDictBase, starts: Tensor, env: EnvBase) -> None:
+        """An episode whose start was not seen is left out."""
+        leaves, ended, running = _recorded(batch, env), [], {}
+        ids, done = batch[EPISODE].cpu(), batch["next", "done"].squeeze(-1).cpu()
+        for row in range(len(batch)):
+            numbers, lengths = (x.tolist() for x in ids[row].unique_consecutive(return_counts=True))
+            end = 0
+            for number, length in zip(numbers, lengths, strict=True):
+                start, end = end, end + length
+                is_new = bool(starts[row, start])
+                if self._is_chosen("training", number) if is_new else number in self._running:
+                    steps = {key: leaf[row, start:end] for key, leaf in leaves.items()}
+                    steps = steps if is_new else _joined([self._running[number], steps])
+                    if done[row, end - 1]:
+                        ended.append(steps)
+                    else:
+                        running[number] = _joined([steps])  # A copy, without the rest of the batch.
+        self._running = running
+        self._write("training", ended, env)
+
+    def add_rollouts(self, rollouts: Sequence[TensorDictBase], env: EnvBase) -> None:
+        first, ended = self._counts["evaluation"] * len(rollouts), []
+        for number, rollout in enumerate(rollouts, start=first):
+            if rollout["next", "done"][-1] and self._is_chosen("evaluation", number):
+                ended.append(
+                    _recorded(rollout, env) | {EPISODE: torch.full([len(rollout)], number)}
+                )
+        self._write("evaluation", ended, env)
+
+    def _is_chosen(self, role: str, number: int) -> bool:
+        if self._fraction == 1:
+            return True
+        seed = derive_seed(self._about["seed"], "recording", role, number)
+        return random.Random(seed).random() < self._fraction
+
+    def _write(self, role: str, ended: list[Leaves], env: EnvBase) -> None:
+        if ended:
+            leaves = _joined(ended)
+            steps = TensorDict(leaves, [len(leaves[EPISODE])])
+            for group, spec in env.full_action_spec_unbatched.items():
+                for level in filter(steps.__contains__, (group, ("next", group))):
+                    steps[level].batch_size = [*steps.shape, *spec.shape]
+            episodes.write_part(self.folder / _part_name(role, self._counts[role]), steps)
+        self._counts[role] += 1
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not any(self._counts.values()):
+            return None
+        return {"name": self._name, "counts": dict(self._counts), "running": dict(self._running)}
+
+    def load_state_dict(self, state: dict[str, Any] | None, *, is_same_run: bool) -> None:
+        """A run that branches off under another name has a folder of its own."""
+        if state is not None:
+            self._counts = dict(state["counts"])
+            self._running = dict(state["running"]) if self._parent else {}
+            if is_same_run and Path(state["name"]).name == state["name"]:
+                self._name = state["name"]
+
+
+def _part_name(role: str, number: int) -> str:
+    return f"{role}_{number:08d}"
+
+
+def _recorded(steps: TensorDictBase, env: EnvBase) -> Leaves:
+    leaves = dict(steps.detach().cpu().items(True, True))
+    return {key: leaves[key] for key in (*recorded_specs(env), EPISODE) if key in leaves}
+
+
+def _joined(parts: list[Leaves]) -> Leaves:
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}

@@ -1,0 +1,171 @@
+"""From a checkpoint to its policy, without an experiment."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+from benchmarl.environments import TaskClass
+from benchmarl.environments.building import EnvBuilder
+from benchmarl.environments.common import Factory
+from benchmarl.errors import CheckpointError, ConfigError, nearest
+from benchmarl.experiment import acting, peer, settings
+from benchmarl.experiment.action_types import action_type, choose_action_type
+from benchmarl.experiment.checkpointing import collector_of
+from benchmarl.experiment.console import say
+from benchmarl.experiment.weights import NORMALISER, Weights, transfer, weights_of_policy
+from benchmarl.options import PathLike
+from benchmarl.policies import Policy
+from benchmarl.policies.actor import Actor
+from benchmarl.policies.specs import TaskSpecs
+from benchmarl.storage.checkpoint import OWN
+from benchmarl.storage.run_folder import open_checkpoint
+from benchmarl.utils import local_seed
+
+# Acting reads none of these, and they may name what is not at hand.
+_NOT_FOR_ACTING: dict[str, Any] = {
+    "optimizer_class": None,
+    "optimizer_kwargs": {},
+    "adam_extra_kwargs": {},
+    "wandb_extra_kwargs": {},
+    "restore_map_location": None,
+}
+
+
+def load_policy(
+    source: PathLike, *, best: bool = False, device: str = "cpu", deterministic: bool = True
+) -> Policy:
+    """The policy of a checkpoint, or of a run folder's newest. Writes nothing.
+
+    `best` takes the weights of the run's best evaluation in place of its last ones.
+    """
+    trained = Trained.open(source, best=best)
+    run = trained.built(device)
+    actors = {group: acting.actor_of(run, group).eval() for group in trained.groups}
+    return Policy(actors, run.specs, vars(trained), device=device, deterministic=deterministic)
+
+
+@dataclasses.dataclass
+class Trained:
+    """A policy as plain data, which another run's checkpoint can hold."""
+
+    path: str
+    frames: int
+    config: dict[str, Any]
+    specs: dict[str, Any]
+    groups: list[str]  # Those that no opponent played.
+    weights: dict[str, Any]
+
+    @classmethod
+    def open(cls, source: PathLike, *, best: bool = False) -> Self:
+        return cls.of(*open_checkpoint(Path(source).expanduser().resolve(), say), best=best)
+
+    @classmethod
+    def of(cls, path: Path, checkpoint: dict[str, Any], *, best: bool = False) -> Self:
+        own, frames = checkpoint.get(OWN), checkpoint["state"]["total_frames"]
+        if best and (own is None or own["evaluator"]["best_weights"] is None):
+            raise CheckpointError(f"{path} holds no best evaluated policy. Take its last one.")
+        config = peer.config_beside(path) if own is None else own["config"]
+        specs = (own and own["specs"]) or _specs_of_the_task(config).to_plain()
+        if own is not None:
+            last = collector_of(checkpoint)["policy_state_dict"]
+            weights = own["evaluator"]["best_weights"] if best else last
+            return cls(str(path), frames, config, specs, list(own["learners"]), weights)
+        trained = cls(str(path), frames, config, specs, list(specs["group_map"]), {})
+        run = trained._blank(TaskSpecs.from_plain(specs), trained.groups, "cpu")
+        peer.load_policies(run, checkpoint, path)
+        trained.weights = run.policy.state_dict()
+        return trained
+
+    def arguments(self, patch: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of its `Experiment`, less the task."""
+        return settings.configs_from_plain(self.config, {**_NOT_FOR_ACTING, **patch})
+
+    def task(self, factory: Factory | None = None) -> TaskClass:
+        return settings.task_from_plain(self.config, factory)
+
+    def built(self, device: str = "cpu") -> Any:
+        """What an experiment has of its policy: `algorithm`, `group_policies` and so on."""
+        run = self._blank(TaskSpecs.from_plain(self.specs), self.groups, device)
+        try:
+            run.policy.load_state_dict(self.weights)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:200]
+            raise CheckpointError(
+                f"The weights of {self.path} do not fit the model that its config builds now "
+                f"({cause}). Use the code that the run had."
+            ) from error
+        return run
+
+    def weights_of(self, group: str) -> Weights:
+        return weights_of_policy(self.built().group_policies[group])
+
+    def actor(self, own: str, specs: TaskSpecs, group: str, device: str) -> Actor:
+        """The policy of its group `own`, for `group` of a task that may have other sizes."""
+        saved = TaskSpecs.from_plain(self.specs)
+        learned, needed = (
+            action_type(each.action_spec[name, "action"], each.action_choices.get(name))
+            for each, name in ((saved, own), (specs, group))
+        )
+        if learned != needed:
+            raise ConfigError(
+                f"{own} of {self.path} has learned actions that are {learned}, but those of "
+                f"{group} are {needed} here. See experiment.prefer_continuous_actions."
+            )
+        fitted = saved.with_group(own, specs, group)
+        run = self.built(device)
+        if _shapes(fitted, own) == _shapes(saved, own):
+            return acting.actor_of(run, own).eval()
+        weights = weights_of_policy(run.group_policies[own])
+        run = self._blank(fitted, [own], device)
+        for layer, cause in transfer(
+            weights, weights_of_policy(run.group_policies[own])
+        ).left.items():
+            if not layer.startswith(f"{NORMALISER}others"):  # Only a critic reads those.
+                raise ConfigError(
+                    f"{own} of {self.path} does not fit {group} of this task: it had "
+                    f"{_shapes(saved, own)}, and now has {_shapes(fitted, own)} ({layer}: {cause})."
+                    " More agents need shared weights, and observations of the same size."
+                )
+        return acting.actor_of(run, own).eval()
+
+    def _blank(self, specs: TaskSpecs, groups: list[str], device: str) -> Any:
+        devices = dict.fromkeys(("sampling_device", "train_device"), device)
+        run = SimpleNamespace(**self.arguments(devices), folder_name=Path(self.path).parent.parent)
+        run.critic_model_config.is_critic, run.on_policy = True, run.algorithm_config.on_policy()
+        acting.take_specs(run, specs)
+        with local_seed():
+            acting.build_policies(run, groups)
+        return run
+
+
+def group_for(group: str, asked: str | None, groups: list[str], path: PathLike) -> str:
+    """Which of a checkpoint's `groups` stands for another run's `group`."""
+    own = asked or (groups[0] if len(groups) == 1 else group)
+    if own not in groups:
+        choice = "" if asked else " Name one as in {checkpoint: PATH, group: NAME}."
+        raise ConfigError(f"{path} has no policy for {own!r}. {nearest(own, groups)}{choice}")
+    return own
+
+
+def _shapes(specs: TaskSpecs, group: str) -> dict[str, Any]:
+    shapes: dict[str, Any] = {}
+    for whole in (specs.observation_spec, specs.action_spec, specs.action_mask_spec):
+        for key, spec in () if whole is None else whole.items(True, True):
+            if key[0] == group:
+                count = [spec.space.n] if key[-1] == "action" and hasattr(spec.space, "n") else []
+                shapes[".".join(key[1:])] = [*spec.shape, *count]
+    return shapes | {"mask": []} if group in specs.intermittent_groups else shapes
+
+
+def _specs_of_the_task(config: dict[str, Any]) -> TaskSpecs:
+    """For a checkpoint from before they were saved, and for BenchMARL's."""
+    task = settings.task_from_plain(config)
+    task.check_simulator()
+    configs = settings.configs_from_plain(config, _NOT_FOR_ACTING)
+    continuous = choose_action_type(task, configs["algorithm_config"], configs["config"])
+    with EnvBuilder(task, continuous, "cpu", 0, parallel=False).sample() as env:
+        return TaskSpecs.read(task, env, continuous_actions=continuous)

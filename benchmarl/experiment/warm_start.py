@@ -1,0 +1,141 @@
+"""`experiment.init_from`: a new run that begins with another's weights, where they fit."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarl.errors import ConfigError, nearest
+from benchmarl.experiment import peer
+from benchmarl.experiment.casting import Source
+from benchmarl.experiment.console import say
+from benchmarl.experiment.trained import Trained, group_for
+from benchmarl.experiment.weights import (
+    EXPLORATION,
+    NORMALISER,
+    Transfer,
+    Weights,
+    transfer,
+    tree_of,
+    weights_of_loss,
+    weights_of_policy,
+)
+from benchmarl.storage.checkpoint import OWN
+from benchmarl.storage.run_folder import open_checkpoint
+from benchmarl.utils import local_seed
+
+_FIELD = "experiment.init_from"
+_TARGET = "target_"
+NAMED_LAYERS = 4
+
+
+@local_seed()
+def warm_start(run: Any) -> None:
+    value = run.config.init_from
+    if value is None:
+        return
+    by_group = isinstance(value, Mapping) and "checkpoint" not in value
+    for name in value.keys() - run.learners.keys() if by_group else ():
+        hint = nearest(str(name), [*run.learners, "checkpoint"])
+        raise ConfigError(f"{_FIELD} names {name!r}, which is no group with a policy. {hint}")
+    opened: dict[Path, tuple[Path, dict[str, Any]]] = {}
+    has_started = False
+    for group in run.learners:
+        if by_group and group not in value:
+            say(f"{group} starts afresh.")
+            continue
+        source = (
+            Source.of(value[group], f"{_FIELD}.{group}") if by_group else Source.of(value, _FIELD)
+        )
+        if source.checkpoint not in opened:
+            opened[source.checkpoint] = open_checkpoint(source.checkpoint, say)
+        path, checkpoint = opened[source.checkpoint]
+        groups = (
+            peer.groups_in(checkpoint)
+            if OWN not in checkpoint
+            else list(checkpoint[OWN]["learners"])
+        )
+        is_shared = len(run.learners) > 1 and not (by_group or source.group)
+        if is_shared and group not in groups:
+            say(f"{group} starts afresh: {path} has a policy for {', '.join(groups)} alone.")
+            continue
+        own = group_for(group, source.group, groups, path)
+        has_started |= _start(run, group, path, checkpoint, own, best=source.best)
+    if not has_started:
+        raise ConfigError(
+            f"No layer of an actor fits that of {_FIELD}. Give the model config that its run had, "
+            "and for groups of other names {GROUP: {checkpoint: PATH, group: NAME}}."
+        )
+
+
+def _start(
+    run: Any, group: str, path: Path, checkpoint: dict[str, Any], own: str, *, best: bool
+) -> bool:
+    """Returns whether any of the actor was loaded."""
+    actor, of_loss = (
+        weights_of_policy(run.group_policies[group]),
+        weights_of_loss(run.losses[group]),
+    )
+    memory = {tensor.data_ptr() for tensor in actor.values()}
+    acting = {tree_of(name) for name, tensor in of_loss.items() if tensor.data_ptr() in memory}
+    rest = {
+        k: v for k, v in of_loss.items() if tree_of(k) not in acting and not k.startswith(_TARGET)
+    }
+    saved = checkpoint[f"loss_{own}"]
+    if OWN in checkpoint or best:
+        theirs = Trained.of(path, checkpoint, best=best).weights_of(own)
+        others = {name: saved[name] for name in saved if tree_of(name) in {*map(tree_of, rest)}}
+    else:
+        theirs, others = peer.policy_weights(saved, actor, path), peer.loss_weights(saved, rest)
+    done = transfer(_tensors(theirs) | _tensors(others), _tensors(actor) | rest)
+    with torch.no_grad():
+        for name, tensor in of_loss.items():
+            if name.startswith(_TARGET) and (trained := name.removeprefix(_TARGET)) in of_loss:
+                tensor.copy_(of_loss[trained])
+    say(f"{group} starts from {own} of {path}. {_describe(done)}")
+    if any(layer.startswith(NORMALISER) for layer in done.unused) and not any(
+        name.startswith(NORMALISER) for name in actor
+    ):
+        say("Those weights expect normalised inputs: set experiment.normalize_observations=true.")
+    return any(layer.startswith("model") for layer in done.loaded)
+
+
+def _tensors(weights: Mapping[str, Any]) -> Weights:
+    """A new run explores by its own schedule."""
+    return {
+        k: v for k, v in weights.items() if torch.is_tensor(v) and not k.startswith(EXPLORATION)
+    }
+
+
+def _describe(done: Transfer) -> str:
+    def part(layer: str) -> str:
+        return (
+            tree_of(layer)
+            .removesuffix("_params")
+            .removesuffix("_network")
+            .replace("model", "actor")
+        )
+
+    def some(items: list[str]) -> str:
+        more = len(items) - NAMED_LAYERS
+        return "; ".join(items[:NAMED_LAYERS]) + f"; and {more} more" * (more > 0)
+
+    loaded, left = (collections.Counter(map(part, layers)) for layers in (done.loaded, done.left))
+    whole = [
+        f"{name}" + f" ({n} of {n + left[name]} layers)" * (name in left)
+        for name, n in loaded.items()
+    ]
+    causes = {
+        layer if part(layer) in loaded else part(layer): cause
+        for layer, cause in reversed(done.left.items())
+    }
+    sentences = {
+        "Loaded": ", ".join(whole) or "nothing",
+        "Not loaded": some([f"{name} ({cause})" for name, cause in reversed(causes.items())]),
+        "Not used": some(done.unused),
+    }
+    return " ".join(f"{title}: {text}." for title, text in sentences.items() if text)

@@ -1,0 +1,176 @@
+"""Actors as files that run without this package."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import Bounded, Categorical
+
+from benchmarl.errors import ConfigError, ExportError, nearest, require
+from benchmarl.policies.actor import ALLOWED, Actor, Port
+from benchmarl.policies.calls import acting, unvalidated
+from benchmarl.policies.specs import TaskSpecs
+from benchmarl.storage.files import replacing, write_text
+from benchmarl.storage.run_folder import is_folder_name
+
+FORMATS = ("onnx", "pt2")
+DESCRIPTION = "policy.json"
+TOLERANCE = 1e-5
+# The export is traced at one size of batch, and tried at others.
+TRACED_ROWS, TRIED_ROWS, TRIED_STEPS = 3, (1, 16), 8
+
+Runner = Callable[..., Sequence[Tensor]]
+
+
+def export(actors: Mapping[str, Actor], specs: TaskSpecs, folder: Path, kind: str) -> Path:
+    """Nothing is written unless every model agrees with its actor."""
+    if (kind := kind.lower()) not in FORMATS:
+        raise ConfigError(f"There is no format {kind!r}. {nearest(kind, FORMATS)}")
+    if kind == "onnx":
+        require({name: name for name in ("onnx", "onnxscript", "onnxruntime")}, "Export to ONNX")
+    files, groups = {}, {}
+    for group, actor in actors.items():
+        if not is_folder_name(group):
+            raise ExportError(f"The group {group!r} cannot name a file.")
+        actor, name = copy.deepcopy(actor).cpu(), f"{group}.{kind}"
+        with torch.no_grad(), acting(deterministic=True):
+            files[name], runner = _exported(actor, kind)
+            error = _verified(actor, runner)
+        groups[group] = {"file": name, **_described(actor, specs), "largest_error": error}
+    for name, content in files.items():
+        with replacing(folder / name) as file:
+            file.write(content)
+    description = {"format": kind, "groups": groups}
+    write_text(folder / DESCRIPTION, json.dumps(description, indent=2, ensure_ascii=False) + "\n")
+    return folder / DESCRIPTION
+
+
+def _outputs(actor: Actor) -> dict[str, Port]:
+    return {"action": actor.action, **{f"next_{port.name}": port for port in actor.state}}
+
+
+def _exported(actor: Actor, kind: str) -> tuple[bytes, Runner]:
+    """The file's content, and a function that runs what is read back from it."""
+    example = _random_inputs(actor, TRACED_ROWS, torch.Generator().manual_seed(0))
+    example += actor.first_state(TRACED_ROWS)
+    sizes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
+    try:
+        with _exporting():
+            program = torch.export.export(actor, tuple(example), dynamic_shapes=sizes)
+            return _as_onnx(program, actor) if kind == "onnx" else _as_pt2(program)
+    except Exception as error:  # A model of the user's can fail in any way.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ExportError(
+            f"The policy of {actor.group} cannot be exported as {kind} ({type(error).__name__}: "
+            f"{cause}). Its model must not branch on a tensor's values, or on the batch's size."
+        ) from error
+
+
+def _as_pt2(program: torch.export.ExportedProgram) -> tuple[bytes, Runner]:
+    program.example_inputs = None
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def _as_onnx(program: torch.export.ExportedProgram, actor: Actor) -> tuple[bytes, Runner]:
+    import onnxruntime
+
+    names = [port.name for port in (*actor.inputs, *actor.state)]
+    made = torch.onnx.export(
+        program, input_names=names, output_names=[*_outputs(actor)], verbose=False
+    )
+    assert made is not None
+    for value in (*made.model.graph.inputs, *made.model.graph.outputs):
+        value.shape[0] = "batch"  # type: ignore[index]
+    content = made.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        given = {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, given)]
+
+    return content, run
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """The exporters talk of themselves."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with unvalidated(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _verified(actor: Actor, runner: Runner) -> float:
+    """The largest difference over short episodes, in which each side keeps its own state."""
+    generator, largest = torch.Generator().manual_seed(1), 0.0
+    for rows in TRIED_ROWS:
+        states = [actor.first_state(rows)] * 2
+        for _ in range(TRIED_STEPS):
+            given = _random_inputs(actor, rows, generator)
+            ours, theirs = actor(*given, *states[0]), runner(*given, *states[1])
+            states = [list(ours[1:]), list(theirs[1:])]
+            for name, right, found in zip(_outputs(actor), ours, theirs, strict=True):
+                error = math.inf
+                if found.shape == right.shape:
+                    error = (found.double() - right.double()).abs().max().item()
+                if not error <= TOLERANCE * max(right.double().abs().max().item(), 1):
+                    raise ExportError(
+                        f"The export of {actor.group} is not written: for a batch of {rows}, its "
+                        f"{name} differs from the policy's by {error:.2g}. Does the model draw "
+                        "random numbers, or keep a value outside its state?"
+                    )
+                largest = max(largest, error)
+    return largest
+
+
+def _random_inputs(actor: Actor, rows: int, generator: torch.Generator) -> list[Tensor]:
+    tensors = []
+    for port in actor.inputs:
+        noise = torch.rand(rows, *port.shape, generator=generator)
+        if port.path == (ALLOWED,):
+            noise = (noise > 0.5) | (noise == noise.amax(-1, keepdim=True))
+        elif port.dtype.is_floating_point:
+            noise = 2 * noise - 1
+        else:
+            noise = (noise * (256 if port.dtype == torch.uint8 else 2)).floor()
+        tensors.append(noise.to(port.dtype))
+    return tensors
+
+
+def _described(actor: Actor, specs: TaskSpecs) -> dict[str, Any]:
+    def ports(named: Mapping[str, Port]) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "shape": ["batch", *p.shape], "dtype": str(p.dtype).partition(".")[2]}
+            for name, p in named.items()
+        ]
+
+    spec, action = actor.action_spec, dict[str, Any]()
+    if isinstance(spec, Categorical):
+        action["count"] = int(spec.space.n)
+    elif isinstance(spec, Bounded):
+        action |= {"low": spec.space.low.tolist(), "high": spec.space.high.tolist()}
+    if actor.group in specs.spaces:
+        own = specs.spaces[actor.group].actions
+        action |= {"space": str(own.space), "choices": own.choices}
+    return {
+        "agents": actor.agents,
+        "inputs": ports({port.name: port for port in (*actor.inputs, *actor.state)}),
+        "outputs": ports(_outputs(actor)),
+        "state": {port.name: f"next_{port.name}" for port in actor.state},
+        "action": action,
+    }
