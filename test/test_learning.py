@@ -4,10 +4,13 @@ import statistics
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, json_points, python, tiny, weights
+from helpers import ROOT, assert_same, json_points, python, tiny, trained, weights
+from scipy import stats
 from toys import DoorsTask, Reach, ScenarioTask
 
+from benchmarl import cli, evaluate_checkpoint
 from benchmarl.algorithms import IppoConfig, MappoConfig
+from benchmarl.crossplay import crossplay
 from benchmarl.errors import DivergedError
 from benchmarl.experiment import Callback
 from benchmarl.models import MlpConfig
@@ -42,13 +45,51 @@ def test_agents_learn_to_push_towards_the_goal(algorithm, continuous, shared):
     assert run.results.last_evaluation.mean_return > 5.5
 
 
-def test_the_quick_start_beats_the_heuristic_of_vmas(tmp_path):
+def test_the_quick_start_beats_the_heuristic_of_vmas_and_can_be_cloned(tmp_path):
     overrides = (ROOT / "fine_tuned" / "quick_start.txt").read_text().split()
     python(ROOT / "benchmarl" / "run.py", *overrides, "experiment.render=false")
     (folder,) = tmp_path.glob("outputs/*/*/mappo_balance_mlp__*")
     points = json_points(folder)
     assert statistics.mean(points["step_0"]["return"]) < 5
     assert statistics.mean(points["step_1"]["return"]) > 13
+
+    teacher = evaluate_checkpoint(folder, 300, record="data").mean_return
+    command = "algorithm=bc task=vmas/balance experiment.offline_data=data seed=1"
+    command += " experiment.lr=0.001 experiment.max_n_frames=48000 model.num_cells=[64,64]"
+    cli.main(["run", *command.split(), "experiment.run_name=clone", "experiment.render=false"])
+    pupil = evaluate_checkpoint("clone", 300).mean_return  # Its seed gives it other episodes.
+    print(teacher, pupil)
+    assert pupil > 0.9 * teacher
+
+
+def test_trained_chasers_beat_random_ones_and_cross_play_shows_it():
+    settings = {
+        "task_config": {"max_steps": 100},
+        "model": MlpConfig([64, 64]),
+        "on_policy_n_envs_per_worker": 100,
+        "on_policy_collected_frames_per_batch": 5000,
+        "on_policy_minibatch_size": 1000,
+        "on_policy_n_minibatch_iters": 8,
+        "gamma": 0.9,
+        "lr": 0.002,
+        "evaluation": False,
+    }
+    trained(
+        "simple_tag",
+        max_n_iters=10,
+        opponents={"adversary": "random"},
+        run_name="runner",
+        **settings,
+    )
+    trained(
+        "simple_tag", max_n_iters=30, opponents={"agent": "runner"}, run_name="chasers", **settings
+    )
+    pairings = crossplay("chasers", "random", "runner")
+    print(pairings)
+    assert (pairings.rows, pairings.columns) == (["chasers", "random"], ["random", "runner"])
+    learned, at_random = pairings.returns["adversary"][:, 1]
+    assert learned.mean() > 2 * at_random.mean()
+    assert stats.ttest_ind(learned, at_random).pvalue < 1e-4
 
 
 def test_a_seed_gives_the_first_weights_that_torch_gives_for_it():

@@ -58,7 +58,7 @@ def assert_acts_as_evaluated(policy, run):
         for step in episode.unbind(0):
             for group, action in policy.act(step).items():
                 torch.testing.assert_close(action, step[group, "action"])
-    assert policy.actors
+    assert all(any(calls._traces.values()) for calls in policy._calls.values())
 
 
 @pytest.mark.parametrize(
@@ -256,3 +256,13 @@ def test_the_policy_of_each_released_format_loads(version):
     first = next(value for name, value in saved.items() if "weight" in name)
     assert any(torch.equal(first, weights) for weights in actor.parameters())
     assert group == "agents"
+
+
+def test_weights_that_are_changed_after_a_trace_are_used():
+    policy = load_policy(trained(max_n_iters=1, normalize_observations=True).folder_name)
+    actor, seen = policy.actors["agents"], torch.randn(1, 4, 16)
+    for tensor in actor.state_dict().values():
+        policy.act({"agents": seen})
+        tensor += 1
+        with acting(deterministic=True):
+            assert torch.equal(policy.act({"agents": seen})["agents"], actor(seen)[0])

@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.compilation.graph import Untraceable
 from benchmarl.compilation.straight import straight
-from benchmarl.compilation.tracing import trace
+from benchmarl.compilation.tracing import forked_streams, trace
 from benchmarl.compilation.watching import (
     fingerprint,
     generator_states,
@@ -23,6 +24,8 @@ from benchmarl.policies.actor import Actor
 
 # Beyond these, a trace's time and memory are not repaid.
 MOST_ROWS, MOST_TRACES = 256, 8
+
+Traced = Callable[..., Sequence[Tensor] | None]
 
 
 def acting(deterministic: bool) -> set_exploration_type:
@@ -40,20 +43,20 @@ class Calls:
 
     def __init__(self, actor: Actor):
         self._actor = actor
-        self._traces: dict[tuple[int, bool], Callable[..., Sequence[Tensor] | None] | None] = {}
+        self._traces: dict[tuple[int, bool], Traced | None] = {}
 
     def __call__(self, tensors: Sequence[Tensor], deterministic: bool) -> Sequence[Tensor]:
         case = tensors[0].shape[0], deterministic
         if case not in self._traces and case[0] <= MOST_ROWS and len(self._traces) < MOST_TRACES:
-            with acting(deterministic), unvalidated():
+            with torch.no_grad(), acting(deterministic), unvalidated():
                 self._traces[case] = self._traced(tensors)
         traced = self._traces.get(case)
         if traced is not None and (results := traced(*tensors)) is not None:
             return results
-        with acting(deterministic):
+        with torch.no_grad(), acting(deterministic):
             return self._actor(*tensors)
 
-    def _traced(self, tensors: Sequence[Tensor]) -> Callable[..., Sequence[Tensor] | None] | None:
+    def _traced(self, tensors: Sequence[Tensor]) -> Traced | None:
         read = [self._actor]
         rewind = rewinder(read)
         try:
@@ -63,8 +66,18 @@ class Calls:
                 before = fingerprint(read), generator_states(read)
                 graph = trace(lambda _, given: self._actor(*given), tensors, {})
                 if before == (fingerprint(read), generator_states(read)):
-                    return straight(graph)
+                    return self._if_it_agrees(straight(graph), tensors)
         except Untraceable:
             pass
         rewind()
         return None
+
+    def _if_it_agrees(self, traced: Traced, tensors: Sequence[Tensor]) -> Traced | None:
+        try:
+            with forked_streams(tensors):
+                found = traced(*tensors)
+            with forked_streams(tensors):
+                torch.testing.assert_close(found, list(self._actor(*tensors)), equal_nan=True)
+        except (AssertionError, TypeError, RuntimeError):
+            return None
+        return traced

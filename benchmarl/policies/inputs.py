@@ -23,8 +23,8 @@ class Inputs(NamedTuple):
     movers: dict[Any, int]  # If agents were named: those that act, and their places.
 
     def shaped(self, actions: Tensor) -> Any:
-        actions = actions.reshape(*self.batch, *actions.shape[1:]) if self.batch else actions[0]
-        return actions if self.is_torch else actions.cpu().numpy()
+        own = actions if self.is_torch else actions.cpu().numpy()
+        return own.reshape(*self.batch, *own.shape[1:])
 
 
 def of_group(actor: Actor, given: Any, device: torch.device) -> Inputs:
@@ -43,7 +43,9 @@ def of_agents(actor: Actor, given: Mapping[Any, Any], device: torch.device) -> I
         if each[0] is not None:
             own = port._replace(shape=port.shape[1:])
             parts = [_checked(v, own, a) for a, v in zip(actor.agents, each, strict=True)]
-            values.append(torch.stack(parts, parts[0].ndim - len(own.shape)))
+            if len({tuple(part.shape) for part in parts}) > 1:
+                raise ObservationError(f"The agents of {actor.group} have different batches.")
+            values.append(torch.stack([*map(torch.as_tensor, parts)], -1 - len(own.shape)))
         else:
             values.append(None)
     is_torch = isinstance(_entry(actor, by_name[actor.agents[0]], actor.inputs[0], ""), Tensor)
@@ -98,12 +100,17 @@ def _entry(actor: Actor, given: Any, port: Port, owner: str) -> Any:
     raise ObservationError(f"{owner} has no {port.name}. Give a dict with: {needs}.")
 
 
-def _checked(value: Any, port: Port, owner: str) -> Tensor:
-    if not isinstance(value, Tensor):
+def _checked(value: Any, port: Port, owner: str) -> Any:
+    """An array stays one, since a call of NumPy's costs a fraction of one of torch's."""
+    if isinstance(value, Tensor):
+        value = value.detach()
+    else:
         try:
-            value = torch.from_numpy(np.array(value))  # A copy: it may be read-only, or reversed.
-        except (TypeError, ValueError):
-            raise ObservationError(f"The {port.name} of {owner} is no array of numbers.") from None
+            value = np.array(value, order="C")  # A copy: it may be read-only, or reversed.
+        except ValueError:
+            value = np.array(None)
+        if value.dtype.kind not in "biuf":
+            raise ObservationError(f"The {port.name} of {owner} is no array of numbers.")
     if value.shape[max(value.ndim - len(port.shape), 0) :] != port.shape:
         raise ObservationError(
             f"The {port.name} of {owner} has shape {list(value.shape)}, but the policy needs "
@@ -118,7 +125,7 @@ def _batched(
     tensors, batch = [], None
     for port, value in zip(actor.inputs, values, strict=True):
         if value is None:
-            value = torch.ones(*batch or (), *port.shape, dtype=port.dtype)
+            value = np.ones((*(batch or ()), *port.shape), bool)
         value = _checked(value, port, actor.group)
         own = tuple(value.shape[: value.ndim - len(port.shape)])
         if own != (batch := own if batch is None else batch):
@@ -126,13 +133,16 @@ def _batched(
                 f"The {port.name} of {actor.group} has the batch {list(own)}, but its "
                 f"{actor.inputs[0].name} has {list(batch)}."
             )
-        if value.is_floating_point() and port.dtype == torch.uint8:
+        # A choice made from NaN would look like any other. The padding of a set may be NaN.
+        if len(port.shape) == 2 and not math.isfinite(value.sum()):
+            raise ObservationError(f"The {port.name} of {actor.group} is not finite.")
+        value = value.reshape(-1, *port.shape)
+        tensor = value.contiguous() if isinstance(value, Tensor) else torch.from_numpy(value)
+        if port.dtype == torch.uint8 and tensor.is_floating_point():
             raise ObservationError(
                 f"The {port.name} of {actor.group} holds floats, but the policy learned from "
                 "bytes. Give it as uint8, from 0 to 255."
             )
-        # A choice made from NaN would look like any other. The padding of a set may be NaN.
-        if len(port.shape) == 2 and value.is_floating_point() and not math.isfinite(value.sum()):
-            raise ObservationError(f"The {port.name} of {actor.group} is not finite.")
-        tensors.append(value.to(device, port.dtype).reshape(-1, *port.shape).contiguous())
+        is_ready = tensor.dtype == port.dtype and tensor.device == device
+        tensors.append(tensor if is_ready else tensor.to(device, port.dtype))
     return Inputs(tensors, batch or (), is_torch, movers)

@@ -39,7 +39,6 @@ class Policy:
         self._calls = {group: Calls(actor) for group, actor in actors.items()}
         self._group_of = {a: group for group, agents in specs.group_map.items() for a in agents}
 
-    @torch.no_grad()
     def act(
         self,
         observations: Mapping[Any, Any],
