@@ -72,6 +72,7 @@ def test_trained_chasers_beat_random_ones_and_cross_play_shows_it():
         "on_policy_n_minibatch_iters": 8,
         "gamma": 0.9,
         "lr": 0.002,
+        "compile": "always",
         "evaluation": False,
     }
     trained(
