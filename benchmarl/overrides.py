@@ -85,11 +85,7 @@ def experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
     patch: dict[str, Any] = {}
     for argument in arguments:
         key = argument.partition("=")[0]
-        if re.fullmatch(rf"{_OPPONENTS}\.\w+", key):
-            _, field, group = key.split(".")
-            patch.setdefault(field, {})[group] = value_of(argument)
-            continue
-        if not re.fullmatch(r"experiment\.\w+=.*", argument, re.DOTALL):
+        if not re.fullmatch(rf"(experiment|{_OPPONENTS})\.\w+=.*", argument, re.DOTALL):
             raise ConfigError(
                 f"{argument!r} is not of the form experiment.FIELD=VALUE. To change anything "
                 "else in training, repeat the run's command with experiment.restore_file=RUN."

@@ -1,13 +1,16 @@
 """Recording episodes, and learning from them."""
 
+import functools
 import json
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 import torch
-from env_toys import ComeAndGo, Relay
+from env_toys import ComeAndGo, Relay, Spaces, box
 from helpers import (
     LEARNERS,
     TINY_COMMAND,
@@ -22,7 +25,7 @@ from test_policies import EVERYTHING, GRU
 
 from benchmarl import cli, evaluate_checkpoint
 from benchmarl.algorithms import BcConfig, algorithm_config_registry
-from benchmarl.environments import from_pettingzoo
+from benchmarl.environments import from_gymnasium, from_pettingzoo
 from benchmarl.errors import ConfigError, DataError
 from benchmarl.experiment import Callback, Experiment
 from benchmarl.storage.episodes import find_parts
@@ -208,6 +211,26 @@ def test_every_cut_or_missing_file_is_refused_by_name_and_left_as_it_is(data):
                 tiny("balance", "bc", offline_data=data)
             assert contents(data) == before
         file.write_bytes(whole)
+
+
+def test_a_part_that_is_larger_than_memory_streams():
+    make = functools.partial(Spaces, box(2**16), np.ones(2**16, np.float32))
+    trained(from_gymnasium(make), record_to="data", max_n_iters=1)
+    (part,) = find_parts(Path("data"))
+    steps = psutil.virtual_memory().total // 2**17  # Its observations take twice the memory.
+    for index in part.rglob("meta.json"):  # The files get holes, and take no room on the disk.
+        about = json.loads(index.read_text())
+        for name, entry in [*about.items(), ("", about)]:
+            if isinstance(entry, dict) and "shape" in entry:
+                if name:
+                    file = index.with_name(f"{name}.memmap")
+                    os.truncate(file, file.stat().st_size // entry["shape"][0] * steps)
+                entry["shape"][0] = steps
+        index.write_text(json.dumps(about))
+    (part / "next" / "done.memmap").write_bytes(b"\1" * steps)
+    run = trained(from_gymnasium(make), "bc", offline_data=[part / "meta.json"], max_n_iters=2)
+    assert len(run.replay_buffers["agent"]) == 24
+    shutil.rmtree("data")
 
 
 def test_data_runs_no_code_and_another_tools_part_is_read(data):

@@ -118,9 +118,9 @@ def test_a_restore_needs_no_opponents_file_and_calls_no_function_unasked():
     cli.main(["run", *command, "experiment.run_name=whole"])
     cli.main(["run", *command, "experiment.run_name=half", "experiment.max_n_iters=2"])
     shutil.rmtree(runner)
-    with pytest.raises(CheckpointError, match=r"may not call.*evaluation_opponents={agent:test_"):
+    with pytest.raises(CheckpointError, match=r"may not call.*evaluation_opponents.agent=test_"):
         Experiment.reload_from_file("half")
-    patch = {"max_n_iters": 4, "evaluation_opponents": {"agent": flee}}
+    patch = {"max_n_iters": 4, "evaluation_opponents.agent": flee}
     Experiment.reload_from_file("half", patch).run()
     assert_same(outcome("whole"), outcome("half"))
 

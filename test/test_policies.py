@@ -14,11 +14,13 @@ from test_own_environment import MIXED, NESTED, VALUE
 from torch import nn
 
 from benchmarl import load_policy
+from benchmarl.algorithms import BcConfig, EnsembleAlgorithmConfig, MaddpgConfig
 from benchmarl.environments import VmasTask, from_gymnasium, from_pettingzoo
 from benchmarl.errors import CheckpointError, ObservationError
 from benchmarl.models import (
     CnnConfig,
     DeepsetsConfig,
+    EnsembleModelConfig,
     GnnConfig,
     GruConfig,
     LstmConfig,
@@ -266,3 +268,17 @@ def test_weights_that_are_changed_after_a_trace_are_used():
         tensor += 1
         with acting(deterministic=True):
             assert torch.equal(policy.act({"agents": seen})["agents"], actor(seen)[0])
+
+
+def test_cloning_an_ensemble_and_overrides_by_group_load_too():
+    trained("simple_tag", record_to="data")
+    algorithms = {"adversary": BcConfig(), "agent": MaddpgConfig()}
+    run = trained(
+        "simple_tag",
+        EnsembleAlgorithmConfig(algorithms),
+        model=EnsembleModelConfig({"adversary": GRU, "agent": MODELS["mlp"]}),
+        offline_data="data",
+        group_overrides={"agent": EVERYTHING},
+    )
+    shutil.rmtree("data")
+    assert_acts_as_evaluated(load_policy(run.folder_name), run)

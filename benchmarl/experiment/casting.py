@@ -84,10 +84,9 @@ class Casting:
 
     def _imported(self, group: str, name: str, where: str) -> Any:
         if isinstance(name, Recalled):
-            field = where.removesuffix(f".{group}")
             raise CheckpointError(
                 f"{group} was played by the function {name}, which a checkpoint may not call. "
-                f"If you trust it, name it again: {field}={{{group}:{name}}}."
+                f"If you trust it, name it again: {where}={name}."
             )
         fault = "no such path exists"
         if re.fullmatch(r"\w+([.:]\w+)+", name) and not name.lower().endswith(".pt"):

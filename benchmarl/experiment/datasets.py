@@ -8,17 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from tensordict import NestedKey
 from torchrl.data import Categorical, TensorSpec
 
 from benchmarl.errors import DataError
 from benchmarl.experiment.leaves import Leaves
-from benchmarl.storage.episodes import open_part
+from benchmarl.storage.episodes import Column, open_part
 from benchmarl.utils import derive_seed, path_of
-
-# Each has a mapping for each key, and a process may have about 65,000.
-OPEN_PARTS = 256
 
 
 class Dataset:
@@ -26,12 +22,11 @@ class Dataset:
 
     def __init__(self, parts: Sequence[Path], specs: Mapping[NestedKey, TensorSpec], seed: int):
         self.parts, self._specs, self._seed = list(parts), specs, seed
-        self._opened = functools.lru_cache(OPEN_PARTS)(open_part)
+        self._columns = [_checked_columns(path, specs) for path in self.parts]
         self.steps, episodes = [], []
-        for number, path in enumerate(self.parts):
-            ends = _checked(self._opened(path), path, specs)["next", "done"].flatten().nonzero() + 1
-            starts = torch.cat([ends.new_zeros(1, 1), ends[:-1]])
-            episodes.append(torch.cat([torch.full_like(ends, number), starts, ends], 1).numpy())
+        for number, columns in enumerate(self._columns):
+            ends = np.flatnonzero(columns["next", "done"].mapped()) + 1
+            episodes.append(np.stack([np.full_like(ends, number), np.r_[0, ends[:-1]], ends], 1))
             self.steps.append(int(ends[-1]))
         self._episodes = np.concatenate(episodes)
         self._order = functools.lru_cache(2)(self._shuffled)
@@ -44,32 +39,32 @@ class Dataset:
         passes, place = divmod(number, len(self))
         return self._episodes[self._order(passes)[place]].tolist()
 
-    def rows(self, part: int, rows: Tensor) -> Leaves:
-        steps = self._opened(self.parts[part])
-        return {key: steps[key][rows].to(spec.dtype) for key, spec in self._specs.items()}
+    def rows(self, part: int, rows: np.ndarray) -> Leaves:
+        return {
+            key: torch.from_numpy(self._columns[part][key].mapped()[rows]).to(spec.dtype)
+            for key, spec in self._specs.items()
+        }
 
     def _shuffled(self, passes: int) -> np.ndarray:
         return np.random.default_rng(derive_seed(self._seed, passes)).permutation(len(self))
 
 
-def _checked(
-    steps: TensorDictBase, path: Path, specs: Mapping[NestedKey, TensorSpec]
-) -> TensorDictBase:
-    leaves = dict(steps.items(True, True))
+def _checked_columns(path: Path, specs: Mapping[NestedKey, TensorSpec]) -> dict[NestedKey, Column]:
+    shape, leaves = open_part(path)
     groups, needed = ({str(k[0]) for k in keys if k[1:] == ("action",)} for keys in (leaves, specs))
     if groups and needed - groups:
         raise DataError(
             f"{path} has the groups {', '.join(sorted(groups))}, but the task has "
             f"{', '.join(sorted(needed))}. Give episodes of this task."
         )
-    if steps.ndim != 1:
-        raise DataError(f"{path} has shape {list(steps.shape)}. Lay its episodes end to end.")
+    if len(shape) != 1:
+        raise DataError(f"{path} has shape {shape}. Lay its episodes end to end.")
     for key, spec in specs.items():
         name = ".".join(path_of(key))
         if (leaf := leaves.get(key)) is None:
             raise DataError(f"{path} has no {name}. It is of another task, or a file is missing.")
         is_index = isinstance(spec, Categorical) and key[-1] == "action"
-        if key[-1] == "action" and leaf.is_floating_point() == is_index:
+        if key[-1] == "action" and (leaf.dtype.kind == "f") == is_index:
             had, needs = ("continuous", "discrete")[:: 1 if is_index else -1]
             raise DataError(
                 f"{path} has {had} actions, but this run's are {needs}. Choose another algorithm, "
@@ -80,8 +75,8 @@ def _checked(
                 f"{name} has shape {list(leaf.shape[1:])} in {path}, but {list(spec.shape)} in "
                 "this task. Give the task the settings of the recording."
             )
-        if is_index and len(leaf) and not 0 <= leaf.min() <= leaf.max() < spec.space.n:
+        if is_index and not 0 <= leaf.mapped().min() <= leaf.mapped().max() < spec.space.n:
             raise DataError(f"{name} goes beyond the task's {spec.space.n} actions in {path}.")
-    if not (len(steps) and steps["next", "done"][-1]):
+    if not leaves["next", "done"].mapped()[-1].all():
         raise DataError(f"{path} does not end with the end of an episode. Give whole episodes.")
-    return steps
+    return leaves

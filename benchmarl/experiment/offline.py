@@ -167,11 +167,9 @@ class OfflineData:
             key: torch.empty(*shape, *s.shape, dtype=s.dtype) for key, s in self._specs.items()
         }
         for source, part in set(zip(sources.flat, parts.flat, strict=True)):
-            where = torch.from_numpy((sources == source) & (parts == part))
-            for key, leaf in (
-                self._datasets[source].rows(part, torch.from_numpy(rows)[where]).items()
-            ):
-                leaves[key][where] = leaf
+            where = (sources == source) & (parts == part)
+            for key, leaf in self._datasets[source].rows(part, rows[where]).items():
+                leaves[key][torch.from_numpy(where)] = leaf
         leaves |= {
             EPISODE: torch.from_numpy(numbers),
             "is_init": torch.from_numpy(is_first[..., None]),

@@ -103,6 +103,11 @@ def configs_from_plain(
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
     for name in kept.keys() & _PLAYERS:
         kept[name] = {g: Recalled(v) if isinstance(v, str) else v for g, v in kept[name].items()}
+    experiment_patch = dict(experiment_patch)
+    for key in [key for key in experiment_patch if key.rpartition(".")[0] in _PLAYERS]:
+        name, _, group = key.partition(".")  # One group's player; the others stay.
+        others = experiment_patch.get(name, kept.get(name, {}))
+        experiment_patch[name] = {**others, group: experiment_patch.pop(key)}
     saved = {**saved, "experiment": {**experiment, "fields": kept}}
     arguments = {
         name: _config(saved[key], base, key, experiment_patch if key == "experiment" else {})

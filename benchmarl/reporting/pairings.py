@@ -30,6 +30,11 @@ def returns_with_intervals(returns: Mapping[str, np.ndarray]) -> str:
     return f"Mean return of {count}, with its {CONFIDENCE:.0%} interval:\n{aligned(rows)}"
 
 
+def _brief(name: str) -> str:
+    """A longer one is told by its number alone."""
+    return name if len(name) <= 16 else ""
+
+
 @dataclasses.dataclass
 class Pairings:
     task: str
@@ -43,7 +48,7 @@ class Pairings:
     def __str__(self) -> str:
         parts = [f"Rows play {self.rows_play}, and columns {self.columns_play}."]
         for group, returns in self.returns.items():
-            header = ["", *(f"[{self._number(name)}]" for name in self.columns)]
+            header = ["", *(f"[{self._number(name)}] {_brief(name)}" for name in self.columns)]
             table = [
                 [f"[{self._number(name)}] {name}", *map(with_interval, row)]
                 for name, row in zip(self.rows, returns, strict=True)
@@ -53,7 +58,9 @@ class Pairings:
             if (means := self.own_and_other(group)) is not None:
                 lines.append(f"A run with itself: {means[0]:.2f}. With another: {means[1]:.2f}.")
             parts.append("\n".join(lines))
-        parts += [f"[{self._number(n)}] {n}" for n in self.columns if n not in self.rows]
+        parts += [
+            f"[{self._number(n)}] {n}" for n in self.columns if n not in self.rows and not _brief(n)
+        ]
         return "\n\n".join(parts)
 
     def _number(self, name: str) -> int:

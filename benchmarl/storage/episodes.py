@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from tensordict import TensorDict, TensorDictBase
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from benchmarl.errors import DataError
 from benchmarl.storage.files import sync, write_text
+from benchmarl.utils import path_of
 
 RECORDING_VERSION = 1
 ABOUT = "recording.json"
 SUPERSEDED = "superseded_"
 _INDEX = "meta.json"  # TensorDict's.
+_REMEDY = "Copy the part again, or take it out of the data."
 
 
 def write_about(folder: Path, about: dict[str, Any]) -> None:
@@ -36,11 +42,12 @@ def write_part(path: Path, steps: TensorDictBase) -> None:
 
 
 def find_parts(source: Path) -> list[Path]:
-    """`source` is a part, or a folder that holds some at any depth."""
-    source = source.parent if source.name == _INDEX else source
+    """`source` is a part, one of its files, or a folder that holds parts at any depth."""
     if not source.exists():
         raise DataError(f"{source} does not exist. Give a folder of recorded episodes.")
-    parts = list(_parts_in(source)) if source.is_dir() else [source]
+    while (source.parent / _INDEX).exists() or source.name == ABOUT:
+        source = source.parent
+    parts = list(_parts_in(source)) if source.is_dir() else []
     if not parts:
         raise DataError(f"{source} holds no recorded episodes. experiment.record_to makes some.")
     return parts
@@ -67,13 +74,41 @@ def _refuse_newer(path: Path) -> None:
         raise DataError(f"{path.parent} was recorded by a newer release. Install that.")
 
 
-def open_part(path: Path) -> TensorDictBase:
-    """Nothing is read until it is indexed, nothing is written, and no code is run."""
+class Column(NamedTuple):
+    """One key of a part."""
+
+    file: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def mapped(self) -> np.ndarray:
+        """TensorDict's own read-only mapping fails for a file that is larger than memory."""
+        return np.memmap(self.file, self.dtype, "r", shape=self.shape)
+
+
+def open_part(path: Path) -> tuple[list[int], dict[NestedKey, Column]]:
+    """Its shape and its columns. Nothing is read yet, nothing is written, and no code is run."""
     try:
-        return TensorDict.load_memmap(path, mode="r", allow_pickle=False)
+        steps = TensorDict.load_memmap(path, "meta", mode="r", allow_pickle=False)
+        files = {
+            tuple(map(unquote, file.relative_to(path).with_suffix("").parts)): file
+            for file in path.rglob("*.memmap")
+        }
+        columns = {
+            key: Column(files[path_of(key)], tuple(leaf.shape), _numpy_type(leaf.dtype))
+            for key, leaf in steps.items(True, True)
+            if leaf.numel()
+        }
     except Exception as error:  # Broken bytes raise errors of many kinds.
         cause = str(error).partition("\n")[0]
         raise DataError(
-            f"{path} is cut short, damaged or no memory-mapped TensorDict ({cause}). "
-            "Copy it again, or take it out of the data."
+            f"{path} is damaged, or no memory-mapped TensorDict of tensors ({cause}). {_REMEDY}"
         ) from error
+    for file, shape, dtype in columns.values():
+        if (size := file.stat().st_size) < (whole := math.prod(shape) * dtype.itemsize):
+            raise DataError(f"{file} is cut short: it has {size:,} of {whole:,} bytes. {_REMEDY}")
+    return list(steps.shape), columns
+
+
+def _numpy_type(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype).numpy().dtype
