@@ -244,14 +244,17 @@ def _resume(parsed: argparse.Namespace) -> None:
 def _evaluate(parsed: argparse.Namespace) -> None:
     changes = _changes(parsed.changes)
     options = {"best": parsed.best, "video": parsed.video, "record": parsed.record}
-    if changes["task_overrides"] or any(options.values()):
-        if any(map(_names_callbacks, parsed.changes)):
-            raise ConfigError(
-                "Callbacks need the run as it was: leave out the task's keys and flags."
-            )
-        preload("benchmarl.experiment.assessment")
-        from benchmarl.experiment.assessment import evaluate_checkpoint
+    is_variant = changes["task_overrides"] or changes["seed"] is not None or any(options.values())
+    has_callbacks = any(map(_names_callbacks, parsed.changes))
+    if is_variant and has_callbacks:
+        raise ConfigError("Callbacks need the run as it was: leave out the task's keys and flags.")
+    preload("benchmarl.experiment.assessment")
+    from benchmarl.experiment.assessment import evaluate_checkpoint, needs_more_than_itself
 
+    has_others = any("opponents" in key for key in changes["experiment_patch"])
+    if not has_callbacks and (
+        is_variant or has_others or needs_more_than_itself(parsed.checkpoint)
+    ):
         played = evaluate_checkpoint(parsed.checkpoint, parsed.episodes, **changes, **options)
     else:
         count = {} if parsed.episodes is None else {"evaluation_episodes": parsed.episodes}
@@ -267,17 +270,22 @@ def _evaluate(parsed: argparse.Namespace) -> None:
 def _changes(arguments: Sequence[str]) -> dict[str, Any]:
     """As keywords of `evaluate_checkpoint` and `crossplay`."""
     given = [argument.lstrip("+") for argument in arguments if not _names_callbacks(argument)]
+    seeds = [overrides.value_of(argument) for argument in given if argument.startswith("seed=")]
+    given = [argument for argument in given if not argument.startswith("seed=")]
     of_task = [argument for argument in given if argument.startswith("task.")]
     task = {a.partition("=")[0].removeprefix("task."): overrides.value_of(a) for a in of_task}
     return {
         "factory": str(task.pop("factory")) if "factory" in task else None,
         "task_overrides": task,
+        "seed": seeds[-1] if seeds else None,
         "experiment_patch": overrides.experiment_patch([a for a in given if a not in of_task]),
     }
 
 
 def _crossplay(parsed: argparse.Namespace) -> None:
-    keys = [word for word in parsed.sources if re.match(r"\+*(task|experiment)\.[\w.]+=", word)]
+    keys = [
+        word for word in parsed.sources if re.match(r"\+*((task|experiment)\.[\w.]+|seed)=", word)
+    ]
     runs, changes = [word for word in parsed.sources if word not in keys], _changes(keys)
     preload("benchmarl.crossplay")
     from benchmarl.crossplay import crossplay

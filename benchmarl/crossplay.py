@@ -30,12 +30,12 @@ class _Entrant:
     trained: Trained | None  # None for a keyword, which is then its name.
 
     def can_play(self, groups: Sequence[str]) -> bool:
-        return self.trained is None or set(groups) <= set(self.trained.groups)
+        return self.trained is None or all(map(self.trained.playing, groups))
 
     def player(self, arena: Arena, group: str) -> Player:
         if self.trained is None:
             return arena.casting.player(group, self.name, "An entrant")
-        return arena.player(self.trained, group, group)
+        return arena.player(self.trained, self.trained.playing(group) or group, group)
 
 
 def crossplay(
@@ -46,6 +46,7 @@ def crossplay(
     task_overrides: Mapping[str, Any] | None = None,
     experiment_patch: Mapping[str, Any] | None = None,
     factory: Factory | None = None,
+    seed: int | None = None,
 ) -> Pairings:
     """A row's run plays the groups `rows`, by default the first, and a column's run the rest.
 
@@ -58,7 +59,7 @@ def crossplay(
         raise ConfigError("Cross-play needs at least one trained run, which gives the task.")
     _compare_tasks(host, entrants)
     patch = {**(experiment_patch or {}), "evaluation_episodes": episodes}
-    arena = Arena(host, task_overrides or {}, patch, factory)
+    arena = Arena(host, task_overrides or {}, patch, factory, seed=seed)
     sides, first_agent, titles = _sides(arena.group_map, rows)
     teams = [[entrant for entrant in entrants if entrant.can_play(side)] for side in sides]
     for side, team in zip(sides, teams, strict=True):

@@ -22,6 +22,7 @@ _LAYER = r"model/layers@(\w+)\.layers\.\w+"
 _TEXT_FIELDS = {
     f"experiment.{name}" for name in ("save_folder", "restore_file", "run_name", "record_to")
 }
+_QUOTES = "'\""
 _PATHS_OR_MORE = {"experiment.init_from", "experiment.offline_data"}
 _OPPONENTS = r"experiment\.(evaluation_)?opponents"
 _SWEEP_FLAGS = {"-m", "--multirun"}
@@ -61,13 +62,20 @@ def _as_meant(argument: str, is_sweep: bool) -> str:
         return f"++{argument}"  # Any key may be in these, so none is a typing error.
     if key in ("experiment.frozen_groups", "experiment.record_episodes") and value[:1] != "[":
         return f"{key}={','.join(f'[{v}]' for v in (value.split(',') if is_sweep else [value]))}"
+    if key == "experiment.offline_data" and re.fullmatch(
+        r"\{[^{}]*([^\w{}:,./ -]|[^\0-~])[^{}]*\}", value
+    ):
+        # Hydra takes no quotes or accents in a key, so the mapping becomes a list of pairs.
+        pairs = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*:([^,:]+)(?:,|$)""", value[1:-1])
+        items = (f"[{_quoted(path.strip(_QUOTES))},{weight}]" for path, weight in pairs)
+        return f"{key}=[{','.join(items)}]"
     if key in _GROUPS or re.fullmatch(rf"\+?{_LAYER}", key):
         known = choices(key.lstrip("+").partition("@")[0])
         return f"{key}={','.join(v.lower() if v.lower() in known else v for v in value.split(','))}"
     is_text = (
         key in _TEXT_FIELDS or is_opponent or (key in _PATHS_OR_MORE and value[:1] not in "[{")
     )
-    if is_text and value[:1] not in "'\"" and value.lower() != "null":
+    if is_text and value[:1] not in _QUOTES and value.lower() != "null":
         # Accents, brackets and commas are at home in a path.
         parts = value.split(",") if is_sweep else [value]
         return f"{'++' * bool(is_opponent)}{key}={','.join(map(_quoted, parts))}"

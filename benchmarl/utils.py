@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import math
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torchrl.checkpoint import GlobalRNGState
 
 DEVICE_TYPING = torch.device | str | int
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 SCHEDULES = ("constant", "linear", "cosine")
 
 
@@ -104,3 +106,12 @@ class RandomStream:
 def path_of(key: Any) -> tuple[str, ...]:
     """A TensorDict's key as a tuple."""
     return (key,) if isinstance(key, str) else key
+
+
+def copy_to(policy: ModuleT, device: str) -> ModuleT:
+    policy = copy.deepcopy(policy).to(device)
+    for module in policy.modules():
+        # `to` misses the bounds of a distribution.
+        keywords = getattr(module, "distribution_kwargs", {})
+        keywords.update({k: v.to(device) for k, v in keywords.items() if torch.is_tensor(v)})
+    return policy

@@ -1,5 +1,6 @@
 """Recording episodes, and learning from them."""
 
+import contextlib
 import functools
 import json
 import os
@@ -72,6 +73,16 @@ def test_whole_episodes_are_recorded_as_the_task_gave_them_and_learning_is_the_s
     assert_same(dict(run.losses["agents"].state_dict()), dict(plain.losses["agents"].state_dict()))
 
 
+def test_an_evaluation_that_is_repeated_records_nothing_twice_and_its_task_is_told(capsys):
+    folder = str(trained(max_n_iters=1).folder_name)
+    for seed, episodes in ((0, 2), (0, 2), (1, 4)):
+        cli.main(["evaluate", folder, "--record", "data", f"seed={seed}"])
+        assert len(steps_in("data")["agents", "observation"][::8].unique(dim=0)) == episodes
+        assert len(steps_in("data")) == 8 * episodes
+    tiny("balance", "bc", offline_data="data", task_config={"package_mass": 50.0})
+    assert "was recorded with another task.package_mass, 5.0" in capsys.readouterr().err
+
+
 def test_a_fraction_is_recorded():
     sizes = {"on_policy_collected_frames_per_batch": 500, "on_policy_n_envs_per_worker": 100}
     trained(
@@ -90,11 +101,25 @@ def test_a_restored_run_records_no_episode_twice_and_loses_none():
     settings = {"record_episodes": ["training", "evaluation"], "max_n_iters": 6}
     trained(record_to="whole", **settings)
     run = trained(record_to="data", checkpoint_interval=12, keep_checkpoints_num=None, **settings)
-    Experiment.reload_from_file(run.folder_name / "checkpoints" / "checkpoint_24.pt").run()
+    early = run.folder_name / "checkpoints" / "checkpoint_24.pt"
+    with contextlib.chdir(run.folder_name):  # The path is relative.
+        Experiment.reload_from_file(early).run()
+        assert not Path("data").exists()
     assert_same(leaves_in("whole"), leaves_in("data"))
     before = contents("data")
     cli.main(["evaluate", str(run.folder_name)])
     assert contents("data") == before
+    Experiment.reload_from_file(early, {"save_folder": "branch"}).run()
+    assert contents("data").items() > before.items()
+
+
+def test_an_episode_with_a_gap_is_not_recorded():
+    run = tiny(record_to="data", task_config={"max_steps": 20})
+    for kinds in ("training", "evaluation", *["training"] * 5):
+        run.config.record_episodes = [kinds]
+        run.step()
+    (path,) = Path("data").glob("*/training_*")
+    assert len(TensorDict.load_memmap(path)) == 2 * 20
 
 
 @pytest.fixture
@@ -170,10 +195,15 @@ def test_an_offline_run_restores_bit_for_bit_though_the_folder_has_grown(make, a
 
 def test_the_command_line_takes_each_form(data):
     parts = ",".join(f"'{part}'" for part in find_parts(Path(data)))
-    for number, value in enumerate([data, f"[{parts}]", "{data:0.5,simulator:0.5}"]):
+    shutil.copytree(data, "dätä x")
+    mixtures = ["{data:0.5,simulator:0.5}", "{'dätä x':1,simulator:1}", "{dätä x: 1, simulator: 1}"]
+    for number, value in enumerate([data, f"[{parts}]", *mixtures]):
         settings = [f"experiment.offline_data={value}", f"experiment.run_name={number}"]
         cli.main(["run", *TINY_COMMAND, "algorithm=bc", *settings])
     assert_same(*(outcome(name)["csv"] for name in "01"))
+    assert outcome("2")["csv"] == outcome("3")["csv"] == outcome("4")["csv"]
+    shutil.rmtree(data)
+    cli.main(["evaluate", "0"])
 
 
 @pytest.mark.parametrize(
@@ -237,6 +267,10 @@ def test_data_runs_no_code_and_another_tools_part_is_read(data):
     steps = steps_in(data).exclude("collector", ("agents", "info")).clone()
     steps.memmap("theirs")
     trained("balance", "bc", offline_data="theirs")
+    steps["next", "agents", "reward"][5] = torch.nan
+    steps.memmap("theirs too")
+    with pytest.raises(DataError, match=r"theirs.*reward\.memmap has a value that is not finite"):
+        trained("balance", "bc", offline_data="theirs too")
     steps.set_non_tensor("note", os.getcwd).memmap("trap")
     with pytest.raises(DataError, match=r"trap.*pickle"):
         tiny("balance", "bc", offline_data="trap")

@@ -7,14 +7,24 @@ import pytest
 import torch
 from env_toys import Relay, WaitsByMask
 from helpers import TINY_COMMAND, assert_same, json_points, outcome, scalars, tiny, trained, weights
+from results import points, write_run
+from tensordict.nn import TensorDictSequential
 from test_policies import EVERYTHING, GRU
+from torchrl.modules import EGreedyModule
 from vmas.simulator.heuristic_policy import RandomPolicy
 
 from benchmarl import cli, load_policy
+from benchmarl.algorithms import EnsembleAlgorithmConfig, IqlConfig
+from benchmarl.algorithms.iql import Iql
+from benchmarl.benchmark.jobs import Job
+from benchmarl.crossplay import crossplay
 from benchmarl.environments import from_pettingzoo, task_config_registry
 from benchmarl.errors import CheckpointError, ConfigError, ObservationError
-from benchmarl.experiment import Experiment
+from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
+from benchmarl.reporting.entries import label_runs
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.sources import Sources
 
 SIDES = {"first": ["player_0"], "second": ["player_1"]}
 
@@ -90,6 +100,8 @@ def test_evaluation_can_have_its_own_opponents_and_vmas_its_heuristic():
             {"opponents": {"agent": lambda seen: seen}},
             r"must return torch.float32 of shape \[2, 1, 2",
         ),
+        ({"opponents": {"agent": lambda seen: None}}, "returns nothing"),
+        ({"opponents": {"agent": lambda seen: seen[..., :2] / 0}}, "is not finite"),
         ({"opponents": {"agent": "adversary"}}, "For unlike groups, set experiment.self_play"),
         ({"opponents": {"agent": "random"}, "self_play": True}, "needs two groups that learn"),
         ({"frozen_groups": ["agents"]}, "Did you mean agent"),
@@ -165,14 +177,24 @@ def test_unlike_groups_take_turns_against_each_others_past():
     start, batches = load_policy(run.save_checkpoint()), []
     collect = run.collector.collect
     run.collector.collect = lambda **kwargs: batches.append(collect(**kwargs)) or batches[-1]
-    for learner, resting in [("adversary", "agent"), ("agent", "adversary")] * 2:
-        before = weights(run)
+    order = []
+    for _ in range(8):
+        before, (resting,), (learner,) = (
+            weights(run),
+            run.opponents.resting_groups,
+            run.opponents.scored_groups,
+        )
+        order.append(learner)
         run.step()
         assert_same(before[resting], weights(run)[resting])
         assert not torch.equal(before[learner][0], weights(run)[learner][0])
         actions = start.act(batches[-1])
         torch.testing.assert_close(batches[-1][resting, "action"], actions[resting])
         assert not torch.allclose(batches[-1][learner, "action"], actions[learner])
+    assert all(
+        {*pair} == {"adversary", "agent"} for pair in zip(order[::2], order[1::2], strict=True)
+    )
+    assert len({*order[::2]}) == 2  # Or one would never see the end of an episode of two batches.
 
 
 @pytest.mark.parametrize(
@@ -196,3 +218,82 @@ def test_a_self_play_run_restores_bit_for_bit(task, algorithm, settings):
     saved = outcome(whole.folder_name)
     assert_same(saved, outcome(moved))
     assert min(map(len, saved["checkpoint"]["benchmarl"]["opponents"]["pools"].values())) >= 8
+
+
+def test_runs_of_self_play_meet_on_both_sides_and_are_evaluated_without_their_functions(capsys):
+    settings = {"opponents": {"player_2": "player_1"}, "max_n_iters": 1}
+    runs = [trained(tictactoe(), seed=seed, run_name=f"{seed}", **settings) for seed in (0, 1)]
+    pairings = crossplay("0", "1", episodes=2)
+    assert pairings.rows == pairings.columns == ["0", "1"]
+    assert pairings.returns["player_1"][0, 0, 0] == runs[0].results.last_evaluation.mean_return
+    run = trained("simple_tag", opponents={"agent": flee}, max_n_iters=1)
+    cli.main(["evaluate", str(run.folder_name), "experiment.evaluation_opponents.agent=random"])
+    assert "interval:\n  adversary" in capsys.readouterr().out
+
+
+def test_the_best_and_the_last_policy_of_a_run_stay_apart_in_a_restore():
+    source = tiny("simple_tag", max_n_iters=2)
+    source.step()
+    source.evaluator.best_return = torch.inf
+    source.run()
+    best, last = ({"agent": load_policy(source.folder_name, best=b)} for b in (True, False))
+    run = trained("simple_tag", opponents=best, evaluation_opponents=last, max_n_iters=1)
+    again = Experiment.reload_from_file(run.folder_name).opponents
+    for lineup, policy in ((again.training, best), (again.evaluation, last)):
+        assert torch.equal(last_bias(lineup), last_bias(policy["agent"].actors["agent"]))
+
+
+class WithTorchrls(Iql):
+    def _get_policy_for_collection(self, policy_for_loss, group, continuous):
+        assert self.experiment.task.name == "SIMPLE_TAG"
+        levels = self.experiment_config.exploration_eps_init, 0.01
+        keys = {"action_key": (group, "action")}
+        explorer = EGreedyModule(self.action_spec[group, "action"], *levels, **keys)
+        return TensorDictSequential(*policy_for_loss, explorer)
+
+
+class WithTorchrlsConfig(IqlConfig):
+    associated_class = staticmethod(lambda: WithTorchrls)
+
+
+def test_torchrls_exploration_is_recognised_and_an_ensemble_needs_no_algorithm_for_an_opponent():
+    def levels(module):
+        return [part.eps.item() for part in module.modules() if isinstance(part, EGreedyModule)]
+
+    old = trained("simple_tag", WithTorchrlsConfig(), max_n_iters=1).folder_name
+    settings = {"init_from": old, "frozen_groups": ["agent"], "exploration_eps_init": 0.5}
+    assert levels(tiny("simple_tag", WithTorchrlsConfig(), **settings).policy) == [0.5, 0]
+    algorithm = EnsembleAlgorithmConfig({"adversary": IqlConfig()})
+    run = trained("simple_tag", algorithm, opponents={"agent": old}, max_n_iters=1)
+    assert levels(run.opponents.training) == [0]
+    assert list(load_policy(run.folder_name).actors) == ["adversary"]
+
+
+@pytest.mark.parametrize("compile", ["never", "always"])
+def test_a_function_may_not_choose_a_forbidden_action(compile):
+    def corner(observations, action_mask):
+        return torch.zeros(action_mask.shape[:-1], dtype=torch.long)
+
+    with pytest.raises(ConfigError, match="chose an action that is masked"):
+        trained(tictactoe(), opponents={"player_2": corner}, compile=compile)
+
+
+def test_a_sweep_never_pools_or_ranks_runs_that_met_different_opponents():
+    def job():
+        task, model = task_config_registry["vmas/simple_tag"].get_from_yaml(), MlpConfig()
+        config = ExperimentConfig(opponents={"agent": "runner"})
+        return Job(task, IqlConfig(), model, 0, config, model)
+
+    trained("simple_tag", "iql", run_name="runner", max_n_iters=1)
+    name = job().name
+    assert job().name == name
+    Experiment.reload_from_file("runner", {"max_n_iters": 2}).run()
+    assert job().name != name
+    cases = [("random", {}), ("runner", {}), ("runner", {"agent": "random"})]
+    for i, (player, others) in enumerate(cases):
+        changes = {"opponents": {"agent": player}, "evaluation_opponents": others}
+        write_run(f"out/{i}", 0, points([1]), {f"experiment.{k}": v for k, v in changes.items()})
+    runs = sorted(Sources([Path("out")], Notes()).runs, key=lambda run: str(run.source))
+    label_runs(runs)
+    assert runs[0].task_variant == runs[2].task_variant != runs[1].task_variant
+    assert runs[0].entry == runs[1].entry != runs[2].entry

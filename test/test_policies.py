@@ -1,6 +1,7 @@
 """A loaded policy: that it acts as its run did, on whatever a user has."""
 
 import functools
+import pickle
 import shutil
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from peer_runs import Images, Sets
 from test_own_environment import MIXED, NESTED, VALUE
 from torch import nn
 
-from benchmarl import load_policy
+from benchmarl import evaluate_checkpoint, load_policy
 from benchmarl.algorithms import BcConfig, EnsembleAlgorithmConfig, MaddpgConfig
 from benchmarl.environments import VmasTask, from_gymnasium, from_pettingzoo
 from benchmarl.errors import CheckpointError, ObservationError
+from benchmarl.experiment import Experiment
 from benchmarl.models import (
     CnnConfig,
     DeepsetsConfig,
@@ -29,6 +31,7 @@ from benchmarl.models import (
     TransformerConfig,
 )
 from benchmarl.policies.calls import acting
+from benchmarl.storage.checkpoint import read_checkpoint, write_checkpoint
 
 GRU = GruConfig(4, mlp_num_cells=[4])
 MODELS = {
@@ -118,6 +121,7 @@ def test_arrays_tensors_batches_and_agents_give_the_same():
     for given, expected in ((seen, actions), (seen[0, 0], actions[0, 0])):
         by_agent = policy.act({f"agent_{i}": given[..., i, :] for i in (3, 0, 2, 1)})
         torch.testing.assert_close(by_agent, {f"agent_{i}": expected[..., i, :] for i in range(4)})
+    assert torch.equal(pickle.loads(pickle.dumps(policy)).act({"agents": seen})["agents"], actions)
     many = torch.randn(1000, 4, 16)
     torch.testing.assert_close(
         policy.act({"agents": many})["agents"][:2], policy.act({"agents": many[:2]})["agents"]
@@ -131,6 +135,7 @@ def test_arrays_tensors_batches_and_agents_give_the_same():
         ({"agent": torch.zeros(4, 16)}, "Did you mean agents"),
         ({"agents": torch.zeros(16)}, r"shape \[16\], but the policy needs \[4, 16\]"),
         ({"agents": {"pos": torch.zeros(4, 16)}}, "has no observation"),
+        ({"agents": torch.zeros(0, 4, 16)}, "an empty batch"),
         ({"agents": "text"}, "no array of numbers"),
         ({"agent_0": torch.zeros(16)}, "agent_1 has no observation"),
         ({"agent_0": torch.zeros(16), "agents": torch.zeros(4, 16)}, "all by group, or all by"),
@@ -282,3 +287,24 @@ def test_cloning_an_ensemble_and_overrides_by_group_load_too():
     )
     shutil.rmtree("data")
     assert_acts_as_evaluated(load_policy(run.folder_name), run)
+
+
+def test_an_action_can_be_scaled_in_place_and_devices_may_differ():
+    run = trained(observe_last_action=True, sampling_device="cpu:0", max_n_iters=1)
+    ours, theirs = (load_policy(run.folder_name) for _ in range(2))
+    seen = {"agents": np.ones((4, 16))}
+    ours.act(seen)["agents"] *= 100
+    theirs.act(seen)
+    np.testing.assert_array_equal(ours.act(seen)["agents"], theirs.act(seen)["agents"])
+
+
+@pytest.mark.parametrize("place", ["task", "evaluation_task_overrides"])
+def test_a_checkpoint_cannot_have_a_scenario_imported(place):
+    state = read_checkpoint(ROOT / "test/fixtures/format_4/checkpoints/checkpoint_24.pt")
+    config = state["benchmarl"]["config"]
+    fields = config[place]["fields"] if place == "task" else config["experiment"]["fields"][place]
+    fields["scenario"] = "strangers.Scenario"
+    write_checkpoint(state, Path("theirs.pt"))
+    for call in (evaluate_checkpoint, Experiment.reload_from_file):
+        with pytest.raises(CheckpointError, match="may not import"):
+            call("theirs.pt")

@@ -45,7 +45,7 @@ def test_more_agents_another_algorithm_and_own_networks_get_what_fits(capsys):
     torch.testing.assert_close(actions(more, 6)[:, :4], actions(old))
     assert more.losses["agents"].clip_epsilon == 0.3
     apart = tiny("balance", "isac", share_policy_params=False, **settings)
-    assert "Not loaded: qvalue (the checkpoint has none)" in capsys.readouterr().err
+    assert "Not loaded: qvalue (the checkpoint has no such layer)" in capsys.readouterr().err
     torch.testing.assert_close(actions(apart), actions(old))
 
 
@@ -60,8 +60,10 @@ def test_groups_can_come_from_different_runs():
 
 def test_what_cannot_start_a_run_is_named(capsys):
     old = trained(max_n_iters=1, normalize_observations=True).folder_name
-    tiny(init_from=old)
-    assert "set experiment.normalize_observations=true" in capsys.readouterr().err
+    tiny(init_from=old, model=MlpConfig([8], activation_class=torch.nn.ReLU))
+    said = capsys.readouterr().err
+    assert "set experiment.normalize_observations=true" in said
+    assert "model.activation_class was Tanh, and is now ReLU" in said
     for settings, message in [
         ({"model": GRU, "init_from": old}, "No layer of an actor fits"),
         ({"init_from": {"agent": old}}, "Did you mean agents"),
@@ -80,3 +82,11 @@ def test_a_restore_does_not_start_again_and_needs_no_source():
     shutil.rmtree("é, old")
     Experiment.reload_from_file("half", {"max_n_iters": 4}).run()
     assert_same(outcome("whole"), outcome("half"))
+
+
+def test_the_bounds_of_actions_stay_the_tasks():
+    old = trained("balance", "iddpg", max_n_iters=1).folder_name
+    run = tiny("multi_give_way", "iddpg", init_from=old)
+    (high,) = (value for name, value in run.policy.state_dict().items() if name.endswith("_high"))
+    assert torch.equal(high, run.action_spec["agents", "action"].space.high)
+    assert high.max() == 0.5

@@ -47,6 +47,9 @@ class EnsembleAlgorithm(Algorithm):
         self, algorithm_configs_map: dict[str, AlgorithmConfig], experiment: ExperimentView
     ):
         super().__init__(experiment)
+        unused = next(iter(algorithm_configs_map.values()))  # An opponent's group builds nothing.
+        played = self.experiment_config.opponents.keys() - algorithm_configs_map.keys()
+        algorithm_configs_map = {**algorithm_configs_map, **dict.fromkeys(sorted(played), unused)}
         if algorithm_configs_map.keys() != self.group_map.keys():
             raise ConfigError(
                 f"The ensemble has algorithms for {list(algorithm_configs_map)}, but the task's "

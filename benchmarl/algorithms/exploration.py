@@ -54,6 +54,12 @@ class RandomActions(TensorDictModuleBase):
         return torch.where(draws < self.eps, other, action)
 
 
+def exploration_level(module: torch.nn.Module) -> Tensor | None:
+    """The epsilon or deviation of a module that explores: ours, TorchRL's, or one like them."""
+    level = getattr(module, "eps", getattr(module, "sigma", None))
+    return level if isinstance(level, Tensor) and hasattr(module, "step") else None
+
+
 class Fading(RandomActions):
     """`eps` goes in a straight line from the config's first value to its last."""
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.benchmark.sources import extents
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
@@ -106,6 +107,7 @@ class Job:
         extras: dict[str, Any] = {
             n: _digest(_content(v)) for n, v in self.objects.items() if not isinstance(v, type)
         }
+        extras |= extents(self.config)
         if self.callbacks:
             extras["callbacks"] = settings.callbacks_to_plain(self.callbacks)
         return {"extras": extras} if extras else {}

@@ -45,7 +45,7 @@ class Group:
         source = step.observations if self.mask_in == "observation" else step.infos
         try:
             return self.actions.allowed(source[agent]["action_mask"], str(agent))
-        except KeyError:
+        except (KeyError, IndexError, TypeError):
             raise ConfigError(
                 f"The {self.mask_in} of {agent} has no action_mask. Give one at every step."
             ) from None

@@ -26,7 +26,9 @@ def take_specs(run: Any, specs: TaskSpecs) -> None:
     if further := further_inputs(run):
         run.observation_spec = run.observation_spec.clone()
         for part in further:
-            run.observation_spec[part.key] = Unbounded(part.shape)
+            run.observation_spec[part.key] = Unbounded(
+                part.shape, device=run.observation_spec.device
+            )
 
 
 def further_inputs(run: Any) -> list[FurtherInput]:

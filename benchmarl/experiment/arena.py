@@ -20,6 +20,7 @@ from benchmarl.experiment.evaluation import Evaluation, Evaluator
 from benchmarl.experiment.recording import Recorder
 from benchmarl.experiment.trained import Trained
 from benchmarl.experiment.video import Camera
+from benchmarl.options import checked
 from benchmarl.policies.players import ActorPlayer, Lineup, NoPolicy, Player
 from benchmarl.policies.specs import TaskSpecs
 from benchmarl.storage.files import replacing
@@ -38,10 +39,12 @@ class Arena:
         patch: Mapping[str, Any],
         factory: Factory | None = None,
         records: Mapping[str, Any] | None = None,
+        seed: int | None = None,
     ):
         """`patch` has fields of the experiment. `records` are the run's trained opponents."""
         arguments = host.arguments({"sampling_device": "cpu", **patch})
-        self.config, self.seed, self._frames = arguments["config"], arguments["seed"], host.frames
+        self.config, self._frames = arguments["config"], host.frames
+        self.seed = checked("seed", arguments["seed"] if seed is None else seed, int, {})
         overrides = {**self.config.evaluation_task_overrides, **task_overrides}
         self.task = task_with(host.task(factory), overrides)
         self.task.check_simulator()
@@ -74,6 +77,8 @@ class Arena:
         video: Path | None = None,
         recorder: Recorder | None = None,
     ) -> Evaluation:
+        if video is not None and video.suffix.lower() != ".mp4":
+            raise ConfigError(f"The video is to be {video}, but its name must end in .mp4.")
         if video is not None and not self._has_render:
             raise ConfigError(f"{self.task.name.lower()} draws no pictures, so there is no video.")
         lineup = Lineup(players)

@@ -29,7 +29,6 @@ from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.normalisation import ObservationNormaliser
 from benchmarl.experiment.offline import OfflineData
 from benchmarl.experiment.opponents import Opponents, evaluated_groups, own_groups
-from benchmarl.experiment.origin import absolute
 from benchmarl.experiment.recording import Recorder, about_recording
 from benchmarl.models import Model
 from benchmarl.policies.players import Lineup
@@ -205,9 +204,10 @@ class Assembly:
         run, config = self._run, self._run.config
         # The runs of a sweep may have one name, and record in one folder.
         mark = derive_seed(run.seed, as_text(chosen(settings.to_plain(run))))
-        parent = None if config.record_to is None else absolute(config.record_to)
         name = f"{run.name}_{mark:08x}"
-        run.recorder = Recorder(parent, name, config.record_fraction, about_recording(run))
+        run.recorder = Recorder(
+            config.record_to, name, config.record_fraction, about_recording(run)
+        )
 
     def _compiler(self, part: str) -> Compiler:
         insist = self._run.config.compile == "always"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,21 @@ from benchmarl.experiment.console import say
 from benchmarl.experiment.evaluation import Evaluation
 from benchmarl.experiment.opponents import check_groups_named, evaluated_groups
 from benchmarl.experiment.recording import Recorder, about_recording
+from benchmarl.experiment.settings import plain_player
 from benchmarl.experiment.trained import Trained, group_for
 from benchmarl.options import PathLike
 from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.run_folder import open_checkpoint
+from benchmarl.utils import derive_seed
+
+
+def needs_more_than_itself(source: PathLike) -> bool:
+    """Whether building the run again would need data or opponents, or make a new folder."""
+    own = open_checkpoint(Path(source).expanduser().resolve(), lambda _: None)[1].get(OWN)
+    fields = {} if own is None else own["config"]["experiment"]["fields"]
+    return own is None or any(
+        map(fields.get, ("offline_data", "opponents", "evaluation_opponents"))
+    )
 
 
 def evaluate_checkpoint(
@@ -29,13 +40,14 @@ def evaluate_checkpoint(
     video: PathLike | None = None,
     record: PathLike | None = None,
     factory: Factory | None = None,
+    seed: int | None = None,
 ) -> Evaluation:
     """Writes nothing but the first episode's `video`, and the episodes in the folder `record`."""
     path, checkpoint = open_checkpoint(Path(source).expanduser().resolve(), say)
     trained, patch = Trained.of(path, checkpoint, best=best), dict(experiment_patch or {})
     patch |= {} if episodes is None else {"evaluation_episodes": episodes}
     records = checkpoint[OWN]["opponents"]["records"] if OWN in checkpoint else {}
-    arena = Arena(trained, task_overrides or {}, patch, factory, records)
+    arena = Arena(trained, task_overrides or {}, patch, factory, records, seed)
     config, players = arena.config, []
     check_groups_named(config, arena.group_map)
     for group in arena.group_map:
@@ -49,8 +61,15 @@ def evaluate_checkpoint(
     recorder = None
     if record is not None:
         about = about_recording(arena) | {"checkpoint": path.name}
-        name = f"{arena.task.name.lower()}_{uuid.uuid4().hex[:8]}"
-        recorder = Recorder(Path(record).expanduser(), name, 1.0, about)
+        # The same command plays the same episodes, which then replace those of the last time.
+        who = (
+            str(path),
+            best,
+            [(g, plain_player(p)) for g, p in config.evaluation_opponents.items()],
+        )
+        mark = derive_seed(arena.seed, who, about, config.evaluation_deterministic_actions)
+        name = f"{arena.task.name.lower()}_{mark:08x}"
+        recorder = Recorder(os.fspath(record), name, 1.0, about)
         recorder.start()
     own_groups = [group for group in arena.group_map if group not in config.opponents]
     film = None if video is None else Path(video).expanduser()

@@ -17,7 +17,7 @@ from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.migrations import FORMAT_VERSION
 from benchmarl.utils import crossed
 
-_PROGRESS = ("total_time", "total_frames", "n_iters_performed", "mean_return")
+PROGRESS = ("total_time", "total_frames", "n_iters_performed", "mean_return")
 
 
 class Checkpointer:
@@ -89,7 +89,7 @@ class Checkpointer:
         apart, collection = (collection, {}) if run.config.collect_with_grad else ({}, collection)
         return {
             "format_version": FORMAT_VERSION,
-            "state": {name: getattr(run, name) for name in _PROGRESS},
+            "state": {name: getattr(run, name) for name in PROGRESS},
             **{f"loss_{group}": state.pop("loss") for group, state in learners.items()},
             # A state that is written at once needs no copy of the buffers.
             **(buffers if self._is_saving else copy.deepcopy(buffers)),
@@ -132,7 +132,7 @@ class Checkpointer:
         run = self._experiment
         changes, own = self.check(state), state[OWN]
         compatibility.report_changes(own, self._describe(), changes)
-        for name in _PROGRESS:
+        for name in PROGRESS:
             setattr(run, name, state["state"][name])
         for group, learner in run.learners.items():
             beside = {name: state[f"{name}_{group}"] for name in ("loss", "buffer")}
@@ -161,7 +161,8 @@ class Checkpointer:
         thawed = own["config"]["experiment"]["fields"].get("frozen_groups", [])
         run.train_group_map = {g: list(run.group_map[g]) for g in [*own["trained_groups"], *thawed]}
         run.opponents.load_state_dict(own["opponents"])
-        run.recorder.load_state_dict(own["recorder"], is_same_run=own["name"] == run.name)
+        branch = self._origin.folder.path if self._origin.is_branch else None
+        run.recorder.load_state_dict(own["recorder"], branch)
         run.offline_data.load_state_dict(own["offline_data"])
         for name, value in own["config_edits"].items():
             if f"experiment.{name}" not in changes and name in run.config.__dataclass_fields__:

@@ -20,7 +20,7 @@ from benchmarl.experiment.stepping import Stepper
 from benchmarl.experiment.transition import Transition
 from benchmarl.models.recurrent import stored_key
 from benchmarl.policies.players import Lineup
-from benchmarl.utils import RandomStream
+from benchmarl.utils import RandomStream, copy_to
 
 
 class Collector:
@@ -183,12 +183,3 @@ def _without_private_keys(row: TensorDictBase) -> TensorDictBase:
         return row
     states = {stored_key(key): row[key] for key in private if ("next", key) in row}
     return row.exclude(*private).update(states)
-
-
-def copy_to(policy: TensorDictModuleBase, device: str) -> TensorDictModuleBase:
-    policy = copy.deepcopy(policy).to(device)
-    for module in policy.modules():
-        # `to` misses the bounds of a distribution.
-        keywords = getattr(module, "distribution_kwargs", {})
-        keywords.update({k: v.to(device) for k, v in keywords.items() if torch.is_tensor(v)})
-    return policy

@@ -309,7 +309,7 @@ class ExperimentConfig(Config):
         self.get_max_n_frames(on_policy)
         on_a_device = not on_policy and self.buffer_device != "disk"
         for name in ("sampling_device", "train_device", *["buffer_device"] * on_a_device):
-            _check_device(f"experiment.{name}", getattr(self, name))
+            check_device(f"experiment.{name}", getattr(self, name))
         self._check_collect_with_grad(on_policy)
         self._check_overrides()
         for config in (self, *map(self.of_group, self.group_overrides)):
@@ -397,7 +397,7 @@ def _with(config: ConfigT, values: dict[str, Any], group: str) -> ConfigT:
     return config
 
 
-def _check_device(name: str, device: str) -> None:
+def check_device(name: str, device: str) -> None:
     try:
         torch.zeros(1, device=device).cpu()
     except Exception as error:  # Each backend fails in its own way.

@@ -40,10 +40,13 @@ class Dataset:
         return self._episodes[self._order(passes)[place]].tolist()
 
     def rows(self, part: int, rows: np.ndarray) -> Leaves:
-        return {
-            key: torch.from_numpy(self._columns[part][key].mapped()[rows]).to(spec.dtype)
-            for key, spec in self._specs.items()
-        }
+        leaves = {}
+        for key, spec in self._specs.items():
+            column = self._columns[part][key]
+            leaves[key] = torch.from_numpy(column.mapped()[rows]).to(spec.dtype)
+            if len(spec.shape) <= 2 and not leaves[key].isfinite().all():  # Not a set's padding.
+                raise DataError(f"{column.file} has a value that is not finite. Take its part out.")
+        return leaves
 
     def _shuffled(self, passes: int) -> np.ndarray:
         return np.random.default_rng(derive_seed(self._seed, passes)).permutation(len(self))

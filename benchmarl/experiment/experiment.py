@@ -43,7 +43,7 @@ from benchmarl.experiment.console import (
 from benchmarl.experiment.evaluation import Evaluator
 from benchmarl.experiment.learner import Learner
 from benchmarl.experiment.logger import Logger
-from benchmarl.experiment.offline import OfflineData
+from benchmarl.experiment.offline import OfflineData, check_offline
 from benchmarl.experiment.opponents import Opponents
 from benchmarl.experiment.origin import find_origin
 from benchmarl.experiment.recording import Recorder
@@ -83,6 +83,7 @@ def check_configs(
     algorithm_config.check_fields("algorithm")
     model_config.check_fields("model")
     critic_model_config.check_fields("critic_model")
+    check_offline(config, algorithm_config)
     task.check_config()
     task.check_simulator()
     evaluation_task(task, config.evaluation_task_overrides)
@@ -392,6 +393,8 @@ class Experiment(CallbackNotifier):
             batch = self.collector.collect(is_counted=is_counted)
         if self.config.record_to is not None and "training" in self.config.record_episodes:
             self.recorder.add_batch(batch, self.collector.episode_starts, self.collector.env)
+        else:
+            self.recorder.skip_batch()
         return batch
 
     def _batch_to_learn_from(self, live: TensorDictBase | None) -> TensorDictBase:

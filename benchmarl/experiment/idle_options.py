@@ -52,9 +52,10 @@ def _idle(run: Any, group: str) -> Iterator[tuple[str, str]]:
         yield "algorithm.n_step", "sequences of several steps"
     if run.config.record_to is None and run.config.record_fraction != 1:
         yield "experiment.record_fraction", "experiment.record_to"
-    has_episodes = run.offline_data.live_envs or "evaluation" in run.config.record_episodes
+    played = {"training": run.offline_data.live_envs, "evaluation": run.config.evaluation}
+    has_episodes = any(map(played.get, run.config.record_episodes))
     if run.config.record_to is not None and not has_episodes:
-        yield "experiment.record_to", "the simulator as a source, or record_episodes=evaluation"
+        yield "experiment.record_to", "episodes of a kind in experiment.record_episodes"
     if config.lr_end and config.lr_schedule == "constant":
         yield "experiment.lr_end", "experiment.lr_schedule"
     has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"

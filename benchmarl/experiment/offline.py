@@ -18,10 +18,11 @@ from benchmarl.experiment.console import say
 from benchmarl.experiment.datasets import Dataset
 from benchmarl.experiment.leaves import Leaves, from_leaves, leaves_of
 from benchmarl.experiment.origin import absolute
-from benchmarl.experiment.recording import EPISODE, recorded_specs
+from benchmarl.experiment.recording import EPISODE, about_recording, recorded_specs
 from benchmarl.models.recurrent import stored_key
 from benchmarl.options import checked
-from benchmarl.storage.episodes import find_parts
+from benchmarl.storage.episodes import find_parts, read_about
+from benchmarl.storage.identity import as_text
 from benchmarl.utils import derive_seed, eval_mode, path_of
 from benchmarl.wording import counted
 
@@ -31,6 +32,13 @@ _FIELD = "experiment.offline_data"
 
 def sources_of(value: Any) -> dict[tuple[str, ...], float]:
     """The paths of each source, and its share of the frames."""
+    value = SIMULATOR if value is None else value
+    if (
+        value
+        and isinstance(value, list)
+        and all(isinstance(x, list) and len(x) == 2 for x in value)
+    ):
+        value = dict(value)  # Hydra cannot put every path in a key.
     paths = value if isinstance(value, list | tuple | Mapping) else [value]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise ConfigError(
@@ -50,17 +58,37 @@ def sources_of(value: Any) -> dict[tuple[str, ...], float]:
     return {source: weight / total for source, weight in weights.items() if weight}
 
 
+def check_offline(config: Any, algorithm: Any) -> None:
+    shares, name = sources_of(config.offline_data), algorithm.associated_class().__name__.lower()
+    has_data = bool(shares.keys() - {(SIMULATOR,)})
+    members = getattr(algorithm, "algorithm_configs_map", {name: algorithm}).values()
+    if not has_data and any(member.associated_class().needs_offline_data for member in members):
+        raise ConfigError(
+            f"{name} learns from recorded episodes. Set {_FIELD} to a folder "
+            "that experiment.record_to or `benchmarl evaluate --record` has filled."
+        )
+    if has_data and algorithm.on_policy():
+        raise ConfigError(
+            f"{name} is on-policy, and cannot learn from {_FIELD}. Use an "
+            "off-policy algorithm, or bc and then experiment.init_from."
+        )
+    if has_data and config.self_play:
+        raise ConfigError(f"experiment.self_play cannot be combined with {_FIELD}.")
+    if has_data and (SIMULATOR,) in shares and config.off_policy_n_envs_per_worker < 2:
+        raise ConfigError(
+            "The simulator and the data share a batch's rows. Set "
+            "experiment.off_policy_n_envs_per_worker to 2 or more."
+        )
+
+
 class OfflineData:
     """Each of its rows of a batch plays one recorded episode after another."""
 
     def __init__(self, run: Any, saved: Mapping[str, Any] | None):
         """`saved` is its state, if the run is restored."""
         config, self._run = run.config, run
-        shares = (
-            {(SIMULATOR,): 1.0} if config.offline_data is None else sources_of(config.offline_data)
-        )
+        shares = sources_of(config.offline_data)
         live, count = shares.pop((SIMULATOR,), 0), config.n_envs_per_worker(run.on_policy)
-        self._check(run, has_data=bool(shares), is_mixed=bool(shares and live), rows=count)
         self.live_envs = min(max(round(live * count), 1), count - bool(shares)) if live else 0
         if abs(self.live_envs / count - live) > 0.01:
             say(f"The simulator gives {self.live_envs} of a batch's {count} rows, not {live:.0%}.")
@@ -70,27 +98,6 @@ class OfflineData:
         self._datasets = [self._dataset(i, saved) for i in range(len(shares))]
         self._n_rows = count - self.live_envs
         self._restart()
-
-    @staticmethod
-    def _check(run: Any, *, has_data: bool, is_mixed: bool, rows: int) -> None:
-        members = [run.algorithm.of_group(group) for group in run.group_policies]
-        if not has_data and any(member.needs_offline_data for member in members):
-            raise ConfigError(
-                f"{run.algorithm_name} learns from recorded episodes. Set {_FIELD} to a folder "
-                "that experiment.record_to or `benchmarl evaluate --record` has filled."
-            )
-        if has_data and run.on_policy:
-            raise ConfigError(
-                f"{run.algorithm_name} is on-policy, and cannot learn from {_FIELD}. Use an "
-                "off-policy algorithm, or bc and then experiment.init_from."
-            )
-        if has_data and run.config.self_play:
-            raise ConfigError(f"experiment.self_play cannot be combined with {_FIELD}.")
-        if is_mixed and rows < 2:
-            raise ConfigError(
-                "The simulator and the data share a batch's rows. Set "
-                "experiment.off_policy_n_envs_per_worker to 2 or more."
-            )
 
     def _needed_specs(self) -> dict[NestedKey, TensorSpec]:
         specs = recorded_specs(self._run.test_env)
@@ -122,6 +129,11 @@ class OfflineData:
             f"{counted(len(dataset), 'episode')} of {counted(sum(dataset.steps), 'frame')} in all"
         )
         say(f"{', '.join(self._sources[number])}: {sizes}.")
+        ours = about_recording(self._run)
+        for folder in dict.fromkeys(part.parent for part in parts):
+            theirs = read_about(folder)
+            if odd := _first_difference(theirs, ours):
+                say(f"{folder} was recorded with another {odd}.")
         return dataset
 
     def _restart(self) -> None:
@@ -232,3 +244,13 @@ class OfflineData:
             return
         self._begun, self._frames = list(state["begun"]), list(state["frames"])
         self._places, self._carried = [list(p) for p in state["places"]], dict(state["carried"])
+
+
+def _first_difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    """Between what a recording and a run say of their tasks."""
+    if theirs.get("task", ours["task"]) != ours["task"]:
+        return f"task, {theirs['task']}"
+    for key, value in theirs.get("task_config", {}).items():
+        if as_text(value) != as_text(ours["task_config"].get(key)):
+            return f"task.{key}, {value}"
+    return None

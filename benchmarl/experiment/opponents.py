@@ -13,9 +13,8 @@ from torch import nn
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import acting
 from benchmarl.experiment.casting import Casting
-from benchmarl.experiment.collection import copy_to
 from benchmarl.policies.players import ActorPlayer, Lineup, stop_exploring
-from benchmarl.utils import crossed, derive_seed
+from benchmarl.utils import copy_to, crossed, derive_seed
 
 
 def check_groups_named(config: Any, groups: Mapping[str, Any]) -> None:
@@ -81,19 +80,11 @@ class Opponents:
                 f"{where} is {source}, but must be another group, and one that learns. For groups "
                 "that each learn against the others' past, set experiment.self_play=true."
             )
-        for specs in (run.specs.observation_spec, run.specs.action_spec):
-            ours, theirs = (
-                {
-                    key: (list(leaf.shape), getattr(leaf.space, "n", ""))
-                    for key, leaf in specs[name].items(True, True)
-                }
-                for name in (source, group)
+        if run.specs.shapes(source) != run.specs.shapes(group):
+            raise ConfigError(
+                f"{where} is {source}, which has other observations, actions or numbers of "
+                "agents. For unlike groups, set experiment.self_play=true."
             )
-            if ours != theirs:
-                raise ConfigError(
-                    f"{where} is {source}, which has other observations, actions or numbers of "
-                    "agents. For unlike groups, set experiment.self_play=true."
-                )
         actor = acting.actor_of(run, source)
         actor.module = copy_to(run.group_policies[source], run.config.sampling_device)
         self._doubles[role].append((actor.module, source))
@@ -104,7 +95,12 @@ class Opponents:
         """In self-play, those that a snapshot plays in this iteration."""
         run = self._run
         groups = list(run.train_group_map) if run.config.self_play else []
-        return [g for i, g in enumerate(groups) if i != run.n_iters_performed % len(groups)]
+        if groups:
+            # In a fixed order, one group might get the ends of all episodes that span two batches.
+            rounds, turn = divmod(run.n_iters_performed, len(groups))
+            random.Random(derive_seed(run.seed, "turns", rounds)).shuffle(groups)
+            del groups[turn]
+        return groups
 
     @property
     def scored_groups(self) -> list[str]:

@@ -31,6 +31,7 @@ class Origin:
     path: Path | None = None  # Of the checkpoint.
     earlier_logs: Path | None = None
     by_name: bool = False  # Whether `run_name` alone asked for the restore.
+    is_branch: bool = False  # Whether it goes on elsewhere, so that the original may too.
 
     def occupy(self, frames: int, settings: dict[str, Any]) -> None:
         """Make the folder that of a run at `frames`, losing nothing that it holds."""
@@ -105,6 +106,7 @@ def find_origin(config: ExperimentConfig, stem: str) -> tuple[Origin, dict[str, 
         origin.name, origin.folder = named.path.name, named
     elif named is None and parent is not None and parent != home.parent:
         origin.folder = RunFolder(parent / name)
+    origin.is_branch = origin.folder.path != home
     if named is None and origin.holds_another_run():
         raise ConfigError(
             f"{path} would continue in {origin.folder.path}, which holds another run. "

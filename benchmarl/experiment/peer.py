@@ -15,8 +15,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from benchmarl.algorithms import algorithm_config_registry
+from benchmarl.algorithms.exploration import exploration_level
 from benchmarl.environments import task_config_registry
 from benchmarl.errors import CheckpointError
+from benchmarl.experiment.checkpointing import PROGRESS
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.console import say
 from benchmarl.experiment.settings import class_name
@@ -24,6 +26,7 @@ from benchmarl.experiment.weights import (
     EXPLORATION,
     NORMALISER,
     Weights,
+    is_weight,
     transfer,
     tree_of,
     weights_of_loss,
@@ -103,15 +106,14 @@ def loss_weights(saved: Mapping[str, Any], ours: Weights) -> Weights:
 
 
 def _tree(state: Mapping[str, Any], tree: str) -> Weights:
-    return {k: v for k, v in state.items() if k.startswith(f"{tree}.") and torch.is_tensor(v)}
+    return {k: v for k, v in state.items() if k.startswith(f"{tree}.") and is_weight(k, v)}
 
 
 def _slots(weights: Weights, agent: re.Pattern) -> dict[str, list[Tensor]]:
-    """Each weight, for every agent that has its own. The bounds of actions are the task's."""
+    """Each weight, for every agent that has its own."""
     slots: dict[str, list[Tensor]] = {}
     for name, tensor in weights.items():
-        if not name.endswith(("_low", "_high")):
-            slots.setdefault(agent.sub("#", name), []).append(tensor)
+        slots.setdefault(agent.sub("#", name), []).append(tensor)
     return slots
 
 
@@ -126,7 +128,7 @@ def _renamed(theirs: Weights, ours: Weights, fault: str, *, copies: bool = False
             f"{fault}, which has {len(had)} weights and biases, and this one {len(has)}. Give "
             "the model config that the run had."
         )
-    found = {name: tensor for name, tensor in ours.items() if name.endswith(("_low", "_high"))}
+    found: Weights = {}
     pairs = zip(
         _slots(ours, _OUR_AGENT).items(), _slots(theirs, _THEIR_AGENT).values(), strict=True
     )
@@ -155,8 +157,9 @@ def load_policies(run: Any, checkpoint: Mapping[str, Any], path: Path) -> None:
         ours = weights_of_policy(policy)
         theirs = policy_weights(saved_loss(checkpoint, group, path), ours, path)
         _load_all(theirs, {k: v for k, v in ours.items() if not k.startswith(EXPLORATION)}, path)
+        module: Any
         for module in policy.modules():
-            if hasattr(module, "eps") and hasattr(module, "step"):
+            if exploration_level(module) is not None:
                 module.step(checkpoint["state"]["total_frames"])
 
 
@@ -173,7 +176,7 @@ def _load_all(theirs: Weights, ours: Weights, path: Path) -> None:
 def restore(run: Any, checkpoint: dict[str, Any], path: Path) -> None:
     """`run` is a new experiment."""
     load_policies(run, checkpoint, path)
-    for name in ("total_time", "total_frames", "n_iters_performed", "mean_return"):
+    for name in PROGRESS:
         setattr(run, name, checkpoint["state"][name])
     run.collector.count_from(run.total_frames, run.n_iters_performed)
     for group, learner in run.learners.items():

@@ -19,6 +19,7 @@ from benchmarl.environments.transforms import AgentId, LastAction
 from benchmarl.errors import ConfigError
 from benchmarl.experiment.console import say
 from benchmarl.experiment.leaves import Leaves
+from benchmarl.experiment.origin import absolute
 from benchmarl.experiment.settings import task_to_plain
 from benchmarl.storage import episodes
 from benchmarl.utils import derive_seed
@@ -58,9 +59,10 @@ class Recorder:
     Parts are numbered, so a restored run knows which it is going to record again.
     """
 
-    def __init__(self, parent: Path | None, name: str, fraction: float, about: Mapping[str, Any]):
-        """`name` is that of its folder in `parent`. `about` has the run's seed."""
-        self._parent, self._name, self._fraction, self._about = parent, name, fraction, about
+    def __init__(self, given: str | None, name: str, fraction: float, about: Mapping[str, Any]):
+        """`name` is that of its folder in the `given` one. `about` has the run's seed."""
+        self._given, self._name, self._fraction, self._about = given, name, fraction, about
+        self._parent = None if given is None else absolute(given)
         self._counts = {"training": 0, "evaluation": 0}
         self._running: dict[int, Leaves] = {}  # By episode.
 
@@ -135,18 +137,25 @@ class Recorder:
             episodes.write_part(self.folder / _part_name(role, self._counts[role]), steps)
         self._counts[role] += 1
 
+    def skip_batch(self) -> None:
+        self._running = {}
+
     def state_dict(self) -> dict[str, Any] | None:
         if not any(self._counts.values()):
             return None
-        return {"name": self._name, "counts": dict(self._counts), "running": dict(self._running)}
+        place = {"given": self._given, "parent": self._parent, "name": self._name}
+        return {**place, "counts": dict(self._counts), "running": dict(self._running)}
 
-    def load_state_dict(self, state: dict[str, Any] | None, *, is_same_run: bool) -> None:
-        """A run that branches off under another name has a folder of its own."""
+    def load_state_dict(self, state: dict[str, Any] | None, branch: Path | None) -> None:
+        """A run that goes on in the new folder `branch` leaves the original's recording alone."""
         if state is not None:
-            self._counts = dict(state["counts"])
-            self._running = dict(state["running"]) if self._parent else {}
-            if is_same_run and Path(state["name"]).name == state["name"]:
-                self._name = state["name"]
+            self._counts, self._running = dict(state["counts"]), dict(state["running"])
+            self._name = Path(state["name"]).name
+            # A relative path means what it meant then.
+            if self._given and self._given == state["given"] and state["parent"].is_dir():
+                self._parent = state["parent"]
+        if branch is not None:
+            self._name = f"{branch.name}_{derive_seed(0, str(branch)):08x}"
 
 
 def _part_name(role: str, number: int) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn, optim
 
 from benchmarl.algorithms import AlgorithmConfig
-from benchmarl.environments import TaskClass
+from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.common import Factory
 from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
@@ -70,7 +70,8 @@ def task_to_plain(task: TaskClass) -> dict[str, Any]:
 def plain_player(value: Any) -> Any:
     """As it would be written on the command line."""
     if isinstance(value, Policy):
-        return value.record["path"]
+        path = value.record["path"]
+        return {"checkpoint": path, "best": True} if value.record["is_best"] else path
     if callable(value) or hasattr(value, "compute_action"):
         named = value if hasattr(value, "__qualname__") else type(value)
         return f"{named.__module__}.{named.__qualname__}"
@@ -92,6 +93,14 @@ def from_plain(
 def task_from_plain(saved: Mapping[str, Any], factory: Factory | None = None) -> TaskClass:
     task_class = _loaded_class(saved["task"]["class"], TaskClass, "task")
     config = _value(saved["task"]["fields"], "task")
+    variant = saved["experiment"]["fields"].get("evaluation_task_overrides") or {}
+    is_named = any(isinstance(fields.get("scenario"), str) for fields in (config, variant))
+    if is_named and issubclass(task_class, VmasClass):
+        # Checking the task would import it.
+        raise CheckpointError(
+            "The checkpoint names a scenario by its path, which it may not import. If you trust "
+            "it, repeat the run's command with experiment.restore_file set."
+        )
     return task_class.from_checkpoint(saved["task"]["name"], config, factory)
 
 

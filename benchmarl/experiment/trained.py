@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
+from benchmarl.algorithms import Algorithm
 from benchmarl.environments import TaskClass
 from benchmarl.environments.building import EnvBuilder
 from benchmarl.environments.common import Factory
@@ -15,6 +17,7 @@ from benchmarl.errors import CheckpointError, ConfigError, nearest
 from benchmarl.experiment import acting, peer, settings
 from benchmarl.experiment.action_types import action_type, choose_action_type
 from benchmarl.experiment.checkpointing import collector_of
+from benchmarl.experiment.config import check_device
 from benchmarl.experiment.console import say
 from benchmarl.experiment.weights import NORMALISER, Weights, transfer, weights_of_policy
 from benchmarl.options import PathLike
@@ -42,8 +45,10 @@ def load_policy(
 
     `best` takes the weights of the run's best evaluation in place of its last ones.
     """
+    check_device("device", device := str(device))
     trained = Trained.open(source, best=best)
     run = trained.built(device)
+    warn_of_wrapped_environments(run)
     actors = {group: acting.actor_of(run, group).eval() for group in trained.groups}
     return Policy(actors, run.specs, vars(trained), device=device, deterministic=deterministic)
 
@@ -58,6 +63,7 @@ class Trained:
     specs: dict[str, Any]
     groups: list[str]  # Those that no opponent played.
     weights: dict[str, Any]
+    is_best: bool = False
 
     @classmethod
     def open(cls, source: PathLike, *, best: bool = False) -> Self:
@@ -73,7 +79,7 @@ class Trained:
         if own is not None:
             last = collector_of(checkpoint)["policy_state_dict"]
             weights = own["evaluator"]["best_weights"] if best else last
-            return cls(str(path), frames, config, specs, list(own["learners"]), weights)
+            return cls(str(path), frames, config, specs, list(own["learners"]), weights, best)
         trained = cls(str(path), frames, config, specs, list(specs["group_map"]), {})
         run = trained._blank(TaskSpecs.from_plain(specs), trained.groups, "cpu")
         peer.load_policies(run, checkpoint, path)
@@ -103,6 +109,11 @@ class Trained:
     def weights_of(self, group: str) -> Weights:
         return weights_of_policy(self.built().group_policies[group])
 
+    def playing(self, group: str) -> str | None:
+        """Its group whose policy played `group` in training, if any did."""
+        player = self.config["experiment"]["fields"].get("opponents", {}).get(group, group)
+        return player if player in self.groups else None
+
     def actor(self, own: str, specs: TaskSpecs, group: str, device: str) -> Actor:
         """The policy of its group `own`, for `group` of a task that may have other sizes."""
         saved = TaskSpecs.from_plain(self.specs)
@@ -117,7 +128,8 @@ class Trained:
             )
         fitted = saved.with_group(own, specs, group)
         run = self.built(device)
-        if _shapes(fitted, own) == _shapes(saved, own):
+        has_its_bounds = fitted.action_spec[own] == saved.action_spec[own]
+        if has_its_bounds and fitted.shapes(own) == saved.shapes(own):
             return acting.actor_of(run, own).eval()
         weights = weights_of_policy(run.group_policies[own])
         run = self._blank(fitted, [own], device)
@@ -126,20 +138,54 @@ class Trained:
         ).left.items():
             if not layer.startswith(f"{NORMALISER}others"):  # Only a critic reads those.
                 raise ConfigError(
-                    f"{own} of {self.path} does not fit {group} of this task: it had "
-                    f"{_shapes(saved, own)}, and now has {_shapes(fitted, own)} ({layer}: {cause})."
+                    f"{own} of {self.path} does not fit {group} of this task. "
+                    f"On {self.config['task']['name'].lower()} it had "
+                    f"{saved.shapes(own)}, and now has {fitted.shapes(own)} ({layer}: {cause})."
                     " More agents need shared weights, and observations of the same size."
                 )
         return acting.actor_of(run, own).eval()
 
     def _blank(self, specs: TaskSpecs, groups: list[str], device: str) -> Any:
         devices = dict.fromkeys(("sampling_device", "train_device"), device)
-        run = SimpleNamespace(**self.arguments(devices), folder_name=Path(self.path).parent.parent)
-        run.critic_model_config.is_critic, run.on_policy = True, run.algorithm_config.on_policy()
+        run = _Unbuilt(self, devices)
         acting.take_specs(run, specs)
         with local_seed():
             acting.build_policies(run, groups)
         return run
+
+
+class _AbsentError(CheckpointError, AttributeError):
+    """Both, so that `hasattr` works."""
+
+
+class _Unbuilt:
+    """What an algorithm is given as its experiment."""
+
+    def __init__(self, trained: Trained, patch: Mapping[str, Any]):
+        vars(self).update(trained.arguments(patch), _trained=trained)
+        self.folder_name = Path(trained.path).parent.parent
+        self.critic_model_config.is_critic, self.on_policy = True, self.algorithm_config.on_policy()
+
+    @functools.cached_property
+    def task(self) -> TaskClass:
+        return self._trained.task()
+
+    def __getattr__(self, name: str) -> Any:
+        raise _AbsentError(
+            f"The algorithm reads experiment.{name} as it builds its policy, but a loaded policy "
+            "has only the configs, the task and its specs. Read it later, such as in _get_loss."
+        )
+
+
+def warn_of_wrapped_environments(run: Any) -> None:
+    members = [run.algorithm.of_group(group) for group in run.group_policies]
+    for kind in {type(member) for member in members}:
+        if kind.process_env_fun is not Algorithm.process_env_fun:
+            warnings.warn(
+                f"{kind.__name__}.process_env_fun wraps the environment, and is no part of the "
+                "policy. Whatever it does to observations or actions is not done here.",
+                stacklevel=1,
+            )
 
 
 def group_for(group: str, asked: str | None, groups: list[str], path: PathLike) -> str:
@@ -149,16 +195,6 @@ def group_for(group: str, asked: str | None, groups: list[str], path: PathLike) 
         choice = "" if asked else " Name one as in {checkpoint: PATH, group: NAME}."
         raise ConfigError(f"{path} has no policy for {own!r}. {nearest(own, groups)}{choice}")
     return own
-
-
-def _shapes(specs: TaskSpecs, group: str) -> dict[str, Any]:
-    shapes: dict[str, Any] = {}
-    for whole in (specs.observation_spec, specs.action_spec, specs.action_mask_spec):
-        for key, spec in () if whole is None else whole.items(True, True):
-            if key[0] == group:
-                count = [spec.space.n] if key[-1] == "action" and hasattr(spec.space, "n") else []
-                shapes[".".join(key[1:])] = [*spec.shape, *count]
-    return shapes | {"mask": []} if group in specs.intermittent_groups else shapes
 
 
 def _specs_of_the_task(config: dict[str, Any]) -> TaskSpecs:

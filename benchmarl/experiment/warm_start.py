@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarl.errors import ConfigError, nearest
-from benchmarl.experiment import peer
+from benchmarl.experiment import peer, settings
 from benchmarl.experiment.casting import Source
 from benchmarl.experiment.console import say
 from benchmarl.experiment.trained import Trained, group_for
@@ -19,6 +19,7 @@ from benchmarl.experiment.weights import (
     NORMALISER,
     Transfer,
     Weights,
+    is_weight,
     transfer,
     tree_of,
     weights_of_loss,
@@ -97,6 +98,11 @@ def _start(
             if name.startswith(_TARGET) and (trained := name.removeprefix(_TARGET)) in of_loss:
                 tensor.copy_(of_loss[trained])
     say(f"{group} starts from {own} of {path}. {_describe(done)}")
+    if OWN in checkpoint:
+        changes = settings.differences(checkpoint[OWN]["config"], settings.to_plain(run))
+        for name, (old, new) in changes.items():
+            if name.startswith("model.") or name.endswith(("scale_mapping", "use_tanh_normal")):
+                say(f"{name} was {old}, and is now {new}, so the weights may act otherwise.")
     if any(layer.startswith(NORMALISER) for layer in done.unused) and not any(
         name.startswith(NORMALISER) for name in actor
     ):
@@ -106,9 +112,7 @@ def _start(
 
 def _tensors(weights: Mapping[str, Any]) -> Weights:
     """A new run explores by its own schedule."""
-    return {
-        k: v for k, v in weights.items() if torch.is_tensor(v) and not k.startswith(EXPLORATION)
-    }
+    return {k: v for k, v in weights.items() if is_weight(k, v) and not k.startswith(EXPLORATION)}
 
 
 def _describe(done: Transfer) -> str:

@@ -10,7 +10,7 @@ import torch
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
-from benchmarl.algorithms.exploration import RandomActions
+from benchmarl.algorithms.exploration import exploration_level
 from benchmarl.experiment.normalisation import ObservationNormaliser
 from benchmarl.models import Model
 from benchmarl.utils import path_of
@@ -26,7 +26,7 @@ def weights_of_policy(policy: nn.Module) -> Weights:
         for name, tensor in part.state_dict(keep_vars=True).items():
             names.setdefault(id(tensor), prefix + name)
     state = policy.state_dict(keep_vars=True).items()
-    return {names.get(id(t), name): t for name, t in state if isinstance(t, Tensor)}
+    return {names.get(id(t), name): t for name, t in state if is_weight(name, t)}
 
 
 def weights_of_loss(loss: nn.Module) -> Weights:
@@ -34,13 +34,22 @@ def weights_of_loss(loss: nn.Module) -> Weights:
     weights: Weights = {}
     for name, tree in loss.named_children():
         if isinstance(tree, TensorDictParams):
-            weights |= {f"{name}.{key}": leaf for key, leaf in tree.flatten_keys().items()}
+            weights |= {
+                f"{name}.{key}": leaf
+                for key, leaf in tree.flatten_keys().items()
+                if is_weight(key, leaf)
+            }
     rest = {
         name: p
         for name, p in loss.named_parameters()
         if tree_of(name) not in {*map(tree_of, weights)}
     }
     return weights | rest
+
+
+def is_weight(name: str, value: object) -> bool:
+    """The bounds of actions lie among a policy's buffers, but are the task's."""
+    return isinstance(value, Tensor) and not name.endswith(("_low", "_high"))
 
 
 def tree_of(name: str) -> str:
@@ -55,7 +64,7 @@ def _parts(policy: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             within.update(module.modules())
             yield f"model{count or ''}.", module
             count += 1
-        elif isinstance(module, RandomActions):
+        elif exploration_level(module) is not None:
             yield EXPLORATION, module
         elif isinstance(module, ObservationNormaliser):
             for key, moments in zip(module.keys, module.moments, strict=True):
@@ -83,7 +92,7 @@ def transfer(source: Mapping[str, Tensor], target: Weights) -> Transfer:
         used |= {_layer(theirs) for theirs in names.values()}
         for ours, theirs in names.items():
             if theirs not in source:
-                result.left.setdefault(layer, "the checkpoint has none")
+                result.left.setdefault(layer, "the checkpoint has no such layer")
             elif (had := list(source[theirs].shape)) != (needs := list(target[ours].shape)):
                 result.left.setdefault(layer, f"its shape was {had}, and is now {needs}")
         if layer not in result.left:

@@ -45,6 +45,9 @@ class Calls:
         self._actor = actor
         self._traces: dict[tuple[int, bool], Traced | None] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_traces": {}}
+
     def __call__(self, tensors: Sequence[Tensor], deterministic: bool) -> Sequence[Tensor]:
         case = tensors[0].shape[0], deterministic
         if case not in self._traces and case[0] <= MOST_ROWS and len(self._traces) < MOST_TRACES:

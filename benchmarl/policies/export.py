@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
 import json
 import logging
@@ -23,6 +22,7 @@ from benchmarl.policies.calls import acting, unvalidated
 from benchmarl.policies.specs import TaskSpecs
 from benchmarl.storage.files import replacing, write_text
 from benchmarl.storage.run_folder import is_folder_name
+from benchmarl.utils import copy_to
 
 FORMATS = ("onnx", "pt2")
 DESCRIPTION = "policy.json"
@@ -43,7 +43,7 @@ def export(actors: Mapping[str, Actor], specs: TaskSpecs, folder: Path, kind: st
     for group, actor in actors.items():
         if not is_folder_name(group):
             raise ExportError(f"The group {group!r} cannot name a file.")
-        actor, name = copy.deepcopy(actor).cpu(), f"{group}.{kind}"
+        actor, name = copy_to(actor, "cpu"), f"{group}.{kind}"
         with torch.no_grad(), acting(deterministic=True):
             files[name], runner = _exported(actor, kind)
             error = _verified(actor, runner)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarl.copies.adapters import Step
 from benchmarl.copies.layout import Group
-from benchmarl.errors import ObservationError
+from benchmarl.errors import ConfigError, ObservationError
 from benchmarl.policies.actor import ALLOWED, PRESENT, Actor, Port
 
 
@@ -73,12 +73,15 @@ def of_spaces(
             raise ObservationError(
                 f"The action_mask of {agent} is in its info. Give act the infos."
             )
-        if group.mask_in is not None:
-            if not (allowed := group.mask_of(agent, step)).any():
-                continue  # That is how a waiting player is marked.
-            arrays[ALLOWED,][place] = allowed
-        for leaf in group.leaves:
-            arrays[leaf.key][place] = leaf.read(observation, str(agent))
+        try:
+            if group.mask_in is not None:
+                if not (allowed := group.mask_of(agent, step)).any():
+                    continue  # That is how a waiting player is marked.
+                arrays[ALLOWED,][place] = allowed
+            for leaf in group.leaves:
+                arrays[leaf.key][place] = leaf.read(observation, str(agent))
+        except ConfigError as error:
+            raise ObservationError(str(error)) from None
         arrays[PRESENT,][place], movers[agent] = True, place
     return _batched(actor, [arrays[port.path] for port in actor.inputs], False, movers, device)
 
@@ -133,6 +136,8 @@ def _batched(
                 f"The {port.name} of {actor.group} has the batch {list(own)}, but its "
                 f"{actor.inputs[0].name} has {list(batch)}."
             )
+        if 0 in own:
+            raise ObservationError(f"The {port.name} of {actor.group} is an empty batch.")
         # A choice made from NaN would look like any other. The padding of a set may be NaN.
         if len(port.shape) == 2 and not math.isfinite(value.sum()):
             raise ObservationError(f"The {port.name} of {actor.group} is not finite.")

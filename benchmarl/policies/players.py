@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import TensorDictPrimer, Transform
 
-from benchmarl.algorithms.exploration import RandomActions
+from benchmarl.algorithms.exploration import RandomActions, exploration_level
 from benchmarl.errors import ConfigError
 from benchmarl.policies.actor import ALLOWED, Actor
 from benchmarl.policies.specs import TaskSpecs
@@ -71,19 +71,28 @@ class RandomPlayer(Player):
 class FunctionPlayer(Player):
     """`function` gets the group's observations, and its action mask if it has one."""
 
+    low: Tensor | None
+    high: Tensor | None
+
     def __init__(self, group: str, specs: TaskSpecs, function: Callable[..., Any]):
         super().__init__(group)
         spec, observed = specs.action_spec[group, "action"], specs.observation_spec[group]
         self.function, self._form = function, (spec.shape, spec.dtype)
         self._keys = list(observed.keys())
         self._is_masked = specs.has_action_mask(group)
+        self._count = spec.space.n if isinstance(spec, Categorical) else None
+        for name in ("low", "high"):
+            bound = getattr(spec.space, name).clone() if isinstance(spec, Bounded) else None
+            self.register_buffer(name, bound, persistent=False)
 
     def choose(self, data: TensorDictBase) -> Tensor:
         own, (shape, dtype) = data[self.group], self._form
         seen = own[self._keys[0]] if len(self._keys) == 1 else own.select(*self._keys)
         given = [seen, own[ALLOWED]] if self._is_masked else [seen]
         chosen = self.function(*(value.clone() for value in given))
-        action = torch.empty(0) if chosen is None else torch.as_tensor(chosen, device=own.device)
+        if chosen is None:
+            raise ConfigError(f"The function that plays {self.group} returns nothing.")
+        action = torch.as_tensor(chosen, device=own.device)
         is_of_its_type = dtype.is_floating_point or not action.is_floating_point()
         if action.shape != (*data.shape, *shape) or not is_of_its_type:
             raise ConfigError(
@@ -91,7 +100,17 @@ class FunctionPlayer(Player):
                 f"{list(action.shape)}, but must return {dtype} of shape {[*data.shape, *shape]}: "
                 "an action for each environment and agent."
             )
-        return action.detach().to(dtype)
+        return self._checked(action.detach().to(dtype), own)
+
+    def _checked(self, action: Tensor, own: TensorDictBase) -> Tensor:
+        is_legal, fault = action.isfinite(), "is not finite"
+        if self._count is not None:
+            is_chosen = action.unsqueeze(-1) == torch.arange(self._count, device=action.device)
+            is_legal = (is_chosen & own[ALLOWED] if self._is_masked else is_chosen).any(-1)
+            fault = f"is masked, or not one of 0 to {self._count - 1}"
+        if not is_legal.all():
+            raise ConfigError(f"The function that plays {self.group} chose an action that {fault}.")
+        return action if self.low is None else action.clamp(self.low, self.high)
 
 
 class ActorPlayer(Player):
@@ -140,5 +159,5 @@ class Lineup(nn.Sequential):
 def stop_exploring(policy: nn.Module) -> None:
     """Exploration is for learning, and a schedule that stands still would keep it high."""
     for module in policy.modules():
-        if isinstance(module, RandomActions):
-            module.eps.zero_()
+        if (level := exploration_level(module)) is not None:
+            level.zero_()

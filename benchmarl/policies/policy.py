@@ -103,9 +103,10 @@ class Policy:
                 "Call reset() when the batch changes."
             )
         action, *state = self._calls[group]([*given.tensors, *state], deterministic)
-        if state:
-            self.state[group] = state
-        return action
+        if not state:
+            return action
+        self.state[group] = state
+        return action.clone()  # The state may hold it, and the caller may scale it in place.
 
     def _by_group(self, observations: Mapping[Any, Any]) -> dict[str, inputs.Inputs] | None:
         """None if the keys are agents. Where a name is both, the shapes decide."""

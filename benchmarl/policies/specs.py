@@ -49,8 +49,22 @@ class TaskSpecs:
     def has_action_mask(self, group: str) -> bool:
         return self.action_mask_spec is not None and group in self.action_mask_spec
 
+    def shapes(self, group: str) -> dict[str, list[int]]:
+        """Of all that its policy reads and writes. A discrete action's ends with their number."""
+        shapes = {"mask": [len(self.group_map[group])]} if group in self.intermittent_groups else {}
+        for whole in (self.observation_spec, self.action_spec, self.action_mask_spec):
+            for key, spec in () if whole is None else whole.items(True, True):
+                if key[0] == group:
+                    is_choice = key[-1] == "action" and isinstance(spec, Categorical)
+                    shapes[".".join(key[1:])] = [
+                        *spec.shape,
+                        *([spec.space.n] if is_choice else ()),
+                    ]
+        return shapes
+
     def with_group(self, name: str, other: TaskSpecs, group: str) -> Self:
         """These, but that the group `name` is like `group` of `other`."""
+        other = TaskSpecs.from_plain(other.to_plain())  # On the same device as these.
         masks = Composite() if self.action_mask_spec is None else self.action_mask_spec.clone()
         masks.pop(name, None)
         if other.action_mask_spec is not None and other.has_action_mask(group):

@@ -11,6 +11,7 @@ from benchmarl.storage.identity import as_text, describe, differences
 
 Key = TypeVar("Key", bound=Hashable)
 _VARIANT = "experiment.evaluation_task_overrides"
+_OPPONENTS, _EVALUATION_OPPONENTS = "experiment.opponents", "experiment.evaluation_opponents"
 _IN_A_LABEL = 3  # Settings, unless more are needed.
 
 
@@ -43,16 +44,25 @@ def label_runs(runs: Sequence[Run]) -> None:
 def task_settings(run: Run) -> dict[str, Any]:
     settings = run.settings or {}
     in_evaluation = {f"evaluation.{k}": v for k, v in (settings.get(_VARIANT) or {}).items()}
-    return {name: v for name, v in settings.items() if name.startswith("task.")} | in_evaluation
+    met = (settings.get(_OPPONENTS) or {}) | (settings.get(_EVALUATION_OPPONENTS) or {})
+    in_evaluation |= {f"opponents.{group}": player for group, player in met.items()}
+    own = {name: v for name, v in settings.items() if name.startswith(("task.", "evaluation."))}
+    return own | in_evaluation
 
 
 def entry_settings(run: Run) -> dict[str, Any]:
-    settings = (run.settings or {}).items()
-    return {name: v for name, v in settings if not is_of_task(name)}
+    settings = run.settings or {}
+    own = {name: value for name, value in settings.items() if not is_of_task(name)}
+    if _OPPONENTS in settings:  # One that is met in training alone is part of the method.
+        replaced = settings.get(_EVALUATION_OPPONENTS) or {}
+        own[_OPPONENTS] = {g: player for g, player in settings[_OPPONENTS].items() if g in replaced}
+    return own
 
 
 def is_of_task(name: str) -> bool:
-    return name.split(".")[0] == "task" or name.startswith(_VARIANT)
+    return name.split(".")[0] in ("task", "evaluation") or name.startswith(
+        (_VARIANT, _OPPONENTS, _EVALUATION_OPPONENTS)
+    )
 
 
 def _tell_machines_apart(runs: Sequence[Run]) -> None:

@@ -57,21 +57,24 @@ def _parts_in(folder: Path) -> Iterator[Path]:
     if (folder / _INDEX).exists() or (folder / "next").is_dir():
         yield folder
         return
-    _refuse_newer(folder / ABOUT)
+    read_about(folder)  # A newer format may lay its parts out otherwise.
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.name.startswith((".", "__MACOSX", SUPERSEDED)):
             yield from _parts_in(path)
 
 
-def _refuse_newer(path: Path) -> None:
+def read_about(folder: Path) -> dict[str, Any]:
+    """Empty for data that another tool wrote."""
+    if not (path := folder / ABOUT).exists():
+        return {}
     try:
-        is_newer = (
-            path.exists() and json.loads(path.read_bytes())["format_version"] > RECORDING_VERSION
-        )
+        about = json.loads(path.read_bytes())
+        is_newer = about["format_version"] > RECORDING_VERSION
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
     if is_newer:
-        raise DataError(f"{path.parent} was recorded by a newer release. Install that.")
+        raise DataError(f"{folder} was recorded by a newer release. Install that.")
+    return about
 
 
 class Column(NamedTuple):
