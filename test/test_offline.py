@@ -18,10 +18,12 @@ from helpers import (
     assert_same,
     contents,
     outcome,
+    python,
     tiny,
     trained,
 )
 from tensordict import TensorDict
+from test_exact_restore import RESUME_ALL
 from test_policies import EVERYTHING, GRU
 
 from benchmarl import cli, evaluate_checkpoint
@@ -311,3 +313,27 @@ def test_qmix_solves_the_two_step_game_from_recorded_random_play_alone():
     }
     run = trained("games/two_step", "qmix", offline_data="data", **settings)
     assert run.results.last_evaluation.mean_return == 8
+
+
+@pytest.mark.parametrize("compile", ["never", "always"])
+def test_pools_recordings_and_the_place_in_data_restore_in_a_new_process(compile):
+    trained("games/two_step", record_to="data")
+    playing = {"self_play": True, "self_play_interval": 12, "record_to": "played"}
+    cases = [
+        ("simple_speaker_listener", "ippo", playing),
+        ("games/two_step", "qmix", {"offline_data": {"data": 1, "simulator": 1}}),
+    ]
+    wholes, halves = (
+        [
+            trained(task, algorithm, compile=compile, max_n_iters=n, **settings)
+            for task, algorithm, settings in cases
+        ]
+        for n in (4, 2)
+    )
+    python("-c", RESUME_ALL, *(half.folder_name for half in halves))
+    assert_same(leaves_in(wholes[0].recorder.folder), leaves_in(halves[0].recorder.folder))
+    for pair in zip(wholes, halves, strict=True):
+        outcomes = [outcome(run.folder_name) for run in pair]
+        for each in outcomes:  # It has the run's name.
+            (each["checkpoint"]["benchmarl"]["recorder"] or {}).pop("name", None)
+        assert_same(*outcomes)
