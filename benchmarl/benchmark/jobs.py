@@ -18,7 +18,8 @@ from benchmarl.benchmark.sources import extents
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
-from benchmarl.experiment.experiment import check_configs, common_action_types
+from benchmarl.experiment.action_types import common_action_types
+from benchmarl.experiment.experiment import check_configs
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
 from benchmarl.storage import identity

@@ -27,7 +27,7 @@ from benchmarl.environments import Task, TaskClass
 from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment import metrics, peer, settings
-from benchmarl.experiment.action_types import choose_action_type, common_action_types
+from benchmarl.experiment.action_types import choose_action_type
 from benchmarl.experiment.assembly import Assembly, evaluation_task
 from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
@@ -57,7 +57,7 @@ from benchmarl.storage.checkpoint import OWN
 from benchmarl.storage.run_folder import open_checkpoint
 from benchmarl.utils import RandomStream, crossed
 
-__all__ = ["Experiment", "ExperimentConfig", "common_action_types"]
+__all__ = ["Experiment", "ExperimentConfig"]
 
 
 def check_configs(

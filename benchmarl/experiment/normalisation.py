@@ -20,6 +20,7 @@ from benchmarl.algorithms.moments import Moments
 from benchmarl.algorithms.networks import observed
 from benchmarl.copies.observations import mask_name
 from benchmarl.environments.transforms import AgentId, LastAction
+from benchmarl.utils import path_of
 
 # In deviations. A feature that was constant so far would otherwise be unbounded.
 LIMIT = 10.0
@@ -44,7 +45,7 @@ class ObservationNormaliser(nn.Module):
         self.moments = nn.ModuleList()
         shapes = {key: spec.shape for key, spec in specs.items(True, True)}
         for key, spec in specs.items(True, True):
-            path = (key,) if isinstance(key, str) else key
+            path = path_of(key)
             is_raw = any(fnmatch.fnmatchcase(path[-1], pattern) for pattern in raw)
             shape = spec.shape[path[0] in algorithm.group_map :]
             mask = (*path[:-1], mask_name(path[-1]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from benchmarl.experiment.leaves import Leaves
 from benchmarl.experiment.origin import absolute
 from benchmarl.experiment.settings import task_to_plain
 from benchmarl.storage import episodes
-from benchmarl.utils import derive_seed
+from benchmarl.utils import derive_seed, path_of
 
 EPISODE = "collector", "traj_ids"
 # A run adds these for its own policy, and one that reads the data adds its own.
@@ -39,8 +39,8 @@ def recorded_specs(env: EnvBase) -> dict[NestedKey, TensorSpec]:
     specs = {}
     for side, wholes in sides:
         for key, spec in (item for whole in wholes for item in whole.items(True, True)):
-            name = key if isinstance(key, str) else key[-1]
-            is_added = name in _OF_THE_POLICY and (isinstance(key, str) or len(key) == 2)
+            *parents, name = path_of(key)
+            is_added = name in _OF_THE_POLICY and len(parents) <= 1
             if not (name.startswith("_") or is_added) and spec.dtype is not None:
                 specs[unravel_key((*side, key))] = spec
     return specs
@@ -94,7 +94,7 @@ class Recorder:
 
     def add_batch(self, batch: TensorDictBase, starts: Tensor, env: EnvBase) -> None:
         """An episode whose start was not seen is left out."""
-        leaves, ended, running = _recorded(batch, env), [], {}
+        leaves, ended, running = _recorded(batch, recorded_specs(env)), [], {}
         ids, done = batch[EPISODE].cpu(), batch["next", "done"].squeeze(-1).cpu()
         for row in range(len(batch)):
             numbers, lengths = (x.tolist() for x in ids[row].unique_consecutive(return_counts=True))
@@ -114,10 +114,11 @@ class Recorder:
 
     def add_rollouts(self, rollouts: Sequence[TensorDictBase], env: EnvBase) -> None:
         first, ended = self._counts["evaluation"] * len(rollouts), []
+        keys = recorded_specs(env)
         for number, rollout in enumerate(rollouts, start=first):
             if rollout["next", "done"][-1] and self._is_chosen("evaluation", number):
                 ended.append(
-                    _recorded(rollout, env) | {EPISODE: torch.full([len(rollout)], number)}
+                    _recorded(rollout, keys) | {EPISODE: torch.full([len(rollout)], number)}
                 )
         self._write("evaluation", ended, env)
 
@@ -162,9 +163,9 @@ def _part_name(role: str, number: int) -> str:
     return f"{role}_{number:08d}"
 
 
-def _recorded(steps: TensorDictBase, env: EnvBase) -> Leaves:
+def _recorded(steps: TensorDictBase, keys: Iterable[NestedKey]) -> Leaves:
     leaves = dict(steps.detach().cpu().items(True, True))
-    return {key: leaves[key] for key in (*recorded_specs(env), EPISODE) if key in leaves}
+    return {key: leaves[key] for key in (*keys, EPISODE) if key in leaves}
 
 
 def _joined(parts: list[Leaves]) -> Leaves:

@@ -17,6 +17,7 @@ from torch import nn, optim
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.common import Factory
+from benchmarl.environments.vmas.heuristics import is_heuristic
 from benchmarl.errors import CheckpointError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
@@ -72,7 +73,7 @@ def plain_player(value: Any) -> Any:
     if isinstance(value, Policy):
         path = value.record["path"]
         return {"checkpoint": path, "best": True} if value.record["is_best"] else path
-    if callable(value) or hasattr(value, "compute_action"):
+    if callable(value) or is_heuristic(value):
         named = value if hasattr(value, "__qualname__") else type(value)
         return f"{named.__module__}.{named.__qualname__}"
     return str(value) if isinstance(value, str) else _plain(value)
