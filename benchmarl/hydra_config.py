@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,8 +20,15 @@ from benchmarl.environments import TaskClass, task_config_registry, tasks
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
-from benchmarl.options import PathLike, checked
+from benchmarl.options import PathLike, checked, read_yaml
 from benchmarl.overrides import as_meant, compose, explain, import_hint, sweep_axes, value_of
+
+# By section of the config, the arguments of `Experiment` that an algorithm may advise.
+_ADVISABLE = {
+    "experiment": "config",
+    "model": "model_config",
+    "critic_model": "critic_model_config",
+}
 
 
 def load_experiment_from_hydra(
@@ -103,7 +111,7 @@ def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
     for role, group in (("model", "model"), ("critic_model", "model@critic_model")):
         if not OmegaConf.is_dict(cfg[role]):
             raise ConfigError(f"{role} is {cfg[role]!r}. Choose one as in {group}=layers/gru.")
-    return {
+    arguments: dict[str, Any] = {
         "task": load_task_config_from_hydra(cfg.task, task_name),
         "algorithm_config": load_algorithm_config_from_hydra(cfg.algorithm),
         "model_config": load_model_config_from_hydra(cfg.model),
@@ -111,6 +119,36 @@ def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
         "seed": cfg.seed,
         "config": load_experiment_config_from_hydra(cfg.experiment),
     }
+    for section, name in _ADVISABLE.items():
+        arguments[name].given_only(_given(cfg, section, arguments[name]))
+    return arguments
+
+
+def _given(cfg: DictConfig, section: str, config: Any) -> set[str]:
+    """The fields that the user has set: to another value, in an override, or in an own YAML."""
+    defaults = {
+        f.name: f.default_factory() if callable(f.default_factory) else f.default
+        for f in dataclasses.fields(config)
+    }
+    given = {name for name, default in defaults.items() if getattr(config, name) != default}
+    hydra = cfg.get("hydra") or (HydraConfig.get() if HydraConfig.initialized() else None)
+    if hydra is None:
+        return given
+    for override in hydra.overrides.task:
+        first, _, rest = override.lstrip("+").partition("=")[0].partition(".")
+        if first == section:
+            value = value_of(override)
+            given |= (
+                {rest.partition(".")[0]} if rest else {*value} if isinstance(value, dict) else set()
+            )
+    group = "model@critic_model" if section == "critic_model" else section
+    for source in hydra.runtime.config_sources:
+        file = Path(
+            source.path, group.partition("@")[0], f"{hydra.runtime.choices.get(group)}.yaml"
+        )
+        if source.schema == "file" and file.exists():
+            given |= read_yaml(file).keys()
+    return given
 
 
 def load_task_config_from_hydra(cfg: DictConfig, task_name: str) -> TaskClass:

@@ -12,8 +12,8 @@ import os
 import pkgutil
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -50,6 +50,12 @@ def option(default: Any, meaning: str, **rules: Any) -> Any:
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def redefault(cls: type, name: str, default: Any) -> Any:
+    """A field of `cls`, for a subclass that gives it another default."""
+    field = next(field for field in dataclasses.fields(cls) if field.name == name)
+    return option(default, **field.metadata)
 
 
 @dataclasses.dataclass
@@ -100,9 +106,33 @@ class Config:
                 owner = next(c for c in type(self).__mro__ if field.name in _annotations(c))
                 kind = _annotations(owner)[field.name]
                 name = f"{where}.{field.name}"
-                setattr(
-                    self, field.name, checked(name, getattr(self, field.name), kind, field.metadata)
-                )
+                value = checked(name, getattr(self, field.name), kind, field.metadata)
+                object.__setattr__(self, field.name, value)  # This is not the user's doing.
+
+
+class Advisable(Config):
+    """It knows which of its fields the user has set, so that an algorithm can advise the others."""
+
+    __slots__ = ("_given",)  # Not among `vars`, which hold the fields alone.
+    _given: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        config = super().__new__(cls, *args, **kwargs)
+        config._given = frozenset([*list(cls.__dataclass_fields__)[: len(args)], *kwargs])
+        return config
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):  # The first assignment is the constructor's.
+            self._given |= {name}
+        super().__setattr__(name, value)
+
+    def is_set(self, name: str) -> bool:
+        return name in self._given
+
+    def given_only(self, names: Iterable[str]) -> Self:
+        """The other fields came from the package's own YAML."""
+        self._given = frozenset(names)
+        return self
 
 
 def _annotations(cls: type) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import MlpConfig
 
 ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql", "Bc"]
+ALGORITHMS += ["Ia2c", "Maa2c", "Happo", "Mat", "Matd3", "Qplex", "PqnVdn", "Rainbow", "Iqn"]
 MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm", "Transformer"]
 MODULES = {
     "experiment": "Experiment ExperimentConfig Callback",
@@ -135,12 +136,13 @@ def test_every_name_is_in_its_modules():
         (algorithms, algorithms.algorithm_config_registry, ALGORITHMS),
         (models, models.model_config_registry, MODELS),
     ):
-        assert list(registry) == [name.lower() for name in names]
-        for name in names:
-            module = importlib.import_module(f"{package.__name__}.{name.lower()}")
+        keys = [name.replace("PqnVdn", "pqn_vdn").lower() for name in names]
+        assert list(registry) == keys
+        for key, name in zip(keys, names, strict=True):
+            module = importlib.import_module(f"{package.__name__}.{key}")
             assert lacking(module, f"{name} {name}Config") == []
-            assert registry[name.lower()] is getattr(package, f"{name}Config")
-            assert registry[name.lower()].associated_class() is getattr(package, name)
+            assert registry[key] is getattr(package, f"{name}Config")
+            assert registry[key].associated_class() is getattr(package, name)
             assert {name, f"{name}Config"} <= set(package.classes)
 
 

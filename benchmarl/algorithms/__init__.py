@@ -3,14 +3,23 @@
 from benchmarl.algorithms.bc import Bc, BcConfig
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
 from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmConfig
+from benchmarl.algorithms.happo import Happo, HappoConfig
+from benchmarl.algorithms.ia2c import Ia2c, Ia2cConfig
 from benchmarl.algorithms.iddpg import Iddpg, IddpgConfig
 from benchmarl.algorithms.ippo import Ippo, IppoConfig
 from benchmarl.algorithms.iql import Iql, IqlConfig
+from benchmarl.algorithms.iqn import Iqn, IqnConfig
 from benchmarl.algorithms.isac import Isac, IsacConfig
+from benchmarl.algorithms.maa2c import Maa2c, Maa2cConfig
 from benchmarl.algorithms.maddpg import Maddpg, MaddpgConfig
 from benchmarl.algorithms.mappo import Mappo, MappoConfig
 from benchmarl.algorithms.masac import Masac, MasacConfig
+from benchmarl.algorithms.mat import Mat, MatConfig
+from benchmarl.algorithms.matd3 import Matd3, Matd3Config
+from benchmarl.algorithms.pqn_vdn import PqnVdn, PqnVdnConfig
 from benchmarl.algorithms.qmix import Qmix, QmixConfig
+from benchmarl.algorithms.qplex import Qplex, QplexConfig
+from benchmarl.algorithms.rainbow import Rainbow, RainbowConfig
 from benchmarl.algorithms.vdn import Vdn, VdnConfig
 
 __all__ = [
@@ -20,22 +29,40 @@ __all__ = [
     "BcConfig",
     "EnsembleAlgorithm",
     "EnsembleAlgorithmConfig",
+    "Happo",
+    "HappoConfig",
+    "Ia2c",
+    "Ia2cConfig",
     "Iddpg",
     "IddpgConfig",
     "Ippo",
     "IppoConfig",
     "Iql",
     "IqlConfig",
+    "Iqn",
+    "IqnConfig",
     "Isac",
     "IsacConfig",
+    "Maa2c",
+    "Maa2cConfig",
     "Maddpg",
     "MaddpgConfig",
     "Mappo",
     "MappoConfig",
     "Masac",
     "MasacConfig",
+    "Mat",
+    "MatConfig",
+    "Matd3",
+    "Matd3Config",
+    "PqnVdn",
+    "PqnVdnConfig",
     "Qmix",
     "QmixConfig",
+    "Qplex",
+    "QplexConfig",
+    "Rainbow",
+    "RainbowConfig",
     "Vdn",
     "VdnConfig",
     "algorithm_config_registry",
@@ -53,6 +80,15 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "vdn": VdnConfig,
     "iql": IqlConfig,
     "bc": BcConfig,
+    "ia2c": Ia2cConfig,
+    "maa2c": Maa2cConfig,
+    "happo": HappoConfig,
+    "mat": MatConfig,
+    "matd3": Matd3Config,
+    "qplex": QplexConfig,
+    "pqn_vdn": PqnVdnConfig,
+    "rainbow": RainbowConfig,
+    "iqn": IqnConfig,
 }
 
 classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Algorithm")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -147,6 +147,14 @@ class Algorithm(abc.ABC):
     def stops_updating(self, group: str, loss_vals: Mapping[NestedKey, Tensor]) -> bool:
         """Whether to drop this update, and the rest of the iteration's."""
         return False
+
+    def rounds(self, group: str, buffer: TensorDictReplayBuffer) -> Iterator[None]:
+        """An iteration's updates are made once at each `yield`. The buffer may change between."""
+        yield
+
+    def resting(self, group: str) -> Collection[Tensor]:
+        """The parameters that this update leaves alone, their optimiser's momentum included."""
+        return ()
 
     def after_update(self, group: str) -> None:
         return
@@ -321,10 +329,22 @@ class AlgorithmConfig(Config, abc.ABC):
     def has_critic(self) -> bool:
         return self.has_independent_critic() or self.has_centralized_critic()
 
+    @classmethod
+    def algorithm_name(cls) -> str:
+        """On the command line, and in results."""
+        return cls.associated_class().__name__.lower()
+
+    def recommended(self, experiment: Any) -> dict[str, Any]:
+        """Values for the fields that the user has not set, such as `{"experiment.lr": 1e-3}`.
+
+        `experiment` is the user's `ExperimentConfig`. A model that lacks a field ignores it.
+        """
+        return {}
+
     def get_algorithm(self, experiment: ExperimentView) -> Algorithm:
         return self.associated_class()(**vars(self), experiment=experiment)
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
-        packaged = f"algorithm/{cls.associated_class().__name__.lower()}"
+        packaged = f"algorithm/{cls.algorithm_name()}"
         return cls.from_mapping(read_yaml(path, packaged), "algorithm")

@@ -16,12 +16,14 @@ from benchmarl.algorithms.built_in import weights_of
 from benchmarl.algorithms.q import QLearner
 from benchmarl.models.recurrent import LEARNED
 
-# The next actions that the trained network picks.
-_CHOICE = "double_q_action"
+# The actions whose values are mixed, where they may not be the greedy ones.
+CHOICE = "double_q_action"
 
 
 class Mixing(QLearner):
     """A subclass chooses the mixer."""
+
+    mixer_reads_actions = False
 
     @abc.abstractmethod
     def get_mixer(self, group: str) -> TensorDictModule:
@@ -38,7 +40,7 @@ class Mixing(QLearner):
             loss_function=self.loss_function,
             action_space="categorical",
         )
-        loss.double_q = self.double_q
+        loss.double_q, loss.mixer_reads_actions = self.double_q, self.mixer_reads_actions
         loss.set_keys(
             action=(group, "action"),
             action_value=(group, "action_value"),
@@ -51,25 +53,35 @@ class Mixing(QLearner):
         return {"loss": weights_of(loss.local_value_network_params, loss.mixer_network_params)}
 
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
-        for name, pool in (("reward", torch.mean), ("done", torch.any), ("terminated", torch.any)):
-            if batch.get(("next", name), None) is None:
-                batch["next", name] = pool(batch["next", group, name], dim=-2)
-        if self.is_intermittent(group):  # The game may go on without this team.
-            for name in ("done", "terminated"):
-                batch["next", name] = batch["next", name] | batch["next", group, name].all(-2)
+        batch = with_team_signals(batch, group, is_intermittent=self.is_intermittent(group))
         return self._n_step(group, batch, "reward")
+
+
+def with_team_signals(
+    batch: TensorDictBase, group: str, *, is_intermittent: bool
+) -> TensorDictBase:
+    """The team's reward and ends, at the root."""
+    for name, pool in (("reward", torch.mean), ("done", torch.any), ("terminated", torch.any)):
+        if batch.get(("next", name), None) is None:
+            batch["next", name] = pool(batch["next", group, name], dim=-2)
+    if is_intermittent:  # The game may go on without this team.
+        for name in ("done", "terminated"):
+            batch["next", name] = batch["next", name] | batch["next", group, name].all(-2)
+    return batch
 
 
 class _MixerLoss(QMixerLoss):
     """Adds double Q (van Hasselt et al. 2016), and leaves out burn-in and steps with no move."""
 
-    double_q = False
+    double_q = mixer_reads_actions = False
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         data, keys = tensordict.copy(), self.tensor_keys
+        if self.mixer_reads_actions:  # TorchRL overwrites them with the greedy ones.
+            data[CHOICE] = data[keys.action]
         if self.double_q:
             with torch.no_grad():
-                data["next", _CHOICE] = self.local_value_network(data["next"].copy())[keys.action]
+                data["next", CHOICE] = self.local_value_network(data["next"].copy())[keys.action]
         learned, any_move = data.get(LEARNED, None), None
         if self.loss_mask_key != "auto":
             any_move = (moves := data[self.loss_mask_key].any(-1)).any()
@@ -93,8 +105,8 @@ class _ValueOfChoice(TensorDictModuleBase):
         self.out_keys = [(group, "chosen_action_value")]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if _CHOICE in tensordict:
-            values = tensordict[self.in_keys[0]].gather(-1, tensordict[_CHOICE].unsqueeze(-1))
+        if CHOICE in tensordict:
+            values = tensordict[self.in_keys[0]].gather(-1, tensordict[CHOICE].unsqueeze(-1))
             tensordict.set(self.out_keys[0], values)
         for mask in self.in_keys[1:]:
             values = torch.where(tensordict[mask].unsqueeze(-1), tensordict[self.out_keys[0]], 0)

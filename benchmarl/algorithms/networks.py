@@ -99,7 +99,7 @@ def stochastic_actor(
     use_tanh_normal = use_tanh_normal and isinstance(spec, Bounded)
     if choices:
         bounds = (spec.space.low, spec.space.high) if use_tanh_normal else ()
-        rest = _Gaussian(scale_mapping, [bound[..., len(choices) :] for bound in bounds])
+        rest = Gaussian(scale_mapping, [bound[..., len(choices) :] for bound in bounds])
         distribution, inputs = Factored, {"logits": (group, "logits")}
         keywords = {"choices": choices, "continuous": rest}
     elif continuous:
@@ -208,7 +208,7 @@ def _of_those_present(actions: Tensor, present: Tensor) -> Tensor:
     return actions * expand_right(present, actions.shape)
 
 
-class _Gaussian:
+class Gaussian:
     """From a network's means and deviations to their distribution, within any `bounds`."""
 
     def __init__(self, scale_mapping: str, bounds: list[Tensor]):

@@ -7,11 +7,12 @@ Each agent acts greedily on its own action values, and explores by epsilon-greed
 from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.modules import QValueModule
 
 from benchmarl.algorithms.built_in import OffPolicy, OffPolicyConfig, distance_option
+from benchmarl.algorithms.common import AlgorithmConfig
 from benchmarl.algorithms.exploration import EpsilonGreedy
 from benchmarl.algorithms.networks import actor_network
 from benchmarl.errors import ConfigError
@@ -35,12 +36,7 @@ class QFields:
 
 
 @dataclass
-class QConfig(QFields, OffPolicyConfig):
-    def check_fields(self, where: str) -> None:
-        super().check_fields(where)
-        if self.double_q and not self.delay_value:
-            raise ConfigError(f"{where}.double_q needs a delayed network. Set delay_value=true.")
-
+class GreedyConfig(AlgorithmConfig):
     @staticmethod
     def supports_continuous_actions() -> bool:
         return False
@@ -50,19 +46,25 @@ class QConfig(QFields, OffPolicyConfig):
         return True
 
 
-class QLearner(OffPolicy, QFields):
-    """A subclass chooses the loss."""
+@dataclass
+class QConfig(QFields, GreedyConfig, OffPolicyConfig):
+    def check_fields(self, where: str) -> None:
+        super().check_fields(where)
+        if self.double_q and not self.delay_value:
+            raise ConfigError(f"{where}.double_q needs a delayed network. Set delay_value=true.")
+
+
+class Greedy(OffPolicy):
+    """Its policy takes the action of the highest value."""
+
+    dueling: bool
 
     def _get_policy_for_loss(
         self, group: str, model_config: ModelConfig, continuous: bool
     ) -> TensorDictModule:
-        values, size = (group, "action_value"), self.action_spec[group, "action"].space.n
-        outputs = size + 1 if self.dueling else size
-        modules = [actor_network(self, group, model_config, output=values[1], size=outputs)]
-        if self.dueling:
-            modules.append(TensorDictModule(_Dueling(), [values], [values]))
+        values = group, "action_value"
         return TensorDictSequential(
-            *modules,
+            *self._value_network(group, model_config),
             QValueModule(
                 action_space="categorical",
                 action_value_key=values,
@@ -71,12 +73,23 @@ class QLearner(OffPolicy, QFields):
             ),
         )
 
+    def _value_network(self, group: str, config: ModelConfig) -> list[TensorDictModuleBase]:
+        """Modules that write `(group, "action_value")`."""
+        values, size = (group, "action_value"), self.action_spec[group, "action"].space.n
+        outputs = size + 1 if self.dueling else size
+        network = actor_network(self, group, config, output=values[1], size=outputs)
+        return [network, *[TensorDictModule(Dueling(), [values], [values])] * self.dueling]
+
     def _get_policy_for_collection(
         self, policy_for_loss: TensorDictModule, group: str, continuous: bool
     ) -> TensorDictModule:
         spec, is_masked = self.action_spec[group, "action"], self.has_action_mask(group)
         explorer = EpsilonGreedy(group, spec, self.experiment_config, is_masked=is_masked)
         return TensorDictSequential(*policy_for_loss, explorer.to(self.device))
+
+
+class QLearner(Greedy, QFields):
+    """A subclass chooses the loss."""
 
     def _n_step(self, group: str, batch: TensorDictBase, reward: NestedKey) -> TensorDictBase:
         if self.n_step == 1:
@@ -93,7 +106,7 @@ class QLearner(OffPolicy, QFields):
         )
 
 
-class _Dueling(nn.Module):
+class Dueling(nn.Module):
     """Wang et al. 2016. The model's last output is the value, and the rest are advantages."""
 
     def forward(self, outputs: Tensor) -> Tensor:

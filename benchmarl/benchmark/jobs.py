@@ -19,6 +19,7 @@ from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
 from benchmarl.experiment.action_types import common_action_types
+from benchmarl.experiment.advice import advised
 from benchmarl.experiment.experiment import check_configs
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
@@ -39,6 +40,7 @@ class Job:
     config: ExperimentConfig
     critic_model_config: ModelConfig
     callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
+    advice: Sequence[str] = ()  # What `check` has set at the algorithm's recommendation.
 
     def check(self, *, runs_here: bool) -> None:
         config = self.config
@@ -48,6 +50,9 @@ class Job:
         models = self.model_config, self.critic_model_config
         check_configs(self.task, self.algorithm_config, models[0], self.seed, config, models[1])
         self.seed = int(self.seed)
+        self.config, self.model_config, self.critic_model_config, self.advice = advised(
+            self.algorithm_config, self.config, *models
+        )
         if config.restore_file is not None:
             raise ConfigError(
                 "experiment.restore_file is set, but a sweep finds each run's checkpoint itself."
@@ -61,7 +66,7 @@ class Job:
 
     @property
     def algorithm_name(self) -> str:
-        return self.algorithm_config.associated_class().__name__.lower()
+        return self.algorithm_config.algorithm_name()
 
     @property
     def pair(self) -> str:

@@ -51,7 +51,7 @@ def choose_action_type(task: TaskClass, algorithm_config: AlgorithmConfig, confi
     continuous, discrete = common_action_types(task, algorithm_config)
     if not (continuous or discrete):
         raise ConfigError(
-            f"{algorithm_config.associated_class().__name__.lower()} and {task.name.lower()} have "
+            f"{algorithm_config.algorithm_name()} and {task.name.lower()} have "
             "no action type in common. Choose another algorithm: mappo and ippo take every type."
         )
     return continuous and (config.prefer_continuous_actions or not discrete)
@@ -66,6 +66,6 @@ def check_action_types(run: Any, groups: Iterable[str]) -> None:
         config: AlgorithmConfig = run.algorithm.of_group(group).experiment.algorithm_config
         if not takes(config, kind):
             raise ConfigError(
-                f"{config.associated_class().__name__.lower()} cannot choose the actions of "
+                f"{config.algorithm_name()} cannot choose the actions of "
                 f"{group}, which are {kind}. Use {' or '.join(algorithms_for({*kinds.values()}))}."
             )

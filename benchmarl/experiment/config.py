@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from benchmarl.errors import ConfigError, ConflictError, nearest, require
-from benchmarl.options import Config, ConfigT, PathLike, option, read_yaml
+from benchmarl.options import Advisable, ConfigT, PathLike, option, read_yaml
 from benchmarl.storage.run_folder import is_folder_name
 from benchmarl.utils import SCHEDULES
 
@@ -33,7 +33,7 @@ def _for_all(default: Any, meaning: str, **rules: Any) -> Any:
 
 
 @dataclass
-class ExperimentConfig(Config):
+class ExperimentConfig(Advisable):
     """A frame is one step of one environment."""
 
     sampling_device: str = _incidental("cpu", "Device of the environments and of acting.")
@@ -200,7 +200,8 @@ class ExperimentConfig(Config):
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
-        return cls.from_mapping(read_yaml(path, "experiment/base_experiment"), "experiment")
+        config = cls.from_mapping(read_yaml(path, "experiment/base_experiment"), "experiment")
+        return config.given_only(()) if path is None else config
 
     def collected_frames_per_batch(self, on_policy: bool) -> int:
         if on_policy:

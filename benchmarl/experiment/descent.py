@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -32,8 +33,9 @@ class Descent:
         self._effects: Effects | None = None
         self._settings: list[Any] = []
 
-    def __call__(self, gradients: list[Tensor | None]) -> None:
-        settings = self._present_settings()
+    def __call__(self, gradients: list[Tensor | None], resting: Collection[Tensor] = ()) -> None:
+        self._resting = set(map(id, resting))
+        settings = [*self._present_settings(), self._resting]
         if gradients is not self._gradients or settings != self._settings:
             self._gradients, self._settings, self._effects = gradients, settings, None
             self._step_optimizers(gradients)
@@ -53,7 +55,8 @@ class Descent:
         for name, optimizer in self._optimizers.items():
             parameters = self._objective.parameters(name)
             for parameter in parameters:
-                parameter.grad = next(remaining)
+                gradient = next(remaining)
+                parameter.grad = None if id(parameter) in self._resting else gradient
             optimizer.step()
             for parameter in parameters:
                 parameter.grad = None

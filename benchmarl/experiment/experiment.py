@@ -28,6 +28,7 @@ from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment import metrics, peer, settings
 from benchmarl.experiment.action_types import choose_action_type
+from benchmarl.experiment.advice import advised
 from benchmarl.experiment.assembly import Assembly, evaluation_task
 from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
@@ -140,17 +141,21 @@ class Experiment(CallbackNotifier):
                 f"Taking the defaults of {task}; say {task}.get_from_yaml().", stacklevel=2
             )
             task = task.get_from_yaml()
-        self.task = task
-        self.algorithm_config = algorithm_config
-        self.model_config = model_config
         # A copy, because the caller may use one config for both.
-        self.critic_model_config = copy.deepcopy(critic_model_config or model_config)
-        self.config = config
-        check_configs(task, algorithm_config, model_config, seed, config, self.critic_model_config)
+        critic = copy.deepcopy(critic_model_config or model_config)
+        check_configs(task, algorithm_config, model_config, seed, config, critic)
+        config, model_config, critic, advice = advised(
+            algorithm_config, config, model_config, critic
+        )
+        if advice:
+            config.validate(algorithm_config.on_policy())
+            say(f"As {algorithm_config.algorithm_name()} recommends: {' '.join(advice)}")
+        self.task, self.algorithm_config, self.config = task, algorithm_config, config
+        self.model_config, self.critic_model_config = model_config, critic
         self.seed = int(seed)
         self.critic_model_config.is_critic = True
 
-        self.algorithm_name = algorithm_config.associated_class().__name__.lower()
+        self.algorithm_name = algorithm_config.algorithm_name()
         self.model_name = model_config.associated_class().__name__.lower()
         self.critic_model_name = self.critic_model_config.associated_class().__name__.lower()
         self.environment_name = task.env_name().lower()

@@ -88,6 +88,12 @@ class Learner:
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
         self.experience.store(batch)
+        rounds = [
+            self._round(after_update) for _ in self._algorithm.rounds(self.group, self.buffer)
+        ]
+        return rounds[0] if len(rounds) == 1 else torch.cat(rounds)
+
+    def _round(self, after_update: AfterUpdate | None) -> TensorDictBase:
         n_updates = self._config.updates_per_iteration(self._algorithm.on_policy)
         # Keeping each update's small tensors would fragment the heap between large ones.
         columns: Leaves = {}
@@ -145,7 +151,7 @@ class Learner:
                     "applied, and the checkpoints are intact. Look for rewards or observations "
                     "that are not finite, or lower experiment.lr."
                 )
-        self._descent(result.gradients)
+        self._descent(result.gradients, self._algorithm.resting(self.group))
         self._algorithm.after_update(self.group)
 
     def _hyperparameters(self) -> dict[str, Any]:

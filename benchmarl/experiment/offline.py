@@ -59,7 +59,7 @@ def sources_of(value: Any) -> dict[tuple[str, ...], float]:
 
 
 def check_offline(config: Any, algorithm: Any) -> None:
-    shares, name = sources_of(config.offline_data), algorithm.associated_class().__name__.lower()
+    shares, name = sources_of(config.offline_data), algorithm.algorithm_name()
     has_data = bool(shares.keys() - {(SIMULATOR,)})
     members = getattr(algorithm, "algorithm_configs_map", {name: algorithm}).values()
     if not has_data and any(member.associated_class().needs_offline_data for member in members):

@@ -15,7 +15,7 @@ from torchrl.data import Composite, TensorSpec
 
 from benchmarl.errors import ConfigError
 from benchmarl.models.precision import in_precision
-from benchmarl.options import Config, PathLike, read_yaml
+from benchmarl.options import Advisable, PathLike, read_yaml
 from benchmarl.utils import DEVICE_TYPING, eval_mode
 
 # Their modules import this one, so they are looked up when they are asked for.
@@ -129,7 +129,7 @@ class Model(TensorDictModuleBase, abc.ABC):
 
 
 @dataclasses.dataclass
-class ModelConfig(Config, abc.ABC):
+class ModelConfig(Advisable, abc.ABC):
     """A model's own fields. They reach its constructor as keywords."""
 
     @staticmethod
@@ -201,7 +201,8 @@ class ModelConfig(Config, abc.ABC):
         # The fields that `option` declares import their own classes, and explain a failure.
         declared = {field.name for field in dataclasses.fields(cls) if field.metadata}
         plain = parse_model_config({k: v for k, v in values.items() if k not in declared})
-        return cls.from_mapping({k: values[k] for k in declared & values.keys()} | plain, "model")
+        config = cls.from_mapping({k: values[k] for k in declared & values.keys()} | plain, "model")
+        return config.given_only(()) if path is None else config
 
 
 def _check_output(model: Model, *, is_rnn: bool) -> None:

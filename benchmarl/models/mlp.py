@@ -19,6 +19,9 @@ from benchmarl.options import option
 
 def perceptron(model: Model, in_features: int, out_features: int, **keywords: Any) -> nn.Module:
     """TorchRL's MLP, as a part of `model`."""
+    if keywords.get("norm_class") is nn.LayerNorm and not keywords.get("norm_kwargs"):
+        sizes = [*keywords["num_cells"], out_features]
+        keywords["norm_kwargs"] = [{"normalized_shape": size} for size in sizes]
     try:
         return MLP(in_features=in_features, out_features=out_features, **keywords).to(model.device)
     except TypeError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -102,8 +103,8 @@ def _each_config(node: Any, change: Any) -> Any:
 @functools.cache
 def _defaults(cls: str) -> dict[str, Any]:
     """Of one of our config classes, from its YAML, which a test holds equal to it."""
-    name = cls.partition(":")[2].removesuffix("Config").lower()
-    if cls.startswith("benchmarl.") and name.isalnum():
+    name = re.sub("(?<=.)(?=[A-Z])", "_", cls.partition(":")[2].removesuffix("Config")).lower()
+    if cls.startswith("benchmarl.") and name.isidentifier():
         for file in (f"experiment/base_{name}", f"algorithm/{name}", f"model/layers/{name}"):
             if (conf_folder() / f"{file}.yaml").exists():
                 return {k: v for k, v in read_yaml(None, file).items() if k != "name"}

@@ -1,0 +1,18 @@
+defaults:
+  - matd3_config
+  - _self_
+
+# Whether a group's agents share one critic.
+share_param_critic: true
+# The critic's loss.
+loss_function: l2
+# Whether targets come from a delayed copy of the critic.
+delay_value: true
+# Whether tanh squashes actions into their bounds.
+use_tanh_mapping: true
+# Deviation of the noise on a target's actions, in half their range.
+target_noise: 0.2
+# The limit of that noise.
+target_noise_clip: 0.5
+# Updates of the critics for each of the actor.
+actor_interval: 2

@@ -1,0 +1,28 @@
+defaults:
+  - rainbow_config
+  - _self_
+
+# Whether targets come from a delayed copy of the networks.
+delay_value: true
+# The loss of the error in value.
+loss_function: l2
+# The trained network picks the next action, and the delayed one values it.
+double_q: true
+# An action's value is the observation's value plus the action's centred advantage.
+dueling: true
+# Rewards that a target sums before it bootstraps.
+n_step: 3
+# Learn a distribution of returns; if false, their mean.
+categorical: true
+# Returns that the distribution can take.
+n_atoms: 51
+# The lowest of them.
+v_min: -10.0
+# The highest.
+v_max: 10.0
+# Explore by noise in the last two layers' weights.
+noisy: true
+# The first size of that noise.
+noise_init: 0.5
+# Features from the model, and in the layer after.
+hidden_size: 128
