@@ -1,4 +1,4 @@
-"""Train on vmas/balance, and print the evaluation returns.
+"""Train on vmas/balance, or Rainbow and IQN on CartPole, and print the evaluation returns.
 
     python benchmarks/learning.py [FOLDER] [--algorithms mappo masac maddpg qmix] [--seeds 0 1 2]
 
@@ -29,17 +29,48 @@ _OFF_POLICY = [
     "critic_model.num_cells=[128,128]",
 ]
 _ON_POLICY = ["experiment.max_n_frames=240000", "experiment.evaluation_interval=60000"]
+_SMALL = ["model.num_cells=[64,64]", "critic_model.num_cells=[64,64]"]
+_FRESH = [
+    "experiment.max_n_frames=240000",
+    "experiment.evaluation_interval=60000",
+    "experiment.gamma=0.9",
+    "experiment.normalize_observations=true",
+    "experiment.on_policy_n_envs_per_worker=60",
+    "experiment.compile=always",
+]
+_CARTPOLE = [
+    "task=gymnasium/cartpole",
+    "experiment.max_n_frames=60000",
+    "experiment.evaluation_interval=20000",
+    "experiment.lr=1e-3",
+    "experiment.lr_schedule=linear",
+    "experiment.off_policy_collected_frames_per_batch=500",
+    "experiment.off_policy_n_optimizer_steps=125",
+    "experiment.off_policy_train_batch_size=64",
+    "experiment.compile=always",
+    "model.num_cells=[64]",
+    "algorithm.hidden_size=64",
+]
 SETTINGS = {
     "mappo": _ON_POLICY,
     "mappo_bfloat16": [*_ON_POLICY, "experiment.precision=bfloat16"],
     "masac": [*_OFF_POLICY, "algorithm.alpha_init=0.1"],
     "maddpg": _OFF_POLICY,
     "qmix": [*_OFF_POLICY, "algorithm.double_q=true", "algorithm.n_step=3"],
+    "ia2c": [*_FRESH, *_SMALL],
+    "maa2c": [*_FRESH, *_SMALL],
+    "happo": [*_FRESH, *_SMALL],
+    "mat": _FRESH,
+    "pqn_vdn": [*_FRESH, *_SMALL],
+    "matd3": _OFF_POLICY,
+    "qplex": [*_OFF_POLICY, "algorithm.n_step=3"],
+    "rainbow": [*_CARTPOLE, "algorithm.v_min=0", "algorithm.v_max=100"],
+    "iqn": [*_CARTPOLE, "algorithm.n_step=3"],
 }
 
 
 def train(folder: Path, setting: str, seed: int) -> dict[int, float]:
-    name, algorithm = f"{setting}_seed{seed}", setting.partition("_")[0]
+    name, algorithm = f"{setting}_seed{seed}", setting.removesuffix("_bfloat16")
     overrides = [
         f"algorithm={algorithm}",
         "task=vmas/balance",
@@ -57,7 +88,9 @@ def train(folder: Path, setting: str, seed: int) -> dict[int, float]:
     command = [sys.executable, "-m", "benchmarl.run", *overrides]
     subprocess.run(command, cwd=folder, env=environment, check=True)
     results = json.loads((folder / name / f"{name}.json").read_text())
-    points = results["vmas"]["balance"][algorithm][f"seed_{seed}"].values()
+    for _ in ("environment", "task", "algorithm", "seed"):
+        (results,) = results.values()
+    points = results.values()
     return {p["step_count"]: statistics.mean(p["return"]) for p in points if "step_count" in p}
 
 

@@ -35,9 +35,9 @@ def updated(task, algorithm, spoil, **config):
     if spoil:
         absent, action = ~batch["agent", "mask"], batch["agent", "action"]
         action[absent] = -action[absent] if action.is_floating_point() else (action[absent] + 1) % 3
-        if run.on_policy:
+        if "log_prob" in batch["agent"]:
             batch["agent", "log_prob"][absent] -= 0.5
-        if algorithm not in ("qmix", "vdn"):  # A team's reward is the mean of all.
+        if algorithm not in ("qmix", "vdn", "qplex", "pqn_vdn"):  # A team's reward is the mean of all.
             batch["next", "agent", "reward"][absent] += 100
     torch.manual_seed(0)
     run.learners["agent"].train(batch, None)
@@ -68,7 +68,7 @@ def test_absent_agents_add_nothing_to_the_rewards_scale_or_to_the_divergence():
     assert_same(*(updated(task, algorithm, spoil, **config) for spoil in (False, True)))
 
 
-@pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix", "iql"])
+@pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix", "iql", "happo", "rainbow"])
 @pytest.mark.parametrize("model", [None, GRU], ids=["mlp", "gru"])
 def test_an_agent_that_never_plays_keeps_its_weights(algorithm, model):
     task = from_pettingzoo(ComeAndGo, length=3, continuous=algorithm == "maddpg")

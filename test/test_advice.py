@@ -55,7 +55,7 @@ def test_in_hydra_a_field_is_set_by_an_override_or_in_an_own_file(override, expe
 def test_they_are_printed_and_leave_the_users_configs_as_they_were(capsys):
     config, model = ExperimentConfig(**TINY), MlpConfig([8, 4], activation_class=nn.Tanh)
     run = Experiment(VmasTask.BALANCE.get_from_yaml(), PqnVdnConfig(), model, 0, config)
-    expected = "model.norm_class=torch.nn.modules.normalization.LayerNorm experiment.exploration_eps_init=1"
+    expected = "model.norm_class=torch.nn.LayerNorm experiment.exploration_eps_init=1"
     assert f"As pqn_vdn recommends: {expected}\n" in capsys.readouterr().err
     assert (config, model.norm_class) == (ExperimentConfig(**TINY), None)
     norms = [m.normalized_shape for m in run.policy.modules() if isinstance(m, nn.LayerNorm)]

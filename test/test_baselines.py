@@ -230,10 +230,14 @@ def test_qplex():
 
 
 @seeds
-@pytest.mark.parametrize(("algorithm", "expected"), [(QplexConfig, 8), (QmixConfig, 0)])
+@pytest.mark.parametrize(("algorithm", "expected"), [(QplexConfig(n_heads=10), 8), (QmixConfig(), 0)])
 def test_qplex_finds_the_optimum_that_qmix_misses(algorithm, expected, seed):
-    run = start("matrix", algorithm(), seed, exploration_eps_init=1, exploration_eps_end=1)
-    gap_closed(run, 25)
+    """Ten heads, as in the paper's matrix games."""
+    uniform = {"exploration_eps_init": 1, "exploration_eps_end": 1}
+    run = start(
+        "matrix", algorithm, seed, off_policy_n_optimizer_steps=250, compile="always", **uniform
+    )
+    gap_closed(run, 12)
     assert greedy_return(run) == expected
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from env_toys import WaitsByMask
-from helpers import python, trained
+from helpers import LEARNERS, python, trained
 from test_policies import EVERYTHING, GRU, Branching, run_with
 from torch import nn
 
@@ -58,6 +58,13 @@ def assert_the_robot_agrees(run):
         ("masac", "gru", EVERYTHING),
         ("maddpg", "lstm", {"share_policy_params": False}),
         ("ippo", "cnn", {"normalize_observations": True}),
+        ("mat", "mlp", {}),
+        ("rainbow", "mlp", {"share_policy_params": False}),
+        ("iqn", "mlp", {}),
+        *(
+            pytest.param(algorithm, "gru", {}, marks=pytest.mark.exhaustive)
+            for algorithm in LEARNERS
+        ),
         *(
             pytest.param(algorithm, model, {}, marks=pytest.mark.exhaustive)
             for algorithm in ("mappo", "iql")
@@ -69,7 +76,7 @@ def test_onnx_runtime_matches_a_whole_episode_without_torch(algorithm, model, se
     assert_the_robot_agrees(run_with(algorithm, model, **settings))
 
 
-@pytest.mark.parametrize("algorithm", ["mappo", "qmix"])
+@pytest.mark.parametrize("algorithm", ["mappo", "qmix", "mat"])
 def test_masks_and_absences_are_inputs(algorithm):
     assert_the_robot_agrees(
         trained(from_pettingzoo(WaitsByMask), algorithm, model=GRU, **EVERYTHING)

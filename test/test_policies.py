@@ -46,7 +46,7 @@ MODELS = {
 }
 EVERYTHING = {"normalize_observations": True, "observe_agent_id": True, "observe_last_action": True}
 NAMES = list(MODELS)
-COVERING = {(LEARNERS[i % len(LEARNERS)], NAMES[i % len(NAMES)]) for i in range(18)}
+COVERING = {(name, NAMES[i % len(NAMES)]) for i, name in enumerate(LEARNERS)}
 
 
 def run_with(algorithm, model, **settings):
@@ -80,7 +80,7 @@ def test_actions_equal_the_experiments_own(algorithm, model):
     assert_acts_as_evaluated(load_policy(run.folder_name), run)
 
 
-@pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix"])
+@pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix", "mat", "rainbow", "iqn"])
 def test_sampled_actions_are_those_of_collection(algorithm):
     run = trained("simple_tag", algorithm, max_n_iters=1)
     step = run.results.last_evaluation.rollouts[0]

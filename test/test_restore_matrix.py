@@ -12,6 +12,7 @@ from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.models import GruConfig, LstmConfig, MlpConfig, SequenceModelConfig
 
 ALGORITHMS = LEARNERS
+BASELINES = ["ia2c", "maa2c", "happo", "mat", "matd3", "qplex", "pqn_vdn", "rainbow", "iqn"]
 MODELS = {
     "mlp": (lambda: "balance", lambda: MlpConfig([8])),
     "gru": (lambda: "navigation", lambda: GruConfig(5, 2, dropout=0.1, mlp_num_cells=[8])),
@@ -111,7 +112,8 @@ def test_a_gnn_is_a_critic_that_learns(algorithm, continuous):
 
 @pytest.mark.parametrize(
     ("algorithm", "model"),
-    [("masac", "mlp"), ("maddpg", "lstm"), ("qmix", "gru"), ("iql", "cnn"), ("mappo", "gru")],
+    [("masac", "mlp"), ("maddpg", "lstm"), ("qmix", "gru"), ("iql", "cnn"), ("mappo", "gru")]
+    + [(name, "mlp") for name in BASELINES],
 )
 def test_traced_runs_equal_plain_ones_and_restore(algorithm, model):
     def run(**more):

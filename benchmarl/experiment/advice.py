@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from torch import nn
+
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
@@ -30,10 +32,12 @@ def advised(
         if is_free and getattr(config, name) != value:
             configs[section] = copy.copy(config)
             setattr(configs[section], name, value)
-            text = (
-                f"{value.__module__}.{value.__name__}"
-                if isinstance(value, type)
-                else as_text(value)
-            )
-            applied.append(f"{key}={text}")
+            applied.append(f"{key}={_as_typed(value)}")
     return configs["experiment"], configs["model"], configs["critic_model"], applied
+
+
+def _as_typed(value: Any) -> str:
+    if not isinstance(value, type):
+        return as_text(value)
+    is_layer = getattr(nn, value.__name__, None) is value
+    return f"{'torch.nn' if is_layer else value.__module__}.{value.__name__}"
