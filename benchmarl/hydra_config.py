@@ -136,16 +136,14 @@ def _given(cfg: DictConfig, section: str, config: Any) -> set[str]:
         return given
     for override in hydra.overrides.task:
         first, _, rest = override.lstrip("+").partition("=")[0].partition(".")
-        if first == section:
-            value = value_of(override)
-            given |= (
-                {rest.partition(".")[0]} if rest else {*value} if isinstance(value, dict) else set()
-            )
+        if first == section and rest:
+            given.add(rest.partition(".")[0])
+        elif first == section and isinstance(value := value_of(override), dict):
+            given |= value.keys()
     group = "model@critic_model" if section == "critic_model" else section
+    chosen = f"{group.partition('@')[0]}/{hydra.runtime.choices.get(group)}.yaml"
     for source in hydra.runtime.config_sources:
-        file = Path(
-            source.path, group.partition("@")[0], f"{hydra.runtime.choices.get(group)}.yaml"
-        )
+        file = Path(source.path, chosen)
         if source.schema == "file" and file.exists():
             given |= read_yaml(file).keys()
     return given

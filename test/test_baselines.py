@@ -230,7 +230,9 @@ def test_qplex():
 
 
 @seeds
-@pytest.mark.parametrize(("algorithm", "expected"), [(QplexConfig(n_heads=10), 8), (QmixConfig(), 0)])
+@pytest.mark.parametrize(
+    ("algorithm", "expected"), [(QplexConfig(n_heads=10), 8), (QmixConfig(), 0)]
+)
 def test_qplex_finds_the_optimum_that_qmix_misses(algorithm, expected, seed):
     """Ten heads, as in the paper's matrix games."""
     uniform = {"exploration_eps_init": 1, "exploration_eps_end": 1}

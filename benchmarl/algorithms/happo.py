@@ -36,13 +36,13 @@ class Happo(Mappo):
 
     def rounds(self, group: str, buffer: TensorDictReplayBuffer) -> Iterator[None]:
         frames, n_agents = buffer.storage[: len(buffer)], len(self.group_map[group])
-        weights, critic = frames[group, WEIGHT], self.get_loss_and_updater(group)[0]
+        weights, loss = frames[group, WEIGHT], self.get_loss_and_updater(group)[0]
         product = torch.ones_like(weights[..., 0, :])
         for turn, agent in enumerate(torch.randperm(n_agents).tolist(), start=1):
             weights.zero_()[..., agent, :] = product
             self._resting[group] = self._weights_of_others(group, agent)
             if turn < n_agents:
-                self._resting[group] += weights_of(critic.critic_network_params)
+                self._resting[group] += weights_of(loss.critic_network_params)
             yield
             if turn < n_agents:
                 product = product * self._ratios(group, buffer[: len(buffer)])[..., agent, None]

@@ -48,10 +48,8 @@ class _DuplexMixer(TensorDictModuleBase):
             return nn.Sequential(nn.Linear(inputs, size), nn.ReLU(), nn.Linear(size, outputs))
 
         self.scale, self.shift = network(state_size, agents), network(state_size, agents)
-        self.of_heads, self.of_agents = (
-            network(state_size, heads),
-            network(state_size, agents * heads),
-        )
+        self.of_heads = network(state_size, heads)
+        self.of_agents = network(state_size, agents * heads)
         self.of_actions = network(state_size + joint_size, agents * heads)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -63,12 +61,11 @@ class _DuplexMixer(TensorDictModuleBase):
         joint = torch.cat([state, (actions * present.unsqueeze(-1)).flatten(-2)], -1)
 
         gates = self.of_agents(state).sigmoid() * self.of_actions(joint).sigmoid()
-        by_head = gates.unflatten(-1, (chosen.shape[-1], -1)) * self.of_heads(
-            state
-        ).abs().unsqueeze(-2)
+        heads = self.of_heads(state).abs().unsqueeze(-2)
+        lambdas = (gates.unflatten(-1, (chosen.shape[-1], -1)) * heads).sum(-1)
         scale = self.scale(state).abs() + 1e-10
         advantages = (scale * (chosen - values.amax(-1))).detach()
-        parts = scale * chosen + self.shift(state) + (by_head.sum(-1) - 1) * advantages
+        parts = scale * chosen + self.shift(state) + (lambdas - 1) * advantages
         return tensordict.set("chosen_action_value", (parts * present).sum(-1, keepdim=True))
 
 

@@ -51,31 +51,30 @@ class Rainbow(Distributional, RainbowFields):
         outputs = atoms * (self.action_spec[group, "action"].space.n + self.dueling)
 
         def linear(n_out: int) -> nn.Module:
-            return (
-                NoisyLinear(size, n_out, self.noise_init) if self.noisy else nn.Linear(size, n_out)
-            )
+            if self.noisy:
+                return NoisyLinear(size, n_out, self.noise_init)
+            return nn.Linear(size, n_out)
 
         heads = self._heads(
             group, lambda: nn.Sequential(nn.ReLU(), linear(size), nn.ReLU(), linear(outputs))
         )
-        head = _Head(heads, atoms, self._support() if self.categorical else None, self.dueling)
+        head = _Head(heads, atoms, self._support(), self.dueling)
         keys = [(group, FEATURES)], [(group, ATOMS), (group, "action_value")]
         return [
             actor_network(self, group, config, output=FEATURES, size=size),
             TensorDictModule(head, *keys),
         ]
 
-    def _support(self) -> Tensor:
+    def _support(self) -> Tensor | None:
+        if not self.categorical:
+            return None
         return torch.linspace(self.v_min, self.v_max, self.n_atoms, device=self.device)
 
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
     ) -> tuple[LossModule, bool]:
         loss = _RainbowLoss(self, group, policy_for_loss)
-        loss.support, loss.distance = (
-            self._support() if self.categorical else None,
-            self.loss_function,
-        )
+        loss.support, loss.distance = self._support(), self.loss_function
         return loss, self.delay_value
 
 
@@ -135,9 +134,8 @@ class NoisyLinear(nn.Linear):
         if not is_drawing():
             return means
         before, after = (x.sign() * x.abs().sqrt() for x in map(torch.randn_like, (inputs, means)))
-        return means + after * nn.functional.linear(
-            inputs * before, self.weight_noise, self.bias_noise
-        )
+        noise = nn.functional.linear(inputs * before, self.weight_noise, self.bias_noise)
+        return means + after * noise
 
 
 @dataclass
