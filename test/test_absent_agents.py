@@ -37,12 +37,8 @@ def updated(task, algorithm, spoil, **config):
         action[absent] = -action[absent] if action.is_floating_point() else (action[absent] + 1) % 3
         if "log_prob" in batch["agent"]:
             batch["agent", "log_prob"][absent] -= 0.5
-        if algorithm not in (
-            "qmix",
-            "vdn",
-            "qplex",
-            "pqn_vdn",
-        ):  # A team's reward is the mean of all.
+        # A team's reward is the mean of all.
+        if algorithm not in ("qmix", "vdn", "qplex", "pqn_vdn"):
             batch["next", "agent", "reward"][absent] += 100
     torch.manual_seed(0)
     run.learners["agent"].train(batch, None)

@@ -38,7 +38,7 @@ class Mat(Ppo, TransformerFields):
         encoder = Encoder(self)
         # It lies within the encoder so that it is among the actor's weights.
         encoder.decoder = Decoder(self, size, self._head(group, size * (1 + continuous), shared))
-        keywords = {"decoder": encoder.decoder.to(self.device), "gaussian": None}
+        keywords: dict[str, Any] = {"decoder": encoder.decoder.to(self.device), "gaussian": None}
         if continuous:
             is_squashed = self.use_tanh_normal and isinstance(spec, Bounded)
             bounds = [spec.space.low, spec.space.high] if is_squashed else []
@@ -111,5 +111,9 @@ class MatConfig(TransformerFields, PpoConfig):
         return True
 
     def recommended(self, experiment: Any) -> dict[str, Any]:
-        embeddings = {f"{role}.num_cells": [] for role in ("model", "critic_model")}
-        return {"experiment.on_policy_n_minibatch_iters": 10, "experiment.lr": 5e-4, **embeddings}
+        return {
+            "experiment.on_policy_n_minibatch_iters": 10,
+            "experiment.lr": 5e-4,
+            "model.num_cells": [],
+            "critic_model.num_cells": [],
+        }
