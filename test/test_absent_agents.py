@@ -163,7 +163,7 @@ def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
     assert [torch.equal(states[t], states[t + 1]) for t in range(4)] == [False, True, True, False]
 
 
-@pytest.mark.parametrize("algorithm", ["mappo", "masac", "qmix", "iql"])
+@pytest.mark.parametrize("algorithm", ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn"])
 def test_a_mask_that_is_all_false_is_a_wait_and_a_forbidden_action_is_never_taken(algorithm):
     run = tiny(from_pettingzoo(WaitsByMask), algorithm, off_policy_init_random_frames=12)
     with torch.no_grad():
@@ -173,6 +173,15 @@ def test_a_mask_that_is_all_false_is_a_wait_and_a_forbidden_action_is_never_take
     if algorithm == "iql":
         stored = run.replay_buffers["agent"].storage[:30]
         assert run.losses["agent"](stored)["loss"] < 100**2  # A target with it would be 1000.
+
+
+@pytest.mark.parametrize("algorithm", ["ia2c", "maa2c", "happo", "mat", "rainbow", "iqn"])
+def test_the_other_learners_wait_and_keep_to_the_mask_too(algorithm):
+    config = algorithm_config_registry[algorithm]()
+    if algorithm == "rainbow":
+        config.n_step = 1
+    run = trained(from_pettingzoo(WaitsByMask), config)  # The environment asserts.
+    assert all(weights.isfinite().all() for weights in run.losses["agent"].parameters())
 
 
 def test_n_steps_are_refused_where_agents_wait():

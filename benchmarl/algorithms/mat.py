@@ -17,7 +17,7 @@ from torchrl.modules import ProbabilisticActor
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.mat_networks import Decoder, Encoder, InTurn, TransformerFields
 from benchmarl.algorithms.networks import Gaussian, actor_network, group_model
-from benchmarl.algorithms.ppo import Ppo, PpoConfig
+from benchmarl.algorithms.ppo import Ppo, PpoConfig, PpoFields
 from benchmarl.algorithms.recall import recalling
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
@@ -25,7 +25,12 @@ from benchmarl.models.sharing import AgentNetworks
 from benchmarl.options import redefault
 
 
-class Mat(Ppo, TransformerFields):
+@dataclass(eq=False, repr=False)
+class MatFields(TransformerFields, PpoFields):
+    """One constructor for both."""
+
+
+class Mat(Ppo, MatFields):
     takes_factored_actions = False
 
     def _get_policy_for_loss(
@@ -88,7 +93,7 @@ class Mat(Ppo, TransformerFields):
 
 
 @dataclass
-class MatConfig(TransformerFields, PpoConfig):
+class MatConfig(MatFields, PpoConfig):
     entropy_coef: float = redefault(PpoConfig, "entropy_coef", 0.01)
     lmbda: float = redefault(PpoConfig, "lmbda", 0.95)
     normalize_advantages: bool = redefault(PpoConfig, "normalize_advantages", True)
