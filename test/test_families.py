@@ -127,6 +127,17 @@ def test_a_video_needs_no_display(name):
     assert next(run.folder_name.glob("*/videos/*.mp4")).stat().st_size
 
 
+@pytest.mark.parametrize("algorithm", ["rainbow", "iqn"])
+@pytest.mark.parametrize(("name", "model"), [("gymnasium/cartpole", None), ("atari/pong", CNN)])
+def test_distributions_of_returns_are_learned_on_single_agent_suites(algorithm, name, model):
+    run = tiny(task_of(name, **COVERING[name][0]), algorithm, model=model, max_n_iters=2)
+    before = [weights.clone() for weights in run.policy.parameters()]
+    run.run()
+    for old, new in zip(before, run.policy.parameters(), strict=True):
+        assert new.isfinite().all()
+        assert not torch.equal(old, new)
+
+
 def test_atari_replay_keeps_each_image_once_as_bytes():
     sizes = {"off_policy_collected_frames_per_batch": 200, "off_policy_memory_size": 200}
     run = tiny(task_of("atari/breakout"), "iql", model=CNN, **sizes)

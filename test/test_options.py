@@ -427,13 +427,17 @@ def test_no_algorithm_drops_or_broadcasts_a_dimension(name, envs, agents, steps,
     for continuous in (True, False) if name.endswith("sac") else (True,):
         task = ScenarioTask(Reach, n_agents=agents)
         settings = {"prefer_continuous_actions": continuous, "evaluation": False, **sizes}
+        settings["off_policy_use_prioritized_replay_buffer"] = False  # It warns of one sequence.
         run = tiny(task, name, model=model, callbacks=[spy], **settings)
         before = weights(run)
         run.step()
         assert_differ(before, weights(run))
         sample = spy.sampled[0]
-        if name in ("qmix", "vdn"):
-            assert sample["td_error"].shape == (*sample.shape, 1)
+        if name in ("qmix", "vdn", "qplex", "pqn_vdn"):
+            assert sample["value_target" if run.on_policy else "td_error"].shape == (
+                *sample.shape,
+                1,
+            )
         else:
             errors = sample["agents", "advantage" if run.on_policy else "td_error"]
             assert errors.shape in ((*sample.shape, agents), (*sample.shape, agents, 1))

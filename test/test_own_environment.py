@@ -306,7 +306,8 @@ def test_check_tells_what_a_task_is(capsys):
         r"Group agent: +3 agents: agent_0, agent_1, agent_2",
         r"observes +observation \[3\] float32",
         r"acts +discrete, 3, masked",
-        r"Algorithms: +mappo ippo masac isac qmix vdn iql\n",
+        r"Algorithms: +mappo ippo masac isac qmix vdn iql ia2c maa2c happo mat qplex pqn_vdn "
+        r"rainbow iqn\n",
         r"Models: +mlp gnn gru lstm\n",
         r"Speed: +[\d,]+ steps a second",
         r"Random play: +return 3[67]\.\d+ over 10 episodes",  # 1 + ... + 8, and actions of 1/2.
@@ -323,7 +324,7 @@ def test_check_names_what_is_wrong():
     assert check(from_pettingzoo(Unseeded)).lines["Exact restore"].startswith("no: ")
     beyond = functools.partial(Spaces, spaces.Box(0, 1, (2,)), np.array([0.5, 7.0]), MIXED)
     found = check(from_gymnasium(beyond))
-    assert found.lines["Algorithms"] == "mappo ippo"
+    assert found.lines["Algorithms"] == "mappo ippo ia2c maa2c happo"
     (fault,) = found.faults
     assert fault.startswith("The observation of agent_0 is 0.5 to 7, which is not in its space")
     found = check(task_config_registry["games/bandit"].get_from_yaml())

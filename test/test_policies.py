@@ -15,7 +15,7 @@ from test_own_environment import MIXED, NESTED, VALUE
 from torch import nn
 
 from benchmarl import evaluate_checkpoint, load_policy
-from benchmarl.algorithms import BcConfig, EnsembleAlgorithmConfig, MaddpgConfig
+from benchmarl.algorithms import BcConfig, EnsembleAlgorithmConfig, MaddpgConfig, RainbowConfig
 from benchmarl.environments import VmasTask, from_gymnasium, from_pettingzoo
 from benchmarl.errors import CheckpointError, ObservationError
 from benchmarl.experiment import Experiment
@@ -82,6 +82,8 @@ def test_actions_equal_the_experiments_own(algorithm, model):
 
 @pytest.mark.parametrize("algorithm", ["mappo", "maddpg", "qmix", "mat", "rainbow", "iqn"])
 def test_sampled_actions_are_those_of_collection(algorithm):
+    # Noise that is loud enough to change one of a few actions.
+    algorithm = RainbowConfig(noise_init=20) if algorithm == "rainbow" else algorithm
     run = trained("simple_tag", algorithm, max_n_iters=1)
     step = run.results.last_evaluation.rollouts[0]
     policy = load_policy(run.folder_name, deterministic=False)

@@ -117,6 +117,8 @@ def test_a_gnn_is_a_critic_that_learns(algorithm, continuous):
 )
 def test_traced_runs_equal_plain_ones_and_restore(algorithm, model):
     def run(**more):
+        if algorithm == "mat":  # Attention has gradients near 0, whose rounding Adam magnifies.
+            more["adam_eps"] = 1e-4
         return trained(**settings(algorithm, model, 0) | {"evaluation": False} | more)
 
     traced, half = run(compile="always"), run(compile="always", max_n_iters=2)

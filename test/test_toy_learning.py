@@ -39,6 +39,13 @@ ALGORITHMS = {
     "iql with options": lambda: IqlConfig(double_q=True, dueling=True, n_step=2),
     "qmix with options": lambda: QmixConfig(double_q=True, dueling=True, n_step=2),
 }
+OWN_SETTINGS = {
+    # The others' step of 0.01 is too long without PPO's clipping, and for a transformer.
+    ("ia2c", "meeting"): {"lr": 0.003},
+    ("maa2c", "meeting"): {"lr": 0.003},
+    **{("mat", game): {"lr": 0.001} for game in ("bandit", "masked", "meeting")},
+    ("matd3", "meeting"): {"off_policy_n_optimizer_steps": 40},  # Its actor takes every other one.
+}
 CASES = [
     (name, game)
     for name, make in ALGORITHMS.items()
@@ -73,7 +80,8 @@ def gap_closed(run, iterations):
 @pytest.mark.parametrize(("name", "game"), CASES)
 def test_an_algorithm_closes_the_gap(name, game, seed):
     iterations = {"bandit": 4, "masked": 7, "meeting": 20}[game]
-    assert gap_closed(start(game, ALGORITHMS[name](), seed, gamma=0.5), iterations) >= 0.95
+    run = start(game, ALGORITHMS[name](), seed, gamma=0.5, **OWN_SETTINGS.get((name, game), {}))
+    assert gap_closed(run, iterations) >= 0.95
 
 
 @seeds
