@@ -44,12 +44,15 @@ _CARTPOLE = [
     "experiment.evaluation_interval=20000",
     "experiment.lr=1e-3",
     "experiment.lr_schedule=linear",
+    "experiment.polyak_tau=0.02",
+    "experiment.normalize_observations=true",
     "experiment.off_policy_collected_frames_per_batch=500",
     "experiment.off_policy_n_optimizer_steps=125",
     "experiment.off_policy_train_batch_size=64",
     "experiment.compile=always",
     "model.num_cells=[64]",
     "algorithm.hidden_size=64",
+    "algorithm.n_step=5",
 ]
 SETTINGS = {
     "mappo": _ON_POLICY,
@@ -62,10 +65,16 @@ SETTINGS = {
     "happo": [*_FRESH, *_SMALL],
     "mat": _FRESH,
     "pqn_vdn": [*_FRESH, *_SMALL],
-    "matd3": _OFF_POLICY,
+    "matd3": [
+        *_OFF_POLICY,
+        "experiment.lr=1e-3",
+        "experiment.polyak_tau=0.02",
+        "experiment.exploration_eps_end=0.2",
+        "algorithm.target_noise=0.1",
+    ],
     "qplex": [*_OFF_POLICY, "algorithm.n_step=3"],
     "rainbow": [*_CARTPOLE, "algorithm.v_min=0", "algorithm.v_max=100"],
-    "iqn": [*_CARTPOLE, "algorithm.n_step=3"],
+    "iqn": _CARTPOLE,
 }
 
 

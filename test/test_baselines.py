@@ -224,9 +224,18 @@ def test_qplex():
         later["reward"][:, 0]
         + GAMMA * team_value("target_", later, choice) * ~later["terminated"][:, 0]
     )
-    close(
-        loss(data)["loss"], (team_value("", data, data[GROUP, "action"]) - target).square().mean()
-    )
+
+    def expected():
+        return (team_value("", data, data[GROUP, "action"]) - target).square().mean()
+
+    close(loss(data)["loss"], expected())
+    bias = loss.mixer_network[-1][-1].scale[-1].bias
+    (gradient,) = torch.autograd.grad(loss(data)["loss"], bias)
+    ends = []
+    for change in (0.01, -0.02):
+        bias.data += change
+        ends.append(expected())
+    torch.testing.assert_close(gradient.sum(), (ends[0] - ends[1]) / 0.02, rtol=5e-3, atol=1e-5)
 
 
 @seeds

@@ -2,7 +2,8 @@
 
 The weights depend on the joint action, so it can stand for any game, and an agent's greedy action
 is still the team's. As in the authors' code, no gradient reaches an agent through its weight's
-excess over 1. Unlike there, a weight's networks have one hidden layer.
+excess over 1. Unlike there, a weight's networks have one hidden layer, and the agents' scale gets
+its whole gradient: a part of it can have the wrong sign, and training then diverges.
 """
 
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ class _DuplexMixer(TensorDictModuleBase):
         heads = self.of_heads(state).abs().unsqueeze(-2)
         lambdas = (gates.unflatten(-1, (chosen.shape[-1], -1)) * heads).sum(-1)
         scale = self.scale(state).abs() + 1e-10
-        advantages = (scale * (chosen - values.amax(-1))).detach()
+        advantages = scale * (chosen - values.amax(-1)).detach()
         parts = scale * chosen + self.shift(state) + (lambdas - 1) * advantages
         return tensordict.set("chosen_action_value", (parts * present).sum(-1, keepdim=True))
 
