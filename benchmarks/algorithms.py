@@ -3,7 +3,7 @@
     python benchmarks/algorithms.py [NAME ...]
 
 Each makes 24 updates of 1,000 frames after each batch of 6,000, so the figures compare the cost of
-a step and of an update. HAPPO makes that many for each agent.
+a step and of an update. HAPPO makes that many for its critic, and for each agent.
 """
 
 import sys

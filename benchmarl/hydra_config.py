@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,16 +18,10 @@ from benchmarl.benchmark.jobs import Job
 from benchmarl.environments import TaskClass, task_config_registry, tasks
 from benchmarl.errors import ConfigError, nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.given import fields_among, given_keys
 from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
-from benchmarl.options import PathLike, checked, read_yaml
+from benchmarl.options import PathLike, checked
 from benchmarl.overrides import as_meant, compose, explain, import_hint, sweep_axes, value_of
-
-# By section of the config, the arguments of `Experiment` that an algorithm may advise.
-_ADVISABLE = {
-    "experiment": "config",
-    "model": "model_config",
-    "critic_model": "critic_model_config",
-}
 
 
 def load_experiment_from_hydra(
@@ -111,42 +104,14 @@ def experiment_arguments(cfg: DictConfig, task_name: str) -> dict[str, Any]:
     for role, group in (("model", "model"), ("critic_model", "model@critic_model")):
         if not OmegaConf.is_dict(cfg[role]):
             raise ConfigError(f"{role} is {cfg[role]!r}. Choose one as in {group}=layers/gru.")
-    arguments: dict[str, Any] = {
+    return {
         "task": load_task_config_from_hydra(cfg.task, task_name),
         "algorithm_config": load_algorithm_config_from_hydra(cfg.algorithm),
         "model_config": load_model_config_from_hydra(cfg.model),
-        "critic_model_config": _model_config(_values(cfg.critic_model), "critic_model"),
+        "critic_model_config": load_model_config_from_hydra(cfg.critic_model),
         "seed": cfg.seed,
         "config": load_experiment_config_from_hydra(cfg.experiment),
     }
-    for section, name in _ADVISABLE.items():
-        arguments[name].given_only(_given(cfg, section, arguments[name]))
-    return arguments
-
-
-def _given(cfg: DictConfig, section: str, config: Any) -> set[str]:
-    """The fields that the user has set: to another value, in an override, or in an own YAML."""
-    defaults = {
-        f.name: f.default_factory() if callable(f.default_factory) else f.default
-        for f in dataclasses.fields(config)
-    }
-    given = {name for name, default in defaults.items() if getattr(config, name) != default}
-    hydra = cfg.get("hydra") or (HydraConfig.get() if HydraConfig.initialized() else None)
-    if hydra is None:
-        return given
-    for override in hydra.overrides.task:
-        first, _, rest = override.lstrip("+").partition("=")[0].partition(".")
-        if first == section and rest:
-            given.add(rest.partition(".")[0])
-        elif first == section and isinstance(value := value_of(override), dict):
-            given |= value.keys()
-    group = "model@critic_model" if section == "critic_model" else section
-    chosen = f"{group.partition('@')[0]}/{hydra.runtime.choices.get(group)}.yaml"
-    for source in hydra.runtime.config_sources:
-        file = Path(source.path, chosen)
-        if source.schema == "file" and file.exists():
-            given |= read_yaml(file).keys()
-    return given
 
 
 def load_task_config_from_hydra(cfg: DictConfig, task_name: str) -> TaskClass:
@@ -162,7 +127,8 @@ def load_task_config_from_hydra(cfg: DictConfig, task_name: str) -> TaskClass:
 
 
 def load_experiment_config_from_hydra(cfg: DictConfig) -> ExperimentConfig:
-    return (_schema(cfg) or ExperimentConfig).from_mapping(_values(cfg), "experiment")
+    config = (_schema(cfg) or ExperimentConfig).from_mapping(_values(cfg), "experiment")
+    return config.given_only(fields_among(given_keys(cfg), "experiment"))
 
 
 def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:
@@ -176,7 +142,8 @@ def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:
 
 
 def load_model_config_from_hydra(cfg: DictConfig) -> ModelConfig:
-    return _model_config(_values(cfg), "model")
+    where = "critic_model" if cfg._key() == "critic_model" else "model"
+    return _model_config(_values(cfg), where, given_keys(cfg))
 
 
 def reload_experiment_from_file(restore_file: PathLike) -> Experiment:
@@ -184,9 +151,9 @@ def reload_experiment_from_file(restore_file: PathLike) -> Experiment:
     return Experiment.reload_from_file(restore_file)
 
 
-def _model_config(values: dict[str, Any], where: str) -> ModelConfig:
+def _model_config(values: dict[str, Any], where: str, given: set[str]) -> ModelConfig:
     if "layers" in values and values.get("name", "sequence") == "sequence":
-        return _sequence_config(values, where)
+        return _sequence_config(values, where, given)
     name = str(values.pop("name", None))
     known = {key.lower(): config for key, config in model_config_registry.items()}
     if name.lower() not in known:
@@ -201,10 +168,10 @@ def _model_config(values: dict[str, Any], where: str) -> ModelConfig:
             raise ConfigError(f"{where}.{field.name} has no value. Give one in the model's YAML.")
         if isinstance(value, str) and field.name.endswith("class"):
             values[field.name] = _class(f"{where}.{field.name}", value, object)
-    return config.from_mapping(values, where)
+    return config.from_mapping(values, where).given_only(fields_among(given, where))
 
 
-def _sequence_config(values: dict[str, Any], where: str) -> ModelConfig:
+def _sequence_config(values: dict[str, Any], where: str, given: set[str]) -> ModelConfig:
     values.pop("name", None)
     layers = checked(f"{where}.layers", values.pop("layers"), dict, {})
     configs = []
@@ -215,7 +182,7 @@ def _sequence_config(values: dict[str, Any], where: str) -> ModelConfig:
                 f"{place} is not a model. Number the layers ({', '.join(layers)}) l1, l2 and "
                 f"so on, and add each as in +model/layers@{place}=mlp."
             )
-        configs.append(_model_config(layers[name], place))
+        configs.append(_model_config(layers[name], place, given))
     return SequenceModelConfig.from_mapping({**values, "model_configs": configs}, where)
 
 

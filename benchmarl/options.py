@@ -127,7 +127,15 @@ class Advisable(Config):
         super().__setattr__(name, value)
 
     def is_set(self, name: str) -> bool:
-        return name in self._given
+        """By name, or in any way to another value than the package's default."""
+        ours = [cls for cls in type(self).__mro__ if cls.__module__.startswith("benchmarl.")]
+        field = next(
+            vars(cls)["__dataclass_fields__"][name]
+            for cls in (*ours, *type(self).__mro__)
+            if name in vars(cls).get("__dataclass_fields__", ())
+        )
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        return name in self._given or getattr(self, name) != default
 
     def given_only(self, names: Iterable[str]) -> Self:
         """The other fields came from the package's own YAML."""

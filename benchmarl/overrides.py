@@ -275,7 +275,7 @@ def _unknown_key(key: str, tree: dict[str, Any]) -> str:
     if isinstance(node, dict) and isinstance(node.get(field), dict):
         return f"The value of {key} has a key that is not set yet. To add it, write +{key}=..."
     hint = ""
-    if elsewhere := [name for name in _dotted(tree) if name.endswith(f".{field}")]:
+    if elsewhere := [name for name in dotted_keys(tree) if name.endswith(f".{field}")]:
         hint = f" Did you mean {' or '.join(elsewhere)}?"
     elif node and isinstance(node, dict):
         hint = f" {nearest(field, [*node, *(_GROUPS if node is tree else ())])}"
@@ -284,8 +284,8 @@ def _unknown_key(key: str, tree: dict[str, Any]) -> str:
     return f"There is no key {key!r}.{hint}"
 
 
-def _dotted(tree: dict[str, Any]) -> Iterator[str]:
+def dotted_keys(tree: dict[str, Any]) -> Iterator[str]:
     for key, value in tree.items():
         yield key
         if isinstance(value, dict):
-            yield from (f"{key}.{name}" for name in _dotted(value))
+            yield from (f"{key}.{name}" for name in dotted_keys(value))

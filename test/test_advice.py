@@ -1,22 +1,37 @@
 """An algorithm's recommendations reach the fields that the user has not set, and no others."""
 
+import dataclasses
 from pathlib import Path
 
+import hydra
 import pytest
 from helpers import TINY, TINY_COMMAND, assert_same, outcome
 from torch import nn
 
 from benchmarl import cli
-from benchmarl.algorithms import HappoConfig, Ia2cConfig, PqnVdnConfig
+from benchmarl.algorithms import (
+    EnsembleAlgorithmConfig,
+    HappoConfig,
+    Ia2cConfig,
+    MatConfig,
+    PqnVdnConfig,
+    RainbowConfig,
+)
 from benchmarl.environments import VmasTask
 from benchmarl.experiment import Experiment, ExperimentConfig
-from benchmarl.experiment.advice import advised
-from benchmarl.hydra_config import jobs_of_sweep
-from benchmarl.models import GruConfig, MlpConfig
+from benchmarl.experiment.advice import Configs, advised
+from benchmarl.hydra_config import jobs_of_sweep, load_experiment_config_from_hydra
+from benchmarl.models import EnsembleModelConfig, GruConfig, MlpConfig, SequenceModelConfig
+
+
+def used(algorithm, config=None, model=None):
+    return advised(
+        Configs(algorithm, config or ExperimentConfig(), model or MlpConfig(), MlpConfig())
+    )[0]
 
 
 def is_shared(config):
-    return advised(HappoConfig(), config, MlpConfig(), MlpConfig())[0].share_policy_params
+    return used(HappoConfig(), config).experiment.share_policy_params
 
 
 def test_in_python_a_field_is_set_by_keyword_by_assignment_or_in_an_own_file():
@@ -60,14 +75,92 @@ def test_they_are_printed_and_leave_the_users_configs_as_they_were(capsys):
     assert (config, model.norm_class) == (ExperimentConfig(**TINY), None)
     norms = [m.normalized_shape for m in run.policy.modules() if isinstance(m, nn.LayerNorm)]
     assert norms == [(8,), (4,)]
-    _, recurrent, *_ = advised(PqnVdnConfig(), config, GruConfig(), model)
-    assert recurrent.mlp_norm_class is nn.LayerNorm
+
+
+def test_those_that_are_declined_are_printed_too():
+    config = dataclasses.replace(ExperimentConfig(), gamma=0.9)
+    _, (line,) = advised(Configs(HappoConfig(), config, MlpConfig(), MlpConfig()))
+    assert line.startswith("Your own values stay, where happo recommends: experiment.share_")
+
+
+def test_a_subclasss_default_and_an_edit_in_place_are_choices():
+    @dataclasses.dataclass
+    class Mine(ExperimentConfig):
+        lr: float = 0.01
+
+    model = MlpConfig()
+    model.num_cells[0] = 32
+    configs = used(MatConfig(), Mine(), model)
+    assert (configs.experiment.lr, configs.model.num_cells) == (0.01, [32, 256])
+
+
+def test_they_reach_the_members_of_sequences_and_ensembles():
+    sequence = SequenceModelConfig([MlpConfig(norm_class=None), GruConfig()], [4])
+    model = used(PqnVdnConfig(), model=EnsembleModelConfig({"a": sequence, "b": MlpConfig()})).model
+    (first, second), other = model.of_group("a").model_configs, model.of_group("b")
+    assert (first.norm_class, second.mlp_norm_class) == (None, nn.LayerNorm)
+    assert (other.norm_class, sequence.model_configs[1].mlp_norm_class) == (nn.LayerNorm, None)
+    config = used(EnsembleAlgorithmConfig({"a": HappoConfig(), "b": MatConfig()})).experiment
+    assert (config.lr, config.on_policy_n_minibatch_iters) == (5e-4, 45)
+
+    command = "algorithm=pqn_vdn task=games/bandit model=sequence model.intermediate_sizes=[4]"
+    layers = [f"model/layers@model.layers.l{i}=mlp" for i in (1, 2)]
+    (job,) = jobs_of_sweep([*command.split(), *layers, "model.layers.l1.norm_class=null"])
+    job.check(runs_here=True)
+    assert [m.norm_class for m in job.model_config.model_configs] == [None, nn.LayerNorm]
+
+
+def test_a_projects_own_root_config_sets_fields():
+    Path("conf").mkdir()
+    Path("conf/base.yaml").write_text("experiment: {lr: 0.00005}")
+    Path("conf/mine.yaml").write_text(
+        "defaults: [config, base, _self_]\nexperiment: {share_policy_params: true}\n"
+        "hydra: {searchpath: [pkg://benchmarl/conf]}"
+    )
+    with hydra.initialize_config_dir(str(Path("conf").absolute()), version_base=None):
+        cfg = hydra.compose(
+            "mine", ["algorithm=happo", "task=vmas/balance"], return_hydra_config=True
+        )
+    config = used(HappoConfig(), load_experiment_config_from_hydra(cfg.experiment)).experiment
+    assert (config.lr, config.share_policy_params, config.on_policy_n_minibatch_iters) == (
+        5e-5,
+        True,
+        5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "first"),
+    [
+        ({}, {}, 0),
+        ({}, {"exploration_eps_end": 0}, 0),
+        ({"noisy": False}, {}, 0.8),
+        ({"noise_init": 0}, {}, 0.8),
+        ({}, {"exploration_eps_end": 0.05}, 0.8),
+        ({}, {"group_overrides": {"agents": {"noisy": False}}}, 0.8),
+    ],
+)
+def test_rainbow_gives_up_epsilon_only_for_noise(algorithm, settings, first):
+    config = used(RainbowConfig(**algorithm), ExperimentConfig(**settings)).experiment
+    assert config.exploration_eps_init == first
 
 
 def test_a2c_makes_one_update_of_the_batch_that_the_user_has_chosen():
     for settings, frames in (({}, 200), ({"on_policy_collected_frames_per_batch": 6000}, 6000)):
-        config, *_ = advised(Ia2cConfig(), ExperimentConfig(**settings), MlpConfig(), MlpConfig())
+        config = used(Ia2cConfig(), ExperimentConfig(**settings)).experiment
         assert (config.frames_per_batch(True), config.updates_per_iteration(True)) == (frames, 1)
+
+
+@pytest.mark.parametrize("model", [MlpConfig([4]), GruConfig(4)], ids=["mlp", "gru"])
+def test_a2cs_update_has_the_whole_of_a_batch_that_does_not_divide(model):
+    sizes = {"on_policy_n_envs_per_worker": 4, "on_policy_collected_frames_per_batch": 41}
+    config = ExperimentConfig(**sizes, sequence_length=8 if model.is_rnn else None, render=False)
+    run = Experiment(VmasTask.BALANCE.get_from_yaml(), Ia2cConfig(), model, 0, config)
+    buffer = run.replay_buffers["agents"]
+    assert (buffer.batch_size, run.config.updates_per_iteration(True)) == (
+        buffer.storage.max_size,
+        1,
+    )
 
 
 def test_a_named_run_goes_on_with_them(capsys):

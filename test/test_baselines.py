@@ -1,5 +1,6 @@
 """The further algorithms: each loss against its formula, and what each is for."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from env_toys import Relay, Spaces
-from helpers import tiny
+from helpers import tiny, trained
 from test_toy_learning import gap_closed, greedy_return, seeds, start
 from torch.distributions import Categorical
 
@@ -23,24 +24,39 @@ from benchmarl.algorithms import (
     QplexConfig,
     RainbowConfig,
 )
+from benchmarl.algorithms.exploration import NoisyLinear
 from benchmarl.algorithms.happo import WEIGHT
-from benchmarl.algorithms.rainbow import NoisyLinear, projected
+from benchmarl.algorithms.rainbow import projected
 from benchmarl.environments import from_gymnasium, from_pettingzoo
+from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback
 from benchmarl.policies.calls import acting
+from benchmarl.replay.n_step import STEPS
 
-GROUP, GAMMA = "agents", 0.9
+GROUP, GAMMA, WEIGHTS = "agents", 0.9, torch.linspace(0.2, 1, 12)
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
 
 def stored(config, **settings):
     """A run whose targets differ from its networks, and a batch as its loss gets it."""
     settings = {"prefer_continuous_actions": False, "gamma": GAMMA, **settings}
+    settings["bootstrap_time_limit"] = not isinstance(config, Ia2cConfig | Maa2cConfig)
     run = tiny("simple_spread", config, task_config={"max_steps": 4}, **settings)
     run.step()
     run.replay_buffers[GROUP].empty()
     run.learners[GROUP].experience.store(batch := run.collector.collect())
-    return run, run.losses[GROUP], run.replay_buffers[GROUP].storage[:12], batch
+    data = run.replay_buffers[GROUP].storage[:12]
+    if not run.on_policy:  # Some episodes are cut, and some have ended.
+        for ended in (data["next"], data["next", GROUP]):
+            if "terminated" in ended:
+                ended["terminated"][4] = True
+        data["priority_weight"] = WEIGHTS
+    return run, run.losses[GROUP], data, batch
+
+
+def weighted(errors):
+    """The mean of [frames, ...] under the importance weights."""
+    return errors.view(12, -1).mean(1) @ WEIGHTS / WEIGHTS.sum()
 
 
 @torch.no_grad()
@@ -79,6 +95,10 @@ def test_a2c(config):
     if config.baseline:
         close(losses["loss_critic"], 0.5 * (target - now).square().mean())
     assert ("loss_critic" in run.optimizers[GROUP]) == config.baseline
+    plain = dataclasses.replace(config, entropy_coef=0)
+    assert "loss_entropy" not in tiny("balance", plain).learners[GROUP].train(
+        tiny().collector.collect(), None
+    )
 
 
 def clipped_gain(ratios, advantages):
@@ -107,7 +127,7 @@ def test_in_happo_an_agents_weight_is_the_product_of_the_earlier_ratios(shared):
         turns.updates.clear()
         run.step()
         product, order, reached = torch.ones(12), [], torch.ones(12, 4)
-        for weight, ratios in turns.updates[3::4]:  # The last of each turn's four.
+        for weight, ratios in turns.updates[7::4]:  # The last of each agent's four.
             (agent,) = weight.any(0).nonzero()[:, 0].tolist()
             close(weight[:, agent], product)
             product = product * ratios[:, agent]
@@ -126,7 +146,23 @@ def test_happo():
     policy = Categorical(logits=run.policy(data.copy())[GROUP, "logits"])
     ratios = (policy.log_prob(data[GROUP, "action"]) - data[GROUP, "log_prob"]).exp()
     gain = clipped_gain(ratios[:, 1], weight * data[GROUP, "advantage"][:, 1, 0])
-    close(loss(run.algorithm.process_minibatch(GROUP, data))["loss_objective"], -gain.mean())
+    losses = loss(run.algorithm.process_minibatch(GROUP, data))
+    close(losses["loss_objective"], -gain.mean())
+    close(losses["loss_entropy"], -0.01 * policy.entropy()[:, 1].mean())
+    close(losses["kl_approx"], -ratios[:, 1].log().mean())
+
+
+def test_in_happo_a_limit_on_the_divergence_leaves_each_agent_and_the_critic_their_turns():
+    class Seldom(Callback):
+        def on_train_step(self, batch, group):
+            return {"seen": torch.tensor(1.0)} if batch[group, WEIGHT].all() else None
+
+    run = tiny("balance", HappoConfig(target_kl=1e-6), callbacks=[Seldom()])
+    run.step()
+    of_actor, of_critic = (
+        [state["step"] for state in each.state.values()] for each in run.optimizers[GROUP].values()
+    )
+    assert (of_actor, of_critic) == ([1] * 16, [4] * 4)
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -187,9 +223,11 @@ def test_matd3():
     target = later[GROUP, "reward"] + GAMMA * worth * ~later[GROUP, "terminated"]
     close(
         losses["loss_value"],
-        sum((value(n, data) - target).square().mean() for n in ("value", "twin")),
+        sum(weighted((value(n, data) - target).square()) for n in ("value", "twin")),
     )
-    close(losses["loss_actor"], -value("value", with_weights(loss, "actor_network", data)).mean())
+    close(
+        losses["loss_actor"], -weighted(value("value", with_weights(loss, "actor_network", data)))
+    )
 
 
 @pytest.mark.parametrize("compile", ["never", "always"])
@@ -226,7 +264,7 @@ def test_qplex():
     )
 
     def expected():
-        return (team_value("", data, data[GROUP, "action"]) - target).square().mean()
+        return weighted((team_value("", data, data[GROUP, "action"]) - target).square())
 
     close(loss(data)["loss"], expected())
     bias = loss.mixer_network[-1][-1].scale[-1].bias
@@ -259,13 +297,13 @@ def test_pqn():
     best, rewards = later.amax(-1).sum(-1), batch["next", GROUP, "reward"].mean((-1, -2))
     targets = torch.zeros(2, 6)
     for env, t in itertools.product(range(2), range(6)):
-        # The mean of the n-step returns, weighted by lambda. The last has the rest of the weight.
+        # The n-step returns, weighted by lambda. The last has the rest, and a cut is no end.
         total, left = 0.0, 1.0
         for n, step in enumerate(range(t, 6)):
             total = total + GAMMA**n * rewards[env, step]
             has_ended = batch["next", "done"][env, step]
             share = left if has_ended or step == 5 else left * 0.4
-            targets[env, t] += share * (total + GAMMA ** (n + 1) * best[env, step] * ~has_ended[0])
+            targets[env, t] += share * (total + GAMMA ** (n + 1) * best[env, step])
             if (left := left - share) == 0:
                 break
     errors = taken(values, batch[GROUP, "action"]).sum(-1) - targets
@@ -297,27 +335,35 @@ def test_the_projection_keeps_mass_and_mean_and_handles_the_edges():
 
 @pytest.mark.parametrize("categorical", [True, False])
 def test_rainbow(categorical):
-    config = RainbowConfig(categorical=categorical, noisy=False, n_atoms=7, n_step=1, hidden_size=6)
+    config = RainbowConfig(categorical=categorical, noisy=False, n_atoms=7, hidden_size=6)
     _, loss, data, _ = stored(config)
     now, online = (with_weights(loss, "value_network", x)[GROUP] for x in (data, data["next"]))
     later, support = (
         with_weights(loss, "target_value_network", data["next"])[GROUP],
         np.linspace(-10, 10, 7),
     )
-    errors = []
+    errors, steps = [], data[STEPS].flatten().tolist()
+    assert set(steps) == {1, 2, 3}
+    (head,) = (part for part in loss.value_network.modules() if type(part).__name__ == "_Head")
+    streams = head.heads(now["features"], has_agent_dim=True).view(12, 3, -1, 10)
+    joined = streams[..., 9:] + streams[..., :9] - streams[..., :9].mean(-1, keepdim=True)
+    close(now["atoms"], joined.log_softmax(-2) if categorical else joined)
     for i in np.ndindex(12, 3):
         predicted, following = (
             now["atoms"][i][:, data[GROUP, "action"][i]],
             later["atoms"][i][:, online["action"][i]],
         )
-        reward, discount = later["reward"][i].item(), GAMMA * (not later["terminated"][i])
+        reward, discount = (
+            later["reward"][i].item(),
+            GAMMA ** steps[i[0]] * (not later["terminated"][i]),
+        )
         if not categorical:
             errors.append((reward + discount * following[0] - predicted[0]) ** 2)
             continue
         shares = [np.interp(reward + discount * support, support, atom) for atom in np.eye(7)]
         target = torch.tensor(np.array(shares)).float() @ following.exp()
         errors.append((torch.xlogy(target, target) - target * predicted).sum())
-    close(loss(data)["loss"], torch.stack(errors).mean())
+    close(loss(data)["loss"], weighted(torch.stack(errors)))
 
 
 def test_a_noisy_layer_has_the_papers_noise_and_none_in_evaluation():
@@ -333,6 +379,39 @@ def test_a_noisy_layer_has_the_papers_noise_and_none_in_evaluation():
         close(layer(inputs), inputs @ layer.weight.T + layer.bias)
 
 
+def test_rainbow_warns_of_rewards_beyond_its_range_and_keeps_the_range_that_it_learned():
+    with pytest.warns(UserWarning, match=r"outside Rainbow's range of returns, -0.1 to 0.1"):
+        run = trained("games/bandit", RainbowConfig(v_min=-0.1, v_max=0.1), max_n_iters=1)
+    with pytest.raises(ConfigError, match=r"stand for the returns \[-0.1, 0.1\]"):
+        tiny("games/bandit", RainbowConfig(), restore_file=run.folder_name)
+
+
+def test_a_frozen_group_has_no_noise_until_it_learns_again():
+    def is_greedy(run, group):
+        batch = run.collector.collect()
+        with acting(deterministic=True):
+            return torch.equal(run.policy(batch.copy())[group, "action"], batch[group, "action"])
+
+    config = RainbowConfig(noise_init=20)
+    run = tiny("simple_tag", config, frozen_groups=["agent"])
+    run.step()
+    assert (is_greedy(run, "agent"), is_greedy(run, "adversary")) == (True, False)
+    thawed = tiny("simple_tag", config, restore_file=run.save_checkpoint())
+    thawed.step()
+    assert not is_greedy(thawed, "agent")
+
+
+@pytest.mark.parametrize("algorithm", ["rainbow", "iqn"])
+def test_replay_never_holds_the_distributions(algorithm):
+    class Reader(Callback):
+        def on_train_step(self, batch, group):
+            self.keys = set(batch[group].keys())
+
+    tiny("balance", algorithm, callbacks=[reader := Reader()]).step()
+    assert "action_value" in reader.keys
+    assert not reader.keys & {"features", "atoms", "levels", "quantiles"}
+
+
 def test_iqn():
     _, loss, data, _ = stored(IqnConfig(n_quantiles=3, hidden_size=6))
     torch.manual_seed(0)
@@ -341,14 +420,15 @@ def test_iqn():
     with acting(deterministic=False):
         now = with_weights(loss, "value_network", data)[GROUP]
         later = with_weights(loss, "target_value_network", data["next"])[GROUP]
-    total = 0.0
+        chooser = with_weights(loss, "target_value_network", data["next"])[GROUP]
+    errors = torch.zeros(12, 3)
     for i, j, k in itertools.product(np.ndindex(12, 3), range(3), range(3)):
-        following = later["quantiles"][i][k, later["quantiles"][i].mean(0).argmax()]
+        following = later["quantiles"][i][k, chooser["quantiles"][i].mean(0).argmax()]
         target = later["reward"][i][0] + GAMMA * following * ~later["terminated"][i][0]
         predicted = now["quantiles"][i][j, data[GROUP, "action"][i]]
         weight = (now["levels"][i][j] - float(target < predicted)).abs()
-        total = total + weight * torch.nn.functional.huber_loss(predicted, target) / 3
-    close(found, total / 36)
+        errors[i] += weight * torch.nn.functional.huber_loss(predicted, target) / 3
+    close(found, weighted(errors))
 
 
 @pytest.mark.parametrize(

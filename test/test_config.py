@@ -164,7 +164,7 @@ def test_a_mistyped_attribute_is_refused_with_the_nearest_name(config, typo, mea
         ({"model": MlpConfig([0])}, "model.num_cells is 0, but must be at least 1"),
         ({"model": MlpConfig(layer_class=dict)}, "must be a subclass of Module"),
         ({"model": MlpConfig(activation_class="torch.nn.Relu")}, "'torch.nn.Relu'"),
-        ({"model": MlpConfig(norm_class=nn.LayerNorm)}, "norm_kwargs=None"),
+        ({"model": MlpConfig(norm_class=nn.GroupNorm)}, "norm_kwargs=None"),
         ({"model": MlpConfig(num_feature_dims=2)}, "Set num_feature_dims=1"),
         ({"task_config": {"n_agent": 3}}, "no key 'n_agent'. Did you mean n_agents"),
         ({"task_config": {"n_agents": 1}}, "task.n_agents=1"),

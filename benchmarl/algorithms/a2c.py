@@ -5,6 +5,7 @@ stays the experiment's, and a batch has 20 steps of each environment where the p
 Without a baseline it is REINFORCE (Williams 1992), on returns that stop where the batch does.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -50,13 +51,17 @@ class A2cConfig(A2cFields, SamplingConfig):
     def on_policy() -> bool:
         return True
 
-    def recommended(self, experiment: Any) -> dict[str, Any]:
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
+        envs = experiment.on_policy_n_envs_per_worker
         frames = experiment.on_policy_collected_frames_per_batch
         if self.baseline and not experiment.is_set("on_policy_collected_frames_per_batch"):
-            frames = STEPS_A_BATCH * experiment.on_policy_n_envs_per_worker
+            frames = STEPS_A_BATCH * envs
+        steps = math.ceil(frames / envs)
+        length = min(experiment.sequence_length or steps, steps)
+        whole = envs * math.ceil(steps / length) * length  # With the padding of a last sequence.
         return {
             "experiment.on_policy_collected_frames_per_batch": frames,
-            "experiment.on_policy_minibatch_size": frames,
+            "experiment.on_policy_minibatch_size": whole,
             "experiment.on_policy_n_minibatch_iters": 1,
             "experiment.lr": 7e-4,
         }

@@ -76,7 +76,7 @@ class ActorCritic(Sampling, BuiltIn):
         return batch
 
     def process_loss_vals(self, group: str, loss_vals: TensorDictBase) -> TensorDictBase:
-        with_entropy = loss_vals["loss_objective"] + loss_vals["loss_entropy"]
+        with_entropy = loss_vals["loss_objective"] + loss_vals.get("loss_entropy", 0.0)
         return loss_vals.set("loss_objective", with_entropy)
 
     def follow_schedule(self, group: str, progress: float) -> None:

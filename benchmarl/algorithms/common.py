@@ -148,11 +148,11 @@ class Algorithm(abc.ABC):
         """Whether to drop this update, and the rest of the iteration's."""
         return False
 
-    def rounds(self, group: str, buffer: TensorDictReplayBuffer) -> Iterator[None]:
+    def update_rounds(self, group: str, buffer: TensorDictReplayBuffer) -> Iterator[None]:
         """An iteration's updates are made once at each `yield`. The buffer may change between."""
         yield
 
-    def resting(self, group: str) -> Collection[Tensor]:
+    def resting_parameters(self, group: str) -> Collection[Tensor]:
         """The parameters that this update leaves alone, their optimiser's momentum included."""
         return ()
 
@@ -329,12 +329,7 @@ class AlgorithmConfig(Config, abc.ABC):
     def has_critic(self) -> bool:
         return self.has_independent_critic() or self.has_centralized_critic()
 
-    @classmethod
-    def algorithm_name(cls) -> str:
-        """On the command line, and in results."""
-        return cls.associated_class().__name__.lower()
-
-    def recommended(self, experiment: Any) -> dict[str, Any]:
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
         """Values for the fields that the user has not set, such as `{"experiment.lr": 1e-3}`.
 
         `experiment` is the user's `ExperimentConfig`. A model that lacks a field ignores it.
@@ -346,5 +341,11 @@ class AlgorithmConfig(Config, abc.ABC):
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
-        packaged = f"algorithm/{cls.algorithm_name()}"
+        packaged = f"algorithm/{algorithm_name(cls)}"
         return cls.from_mapping(read_yaml(path, packaged), "algorithm")
+
+
+def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
+    """On the command line and in results: the class's own `name_in_results`, or else its name."""
+    algorithm = config.associated_class()
+    return vars(algorithm).get("name_in_results", algorithm.__name__.lower())

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
-from torchrl.envs import ExplorationType, exploration_type
+from torchrl.envs import ExplorationType
 from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.built_in import SIGNALS
@@ -16,12 +16,20 @@ from benchmarl.models.sharing import AgentNetworks
 from benchmarl.replay.n_step import STEPS
 
 FEATURES = "features"
+# Rainbow's, shaped [..., atoms, actions]. Without categorical values the one atom is the value.
+ATOMS = "atoms"
+# IQN's, shaped [..., quantiles] and [..., quantiles, actions].
+LEVELS, QUANTILES = "levels", "quantiles"
 
 
 class Distributional(Iql):
     """The run's model makes features, and a subclass's head makes the distributions from them."""
 
     squares_td_error = False
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        unread = [(group, name) for name in (FEATURES, ATOMS, LEVELS, QUANTILES)]  # And large.
+        return super().process_batch(group, batch.exclude(*unread))
 
     def _heads(self, group: str, make: Callable[[], nn.Module]) -> AgentNetworks:
         shared, n_agents = self.experiment_config.share_policy_params, len(self.group_map[group])
@@ -32,6 +40,8 @@ class ReturnsLoss(LossModule, abc.ABC):
     value_network: TensorDictModule
     value_network_params: TensorDictBase
     target_value_network_params: TensorDictBase
+    # Where values are drawn, the draw that chose an action would value it too high.
+    draws_to_choose = False
 
     def __init__(self, algorithm: Distributional, group: str, network: TensorDictModule):
         super().__init__()
@@ -59,6 +69,8 @@ class ReturnsLoss(LossModule, abc.ABC):
         with torch.no_grad():
             with self.target_value_network_params.to_module(network, preserve_module_state=False):
                 later = network(following.copy())[group]
+                if self.draws_to_choose and not self.double_q:
+                    later["action"] = network(following.copy())[group, "action"]
             if self.double_q:
                 later["action"] = network(following.copy())[group, "action"]
         discount = self.gamma ** tensordict.get((group, STEPS), 1) * ~following[group, "terminated"]
@@ -73,7 +85,3 @@ def of_action(outputs: TensorDictBase, name: str) -> Tensor:
     values = outputs[name]
     index = outputs["action"][..., None, None].expand(*values.shape[:-1], 1)
     return values.gather(-1, index).squeeze(-1)
-
-
-def is_drawing() -> bool:
-    return exploration_type() in (ExplorationType.RANDOM, None)

@@ -128,6 +128,13 @@ class EnsembleAlgorithmConfig(AlgorithmConfig):
     has_independent_critic = _of_members("has_independent_critic", any)
     has_centralized_critic = _of_members("has_centralized_critic", any)
 
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
+        """Those on which all members agree."""
+        first, *others = (
+            c.recommended_settings(experiment) for c in self.algorithm_configs_map.values()
+        )
+        return dict(item for item in first.items() if all(item in own.items() for own in others))
+
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
         raise NotImplementedError("Build an EnsembleAlgorithmConfig from its groups' configs.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import Bounded, Categorical, TensorSpec
 from torchrl.envs import ExplorationType, exploration_type
 
@@ -35,7 +35,7 @@ class RandomActions(TensorDictModuleBase):
             self.register_buffer("high", spec.space.high.clone(), persistent=False)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if exploration_type() in (ExplorationType.RANDOM, None):
+        if is_drawing():
             tensordict.set(self.action_key, self.explore(tensordict[self.action_key], tensordict))
         return tensordict
 
@@ -54,7 +54,7 @@ class RandomActions(TensorDictModuleBase):
         return torch.where(draws < self.eps, other, action)
 
 
-def exploration_level(module: torch.nn.Module) -> Tensor | None:
+def exploration_level(module: nn.Module) -> Tensor | None:
     """The epsilon or deviation of a module that explores: ours, TorchRL's, or one like them."""
     level = getattr(module, "eps", getattr(module, "sigma", None))
     return level if isinstance(level, Tensor) and hasattr(module, "step") else None
@@ -91,3 +91,27 @@ class GaussianNoise(Fading):
     def explore(self, action: Tensor, data: TensorDictBase) -> Tensor:
         action = action + self.sigma * torch.randn_like(action)
         return action.clamp(self.low, self.high) if self.is_bounded else action
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised noise (Fortunato et al. 2018). TorchRL's keeps its own in buffers, as state."""
+
+    loudness: Tensor  # 0 while its group only plays.
+
+    def __init__(self, inputs: int, outputs: int, noise_init: float):
+        super().__init__(inputs, outputs)
+        self.register_buffer("loudness", torch.tensor(1.0))
+        self.weight_noise = nn.Parameter(torch.full_like(self.weight, noise_init / inputs**0.5))
+        self.bias_noise = nn.Parameter(torch.full_like(self.bias, noise_init / inputs**0.5))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        means = super().forward(inputs)
+        if not is_drawing():
+            return means
+        before, after = (x.sign() * x.abs().sqrt() for x in map(torch.randn_like, (inputs, means)))
+        noise = nn.functional.linear(inputs * before, self.weight_noise, self.bias_noise)
+        return means + self.loudness * after * noise
+
+
+def is_drawing() -> bool:
+    return exploration_type() in (ExplorationType.RANDOM, None)

@@ -1,7 +1,8 @@
 """Implicit quantile networks (Dabney et al. 2018), for each agent, and neutral to risk.
 
 Unlike in the paper, one number of quantiles serves prediction, target and acting, and deterministic
-actions take evenly spaced ones. Double Q, duelling and n steps are options.
+actions take evenly spaced ones. The step size and the targets' update stay the experiment's.
+Double Q, duelling and n steps are options.
 """
 
 import math
@@ -16,19 +17,18 @@ from torchrl.objectives import LossModule
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.distributional import (
     FEATURES,
+    LEVELS,
+    QUANTILES,
     Distributional,
     ReturnsLoss,
-    is_drawing,
     of_action,
 )
+from benchmarl.algorithms.exploration import is_drawing
 from benchmarl.algorithms.networks import actor_network
 from benchmarl.algorithms.q import Dueling, QConfig, QFields
 from benchmarl.models import ModelConfig
 from benchmarl.models.sharing import AgentNetworks
 from benchmarl.options import option
-
-# Shaped [..., quantiles] and [..., quantiles, actions].
-LEVELS, QUANTILES = "levels", "quantiles"
 
 
 @dataclass(eq=False, repr=False)
@@ -88,6 +88,7 @@ class _Head(nn.Module):
 
 class _QuantileLoss(ReturnsLoss):
     is_huber: bool
+    draws_to_choose = True
 
     def errors(
         self, now: TensorDictBase, later: TensorDictBase, reward: Tensor, discount: Tensor

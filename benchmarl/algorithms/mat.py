@@ -2,8 +2,9 @@
 
 An encoder attends over the agents, and a decoder picks their actions in turn. The run's model takes
 the place of the paper's embedding of an observation. Unlike in the paper, the critic has an encoder
-of its own, and a continuous action's deviation comes from the decoder. Without shared weights,
-each agent has its own model and last layer, and attention stays shared.
+of its own, each agent has the advantage of its own reward and value, and a continuous action's
+deviation comes from the decoder. Without shared weights, each agent has its own model and last
+layer, and attention stays shared.
 """
 
 from dataclasses import dataclass
@@ -115,7 +116,7 @@ class MatConfig(MatFields, PpoConfig):
     def has_centralized_critic() -> bool:
         return True
 
-    def recommended(self, experiment: Any) -> dict[str, Any]:
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
         return {
             "experiment.on_policy_n_minibatch_iters": 10,
             "experiment.lr": 5e-4,

@@ -53,7 +53,7 @@ class Matd3(Maddpg, Matd3Fields):
             "loss_value": weights_of(loss.value_network_params, loss.twin_network_params),
         }
 
-    def resting(self, group: str) -> Collection[Tensor]:
+    def resting_parameters(self, group: str) -> Collection[Tensor]:
         if (self._updates[group] + 1) % self.actor_interval == 0:
             return ()
         return weights_of(self.get_loss_and_updater(group)[0].actor_network_params)

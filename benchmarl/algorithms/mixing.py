@@ -17,7 +17,7 @@ from benchmarl.algorithms.q import QLearner
 from benchmarl.models.recurrent import LEARNED
 
 # The actions whose values are mixed, where they may not be the greedy ones.
-CHOICE = "double_q_action"
+CHOICE = "mixed_action"
 
 
 class Mixing(QLearner):

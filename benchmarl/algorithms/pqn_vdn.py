@@ -1,8 +1,8 @@
 """PQN with VDN's sum (Gallici et al. 2025): Q(lambda) on fresh batches, without replay or targets.
 
 Layer norm keeps it stable. As in the authors' code for single agents, the returns are made once for
-each batch. Unlike in the paper, the optimiser stays the experiment's, and the default model has no
-memory.
+each batch. Unlike in the paper, the optimiser stays the experiment's, the default model has no
+memory, and convolutions get no layer norm.
 """
 
 from collections.abc import Iterable
@@ -34,6 +34,8 @@ class PqnFields:
 
 
 class PqnVdn(Greedy, PqnFields):
+    name_in_results = "pqn_vdn"
+
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
     ) -> tuple[LossModule, bool]:
@@ -91,15 +93,11 @@ class PqnVdnConfig(PqnFields, GreedyConfig):
     def associated_class() -> type[Algorithm]:
         return PqnVdn
 
-    @classmethod
-    def algorithm_name(cls) -> str:
-        return "pqn_vdn" if cls.associated_class() is PqnVdn else super().algorithm_name()
-
     @staticmethod
     def on_policy() -> bool:
         return True
 
-    def recommended(self, experiment: Any) -> dict[str, Any]:
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
         layers = {"norm_class": nn.LayerNorm, "activation_class": nn.ReLU}
         return {
             **{f"model.{part}{name}": cls for part in ("", "mlp_") for name, cls in layers.items()},

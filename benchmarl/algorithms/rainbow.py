@@ -1,10 +1,11 @@
 """Rainbow (Hessel et al. 2018), for each agent.
 
 Unlike in the paper, the duelling streams share their hidden layer, each sample has noise of its
-own, the exponent of the importance weights is constant, and rewards are not clipped unless
-`experiment.reward_clip` says so. Set `v_min` and `v_max` around the task's discounted returns.
+own, evaluation has none, and the exponent of the importance weights is constant. The step size, the
+targets' update and the clipping of rewards stay the experiment's.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,16 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
+from benchmarl.algorithms.built_in import distance_option
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.distributional import (
+    ATOMS,
     FEATURES,
     Distributional,
     ReturnsLoss,
-    is_drawing,
     of_action,
 )
+from benchmarl.algorithms.exploration import NoisyLinear
 from benchmarl.algorithms.networks import actor_network
 from benchmarl.algorithms.q import Dueling, QConfig, QFields
 from benchmarl.errors import ConfigError
@@ -30,12 +33,10 @@ from benchmarl.models import ModelConfig
 from benchmarl.models.sharing import AgentNetworks
 from benchmarl.options import option, redefault
 
-# Shaped [..., atoms, actions]. Without categorical values there is one atom, which is the value.
-ATOMS = "atoms"
-
 
 @dataclass(eq=False, repr=False)
 class RainbowFields(QFields):
+    loss_function: str = distance_option("The loss of the error in value, if not categorical.")
     categorical: bool = option(True, "Learn a distribution of returns; if false, their mean.")
     n_atoms: int = option(51, "Returns that the distribution can take.", at_least=2)
     v_min: float = option(-10.0, "The lowest of them.")
@@ -64,6 +65,33 @@ class Rainbow(Distributional, RainbowFields):
             actor_network(self, group, config, output=FEATURES, size=size),
             TensorDictModule(head, *keys),
         ]
+
+    def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
+        batch = super().process_batch(group, batch)
+        low, high = batch["next", group, "reward"].aminmax()
+        are_raw = self.categorical and not self.experiment_config.normalize_rewards
+        if are_raw and (low < self.v_min or high > self.v_max):
+            warnings.warn(
+                f"Rewards of {group} lie outside Rainbow's range of returns, {self.v_min:g} to "
+                f"{self.v_max:g}, and are cut off. Widen algorithm.v_min and algorithm.v_max.",
+                stacklevel=1,
+            )
+        return batch
+
+    def follow_schedule(self, group: str, progress: float) -> None:
+        for module in self.get_policy_for_loss(group).modules():
+            if isinstance(module, NoisyLinear):  # Its weights may come from a frozen group.
+                module.loudness.fill_(1)
+
+    def group_state(self, group: str) -> dict[str, Any]:
+        return {"range": [self.v_min, self.v_max]}
+
+    def load_group_state(self, group: str, state: dict[str, Any]) -> None:
+        if self.categorical and state != self.group_state(group):
+            raise ConfigError(
+                f"The checkpoint's atoms stand for the returns {state['range']}. Use those as "
+                "algorithm.v_min and algorithm.v_max, or start a new run."
+            )
 
     def _support(self) -> Tensor | None:
         if not self.categorical:
@@ -121,23 +149,6 @@ def projected(returns: Tensor, masses: Tensor, support: Tensor) -> Tensor:
     return result.scatter_add(-1, below + 1, masses * upper_share)
 
 
-class NoisyLinear(nn.Linear):
-    """Factorised noise (Fortunato et al. 2018). TorchRL's keeps its own in buffers, as state."""
-
-    def __init__(self, inputs: int, outputs: int, noise_init: float):
-        super().__init__(inputs, outputs)
-        self.weight_noise = nn.Parameter(torch.full_like(self.weight, noise_init / inputs**0.5))
-        self.bias_noise = nn.Parameter(torch.full_like(self.bias, noise_init / inputs**0.5))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        means = super().forward(inputs)
-        if not is_drawing():
-            return means
-        before, after = (x.sign() * x.abs().sqrt() for x in map(torch.randn_like, (inputs, means)))
-        noise = nn.functional.linear(inputs * before, self.weight_noise, self.bias_noise)
-        return means + after * noise
-
-
 @dataclass
 class RainbowConfig(RainbowFields, QConfig):
     double_q: bool = redefault(QConfig, "double_q", True)
@@ -155,10 +166,14 @@ class RainbowConfig(RainbowFields, QConfig):
     def associated_class() -> type[Algorithm]:
         return Rainbow
 
-    def recommended(self, experiment: Any) -> dict[str, Any]:
-        no_epsilon = {f"experiment.exploration_eps_{end}": 0.0 for end in ("init", "end")}
+    def recommended_settings(self, experiment: Any) -> dict[str, Any]:
+        ends = "exploration_eps_init", "exploration_eps_end"
+        groups = [vars(self), *(vars(self) | own for own in experiment.group_overrides.values())]
+        has_noise = all(own["noisy"] and own["noise_init"] for own in groups)
+        has_epsilon = any(experiment.is_set(end) and getattr(experiment, end) for end in ends)
+        no_epsilon = {f"experiment.{end}": 0.0 for end in ends}
         return {
             "experiment.off_policy_use_prioritized_replay_buffer": True,
             "experiment.off_policy_prb_alpha": 0.5,
-            **(no_epsilon if self.noisy else {}),
+            **(no_epsilon if has_noise and not has_epsilon else {}),
         }

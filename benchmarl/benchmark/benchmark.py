@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.benchmark.jobs import Job
 from benchmarl.benchmark.sweep import SweepResults, sweep
 from benchmarl.environments import Task, TaskClass
@@ -52,7 +53,7 @@ class Benchmark:
         for algorithm, task, seed in self._grid():
             config = copy.deepcopy(self.experiment_config)
             if config.run_name is not None:
-                kind = f"{algorithm.associated_class().__name__}_{task.name}".lower()
+                kind = f"{algorithm_name(algorithm)}_{task.name}".lower()
                 name = f"{config.run_name}_{kind}_seed{seed}"
                 names.append(name)
                 # One algorithm or task may be listed twice, with other settings.

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.benchmark.sources import extents
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig, settings
 from benchmarl.experiment.action_types import common_action_types
-from benchmarl.experiment.advice import advised
+from benchmarl.experiment.advice import Configs, advised
 from benchmarl.experiment.experiment import check_configs
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
@@ -40,25 +41,31 @@ class Job:
     config: ExperimentConfig
     critic_model_config: ModelConfig
     callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
-    advice: Sequence[str] = ()  # What `check` has set at the algorithm's recommendation.
+    advice: Sequence[str] = ()  # Lines on the fields that `check` has filled.
 
     def check(self, *, runs_here: bool) -> None:
+        self._check_configs(runs_here)
+        self.seed = int(self.seed)
+        configs, self.advice = advised(
+            Configs(self.algorithm_config, self.config, self.model_config, self.critic_model_config)
+        )
+        self.algorithm_config, self.config, self.model_config, self.critic_model_config = configs
+        if self.advice:
+            self._check_configs(runs_here)
+        if self.config.restore_file is not None:
+            raise ConfigError(
+                "experiment.restore_file is set, but a sweep finds each run's checkpoint itself."
+            )
+        if self.budget == 0:
+            raise ConfigError("The budget is 0. Raise experiment.max_n_frames or max_n_iters.")
+
+    def _check_configs(self, runs_here: bool) -> None:
         config = self.config
         if not runs_here and isinstance(config, ExperimentConfig):
             config.check_fields("experiment")
             config = dataclasses.replace(config, **dict.fromkeys(_DEVICES, "cpu"))  # type: ignore[arg-type]
         models = self.model_config, self.critic_model_config
         check_configs(self.task, self.algorithm_config, models[0], self.seed, config, models[1])
-        self.seed = int(self.seed)
-        self.config, self.model_config, self.critic_model_config, self.advice = advised(
-            self.algorithm_config, self.config, *models
-        )
-        if config.restore_file is not None:
-            raise ConfigError(
-                "experiment.restore_file is set, but a sweep finds each run's checkpoint itself."
-            )
-        if self.budget == 0:
-            raise ConfigError("The budget is 0. Raise experiment.max_n_frames or max_n_iters.")
 
     @property
     def can_work(self) -> bool:
@@ -66,7 +73,7 @@ class Job:
 
     @property
     def algorithm_name(self) -> str:
-        return self.algorithm_config.algorithm_name()
+        return algorithm_name(self.algorithm_config)
 
     @property
     def pair(self) -> str:

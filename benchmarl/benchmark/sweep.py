@@ -90,8 +90,8 @@ def _checked(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[s
     """The distinct jobs that can work, and the pairs that cannot."""
     for job in jobs:
         job.check(runs_here=runs_here)
-    for name, advice in {job.algorithm_name: job.advice for job in jobs if job.advice}.items():
-        say(f"As {name} recommends: {' '.join(advice)}")
+    for line in dict.fromkeys(line for job in jobs for line in job.advice):
+        say(line)
     skipped = list(dict.fromkeys(job.pair for job in jobs if not job.can_work))
     for pair in skipped:
         say(f"Skipping {pair}: they have no action type in common.")

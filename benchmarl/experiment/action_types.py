@@ -8,6 +8,7 @@ from typing import Any
 from torchrl.data import Categorical, OneHot, TensorSpec
 
 from benchmarl.algorithms import AlgorithmConfig, algorithm_config_registry
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 
@@ -51,7 +52,7 @@ def choose_action_type(task: TaskClass, algorithm_config: AlgorithmConfig, confi
     continuous, discrete = common_action_types(task, algorithm_config)
     if not (continuous or discrete):
         raise ConfigError(
-            f"{algorithm_config.algorithm_name()} and {task.name.lower()} have "
+            f"{algorithm_name(algorithm_config)} and {task.name.lower()} have "
             "no action type in common. Choose another algorithm: mappo and ippo take every type."
         )
     return continuous and (config.prefer_continuous_actions or not discrete)
@@ -66,6 +67,6 @@ def check_action_types(run: Any, groups: Iterable[str]) -> None:
         config: AlgorithmConfig = run.algorithm.of_group(group).experiment.algorithm_config
         if not takes(config, kind):
             raise ConfigError(
-                f"{config.algorithm_name()} cannot choose the actions of "
+                f"{algorithm_name(config)} cannot choose the actions of "
                 f"{group}, which are {kind}. Use {' or '.join(algorithms_for({*kinds.values()}))}."
             )

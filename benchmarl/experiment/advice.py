@@ -1,43 +1,76 @@
-"""The settings of the experiment and the models that an algorithm recommends."""
+"""Giving the fields that the user has not set the values that an algorithm recommends."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.experiment.config import ExperimentConfig
-from benchmarl.models import ModelConfig
+from benchmarl.models import EnsembleModelConfig, ModelConfig, SequenceModelConfig
 from benchmarl.storage.identity import as_text
 
 
-def advised(
-    algorithm: AlgorithmConfig,
-    experiment: ExperimentConfig,
-    model: ModelConfig,
-    critic: ModelConfig,
-) -> tuple[ExperimentConfig, ModelConfig, ModelConfig, list[str]]:
-    """The configs with its values in the fields that the user has not set, and those as text.
+class Configs(NamedTuple):
+    """By their names on the command line."""
 
-    A config that changes is copied, since the user may give it to other algorithms too.
-    """
-    configs: dict[str, Any] = {"experiment": experiment, "model": model, "critic_model": critic}
-    applied = []
-    for key, value in algorithm.recommended(experiment).items():
-        section, _, name = key.partition(".")
-        config = configs[section]
-        is_free = name in config.__dataclass_fields__ and not config.is_set(name)
-        if is_free and getattr(config, name) != value:
-            configs[section] = copy.copy(config)
-            setattr(configs[section], name, value)
-            applied.append(f"{key}={_as_typed(value)}")
-    return configs["experiment"], configs["model"], configs["critic_model"], applied
+    algorithm: AlgorithmConfig
+    experiment: ExperimentConfig
+    model: ModelConfig
+    critic_model: ModelConfig
+
+
+def advised(configs: Configs) -> tuple[Configs, list[str]]:
+    """The configs to use, and lines that tell the user what was done."""
+    filling = _Filling(configs, configs.algorithm.recommended_settings(configs.experiment))
+    return filling.configs, filling.lines(f"{algorithm_name(configs.algorithm)} recommends")
+
+
+class _Filling:
+    """A config that changes is copied, since the user may give it to other runs too."""
+
+    def __init__(self, configs: Configs, settings: dict[str, Any]):
+        self._applied: dict[str, None] = {}
+        self._declined: dict[str, None] = {}
+        sections: dict[str, Any] = configs._asdict()
+        for key, value in settings.items():
+            section = key.partition(".")[0]
+            sections[section] = self._filled(sections[section], key, value)
+        self.configs = Configs(**sections)
+
+    def lines(self, source: str) -> list[str]:
+        applied, declined = " ".join(self._applied), " ".join(self._declined)
+        return [
+            *[f"As {source}: {applied}"] * bool(applied),
+            *[f"Your own values stay, where {source}: {declined}"] * bool(declined),
+        ]
+
+    def _filled(self, config: Any, key: str, value: Any) -> Any:
+        name = key.partition(".")[2]
+        if isinstance(config, SequenceModelConfig):
+            layers = [self._filled(layer, key, value) for layer in config.model_configs]
+            return _with(config, "model_configs", layers)
+        if isinstance(config, EnsembleModelConfig):
+            members = {g: self._filled(m, key, value) for g, m in config.model_configs_map.items()}
+            return _with(config, "model_configs_map", members)
+        if name not in config.__dataclass_fields__ or getattr(config, name) == value:
+            return config
+        is_set = config.is_set(name)
+        (self._declined if is_set else self._applied)[f"{key}={_as_typed(value)}"] = None
+        return config if is_set else _with(config, name, copy.deepcopy(value))
+
+
+def _with(config: Any, name: str, value: Any) -> Any:
+    config = copy.copy(config)
+    setattr(config, name, value)
+    return config
 
 
 def _as_typed(value: Any) -> str:
     if not isinstance(value, type):
-        return as_text(value)
+        return as_text(value).replace('"', "")
     is_layer = getattr(nn, value.__name__, None) is value
     return f"{'torch.nn' if is_layer else value.__module__}.{value.__name__}"

@@ -57,10 +57,12 @@ class ExperimentConfig(Advisable):
     soft_target_update: bool = option(True, "Polyak targets; if false, periodic copies.")
     polyak_tau: float = option(0.005, "Polyak's rate for each update.", above=0, at_most=1)
     hard_target_update_frequency: int = option(5, "Updates between copies.", at_least=1)
-    exploration_eps_init: float = option(0.8, "Off-policy: first epsilon or sigma.", at_least=0)
-    exploration_eps_end: float = option(0.01, "Off-policy: last epsilon or sigma.", at_least=0)
+    exploration_eps_init: float = option(
+        0.8, "Q-learners' epsilon or DDPG's sigma, at first.", at_least=0
+    )
+    exploration_eps_end: float = option(0.01, "The same, at last.", at_least=0)
     exploration_anneal_frames: int | None = option(
-        None, "Off-policy: frames from first to last; null: a third of the budget.", at_least=1
+        None, "Frames from first to last; null: a third of the budget.", at_least=1
     )
 
     max_n_iters: int | None = _incidental(None, "Budget in iterations.", at_least=0)

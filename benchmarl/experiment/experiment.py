@@ -23,12 +23,13 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms import Algorithm, AlgorithmConfig
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.environments import Task, TaskClass
 from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment import metrics, peer, settings
 from benchmarl.experiment.action_types import choose_action_type
-from benchmarl.experiment.advice import advised
+from benchmarl.experiment.advice import Configs, advised
 from benchmarl.experiment.assembly import Assembly, evaluation_task
 from benchmarl.experiment.callback import Callback, CallbackNotifier
 from benchmarl.experiment.checkpointing import Checkpointer
@@ -144,18 +145,17 @@ class Experiment(CallbackNotifier):
         # A copy, because the caller may use one config for both.
         critic = copy.deepcopy(critic_model_config or model_config)
         check_configs(task, algorithm_config, model_config, seed, config, critic)
-        config, model_config, critic, advice = advised(
-            algorithm_config, config, model_config, critic
-        )
+        configs, advice = advised(Configs(algorithm_config, config, model_config, critic))
+        algorithm_config, config, model_config, critic = configs
         if advice:
-            config.validate(algorithm_config.on_policy())
-            say(f"As {algorithm_config.algorithm_name()} recommends: {' '.join(advice)}")
+            say("\n".join(advice))
+            check_configs(task, algorithm_config, model_config, seed, config, critic)
         self.task, self.algorithm_config, self.config = task, algorithm_config, config
         self.model_config, self.critic_model_config = model_config, critic
         self.seed = int(seed)
         self.critic_model_config.is_critic = True
 
-        self.algorithm_name = algorithm_config.algorithm_name()
+        self.algorithm_name = algorithm_name(algorithm_config)
         self.model_name = model_config.associated_class().__name__.lower()
         self.critic_model_name = self.critic_model_config.associated_class().__name__.lower()
         self.environment_name = task.env_name().lower()

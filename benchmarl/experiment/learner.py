@@ -88,12 +88,16 @@ class Learner:
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a collected batch. Returns the values of the updates, stacked."""
         self.experience.store(batch)
-        rounds = [
-            self._round(after_update) for _ in self._algorithm.rounds(self.group, self.buffer)
-        ]
-        return rounds[0] if len(rounds) == 1 else torch.cat(rounds)
+        turns = enumerate(self._algorithm.update_rounds(self.group, self.buffer))
+        rounds = [self._round(after_update, is_first=number == 0) for number, _ in turns]
+        if len(rounds) == 1:
+            return rounds[0]
+        for key, column in {k: v for each in rounds for k, v in leaves_of(each).items()}.items():
+            for each in rounds:  # A callback may have returned nothing in a whole round.
+                each.setdefault(key, column.new_full((len(each), *column.shape[1:]), torch.nan))
+        return torch.cat(rounds)
 
-    def _round(self, after_update: AfterUpdate | None) -> TensorDictBase:
+    def _round(self, after_update: AfterUpdate | None, *, is_first: bool) -> TensorDictBase:
         n_updates = self._config.updates_per_iteration(self._algorithm.on_policy)
         # Keeping each update's small tensors would fragment the heap between large ones.
         columns: Leaves = {}
@@ -108,7 +112,7 @@ class Learner:
                 # An entry for each frame has another shape in a short minibatch.
                 fits = value.shape == columns[key].shape[1:]
                 columns[key][update] = value if fits else value.float().mean()
-            if is_last and update == 0:
+            if is_last and is_first and update == 0:
                 warnings.warn(
                     f"The algorithm ended an iteration of {self.group} before its first update. "
                     "With target_kl, the cause is dropout or batch norm in the actor, or a "
@@ -151,7 +155,7 @@ class Learner:
                     "applied, and the checkpoints are intact. Look for rewards or observations "
                     "that are not finite, or lower experiment.lr."
                 )
-        self._descent(result.gradients, self._algorithm.resting(self.group))
+        self._descent(result.gradients, self._algorithm.resting_parameters(self.group))
         self._algorithm.after_update(self.group)
 
     def _hyperparameters(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import TensorSpec
 
+from benchmarl.algorithms.common import algorithm_name
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import acting
 from benchmarl.experiment.console import say
@@ -59,7 +60,7 @@ def sources_of(value: Any) -> dict[tuple[str, ...], float]:
 
 
 def check_offline(config: Any, algorithm: Any) -> None:
-    shares, name = sources_of(config.offline_data), algorithm.algorithm_name()
+    shares, name = sources_of(config.offline_data), algorithm_name(algorithm)
     has_data = bool(shares.keys() - {(SIMULATOR,)})
     members = getattr(algorithm, "algorithm_configs_map", {name: algorithm}).values()
     if not has_data and any(member.associated_class().needs_offline_data for member in members):

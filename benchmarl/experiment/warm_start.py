@@ -122,6 +122,7 @@ def _describe(done: Transfer) -> str:
             .removesuffix("_params")
             .removesuffix("_network")
             .replace("model", "actor")
+            .replace("module", "actor")  # An algorithm's own layers after the model.
         )
 
     def some(items: list[str]) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import TensorDictPrimer, Transform
 
-from benchmarl.algorithms.exploration import RandomActions, exploration_level
+from benchmarl.algorithms.exploration import NoisyLinear, RandomActions, exploration_level
 from benchmarl.errors import ConfigError
 from benchmarl.policies.actor import ALLOWED, Actor
 from benchmarl.policies.specs import TaskSpecs
@@ -161,3 +161,5 @@ def stop_exploring(policy: nn.Module) -> None:
     for module in policy.modules():
         if (level := exploration_level(module)) is not None:
             level.zero_()
+        elif isinstance(module, NoisyLinear):
+            module.loudness.zero_()

@@ -4,7 +4,7 @@ defaults:
 
 # Whether targets come from a delayed copy of the networks.
 delay_value: true
-# The loss of the error in value.
+# The loss of the error in value, if not categorical.
 loss_function: l2
 # The trained network picks the next action, and the delayed one values it.
 double_q: true

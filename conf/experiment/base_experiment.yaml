@@ -34,11 +34,11 @@ soft_target_update: true
 polyak_tau: 0.005
 # Updates between copies.
 hard_target_update_frequency: 5
-# Off-policy: first epsilon or sigma.
+# Q-learners' epsilon or DDPG's sigma, at first.
 exploration_eps_init: 0.8
-# Off-policy: last epsilon or sigma.
+# The same, at last.
 exploration_eps_end: 0.01
-# Off-policy: frames from first to last; null: a third of the budget.
+# Frames from first to last; null: a third of the budget.
 exploration_anneal_frames: null
 # Budget in iterations.
 max_n_iters: null
