@@ -138,7 +138,8 @@ def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:
             "The algorithm's YAML does not say which algorithm it is. "
             "Begin it with a line such as `defaults: [mappo_config, _self_]`."
         )
-    return schema.from_mapping(_values(cfg), "algorithm")
+    config = schema.from_mapping(_values(cfg), "algorithm")
+    return config.given_only(fields_among(given_keys(cfg), "algorithm"))
 
 
 def load_model_config_from_hydra(cfg: DictConfig) -> ModelConfig:

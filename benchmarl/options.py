@@ -111,7 +111,7 @@ class Config:
 
 
 class Advisable(Config):
-    """It knows which of its fields the user has set, so that an algorithm can advise the others."""
+    """It knows which of its fields the user has set, so that the others can be filled."""
 
     __slots__ = ("_given",)  # Not among `vars`, which hold the fields alone.
     _given: frozenset[str]

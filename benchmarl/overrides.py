@@ -54,6 +54,8 @@ def as_meant(arguments: Sequence[str]) -> list[str]:
 
 def _as_meant(argument: str, is_sweep: bool) -> str:
     key, _, value = argument.partition("=")
+    if key == "preset":
+        return f"experiment.{argument}"
     if key == "critic_model" and not value.startswith("{"):
         key = "model@critic_model"
     is_open = re.fullmatch(rf"[\w.]+_(kwargs|overrides)|task\.group_map|{_OPPONENTS}", key)

@@ -23,10 +23,12 @@ from benchmarl.experiment.advice import Configs, advised
 from benchmarl.hydra_config import jobs_of_sweep, load_experiment_config_from_hydra
 from benchmarl.models import EnsembleModelConfig, GruConfig, MlpConfig, SequenceModelConfig
 
+BALANCE = VmasTask.BALANCE.get_from_yaml()
+
 
 def used(algorithm, config=None, model=None):
     return advised(
-        Configs(algorithm, config or ExperimentConfig(), model or MlpConfig(), MlpConfig())
+        Configs(algorithm, config or ExperimentConfig(), model or MlpConfig(), MlpConfig()), BALANCE
     )[0]
 
 
@@ -69,7 +71,7 @@ def test_in_hydra_a_field_is_set_by_an_override_or_in_an_own_file(override, expe
 
 def test_they_are_printed_and_leave_the_users_configs_as_they_were(capsys):
     config, model = ExperimentConfig(**TINY), MlpConfig([8, 4], activation_class=nn.Tanh)
-    run = Experiment(VmasTask.BALANCE.get_from_yaml(), PqnVdnConfig(), model, 0, config)
+    run = Experiment(BALANCE, PqnVdnConfig(), model, 0, config)
     expected = "model.norm_class=torch.nn.LayerNorm experiment.exploration_eps_init=1"
     assert f"As pqn_vdn recommends: {expected}\n" in capsys.readouterr().err
     assert (config, model.norm_class) == (ExperimentConfig(**TINY), None)
@@ -79,7 +81,7 @@ def test_they_are_printed_and_leave_the_users_configs_as_they_were(capsys):
 
 def test_those_that_are_declined_are_printed_too():
     config = dataclasses.replace(ExperimentConfig(), gamma=0.9)
-    _, (line,) = advised(Configs(HappoConfig(), config, MlpConfig(), MlpConfig()))
+    _, (line,) = advised(Configs(HappoConfig(), config, MlpConfig(), MlpConfig()), BALANCE)
     assert line.startswith("Your own values stay, where happo recommends: experiment.share_")
 
 
@@ -155,7 +157,7 @@ def test_a2c_makes_one_update_of_the_batch_that_the_user_has_chosen():
 def test_a2cs_update_has_the_whole_of_a_batch_that_does_not_divide(model):
     sizes = {"on_policy_n_envs_per_worker": 4, "on_policy_collected_frames_per_batch": 41}
     config = ExperimentConfig(**sizes, sequence_length=8 if model.is_rnn else None, render=False)
-    run = Experiment(VmasTask.BALANCE.get_from_yaml(), Ia2cConfig(), model, 0, config)
+    run = Experiment(BALANCE, Ia2cConfig(), model, 0, config)
     buffer = run.replay_buffers["agents"]
     assert (buffer.batch_size, run.config.updates_per_iteration(True)) == (
         buffer.storage.max_size,

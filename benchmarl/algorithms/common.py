@@ -30,7 +30,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
 from benchmarl.models.recurrent import stored_key
-from benchmarl.options import Config, PathLike, read_yaml
+from benchmarl.options import Advisable, PathLike, read_yaml
 from benchmarl.replay.priorities import Priorities
 from benchmarl.replay.sequences import Sequences
 from benchmarl.replay.transitions import Transitions
@@ -299,7 +299,7 @@ def _as_it_is(sample: TensorDictBase) -> TensorDictBase:
 
 
 @dataclasses.dataclass
-class AlgorithmConfig(Config, abc.ABC):
+class AlgorithmConfig(Advisable, abc.ABC):
     """An algorithm's own fields. They reach its constructor as keywords."""
 
     @staticmethod
@@ -342,7 +342,8 @@ class AlgorithmConfig(Config, abc.ABC):
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
         packaged = f"algorithm/{algorithm_name(cls)}"
-        return cls.from_mapping(read_yaml(path, packaged), "algorithm")
+        config = cls.from_mapping(read_yaml(path, packaged), "algorithm")
+        return config.given_only(()) if path is None else config
 
 
 def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:

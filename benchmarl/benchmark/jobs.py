@@ -46,9 +46,9 @@ class Job:
     def check(self, *, runs_here: bool) -> None:
         self._check_configs(runs_here)
         self.seed = int(self.seed)
-        configs, self.advice = advised(
-            Configs(self.algorithm_config, self.config, self.model_config, self.critic_model_config)
-        )
+        models = self.model_config, self.critic_model_config
+        configs = Configs(self.algorithm_config, self.config, *models)
+        configs, self.advice = advised(configs, self.task)
         self.algorithm_config, self.config, self.model_config, self.critic_model_config = configs
         if self.advice:
             self._check_configs(runs_here)

@@ -1,4 +1,4 @@
-"""Giving the fields that the user has not set the values that an algorithm recommends."""
+"""Giving the fields that the user has not set the values of a preset, and an algorithm's."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from torch import nn
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.algorithms.common import algorithm_name
+from benchmarl.algorithms.mixing import Mixing
+from benchmarl.environments import TaskClass
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import EnsembleModelConfig, ModelConfig, SequenceModelConfig
+from benchmarl.presets import TUNED, is_tuned, preset_settings
 from benchmarl.storage.identity import as_text
 
 
@@ -23,10 +26,34 @@ class Configs(NamedTuple):
     critic_model: ModelConfig
 
 
-def advised(configs: Configs) -> tuple[Configs, list[str]]:
+def advised(configs: Configs, task: TaskClass) -> tuple[Configs, list[str]]:
     """The configs to use, and lines that tell the user what was done."""
-    filling = _Filling(configs, configs.algorithm.recommended_settings(configs.experiment))
-    return filling.configs, filling.lines(f"{algorithm_name(configs.algorithm)} recommends")
+    name, preset = algorithm_name(configs.algorithm), configs.experiment.preset
+    family, lines, of_preset = task.env_name().lower(), [], {}
+    lender = name if preset != TUNED or is_tuned(name) else _nearest_tuned(configs.algorithm)
+    if preset is not None:
+        of_preset = preset_settings(preset, lender, family)
+    if preset == TUNED and not is_tuned(name, family):
+        lines.append(f"Untuned: {name} on {family} takes what was tuned for {lender} on VMAS.")
+    with_preset = _Filling(configs, of_preset).configs
+    recommended = configs.algorithm.recommended_settings(with_preset.experiment)
+    # What an algorithm needs goes before what was tuned for another.
+    final = recommended | of_preset if lender == name else of_preset | recommended
+    sources = {f"preset={preset} has it": of_preset, f"{name} recommends": recommended}
+    for source, settings in sources.items():
+        filling = _Filling(configs, {k: v for k, v in settings.items() if v == final[k]})
+        configs, lines = filling.configs, lines + filling.lines(source)
+    return configs, lines
+
+
+def _nearest_tuned(algorithm: AlgorithmConfig) -> str:
+    if algorithm.on_policy():
+        first, second, is_first = "mappo", "ippo", algorithm.has_centralized_critic()
+    elif algorithm.supports_continuous_actions():
+        first, second, is_first = "masac", "maddpg", algorithm.supports_discrete_actions()
+    else:
+        first, second, is_first = "qmix", "iql", issubclass(algorithm.associated_class(), Mixing)
+    return first if is_first or not is_tuned(second) else second
 
 
 class _Filling:

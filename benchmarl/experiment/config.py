@@ -10,6 +10,7 @@ import torch
 
 from benchmarl.errors import ConfigError, ConflictError, nearest, require
 from benchmarl.options import Advisable, ConfigT, PathLike, option, read_yaml
+from benchmarl.presets import PRESETS
 from benchmarl.storage.run_folder import is_folder_name
 from benchmarl.utils import SCHEDULES
 
@@ -198,6 +199,11 @@ class ExperimentConfig(Advisable):
     record_fraction: float = _incidental(1.0, "The share of them.", above=0, at_most=1)
     offline_data: Any = _for_all(
         None, "Recorded episodes to learn from: a folder, a list, or sources and their weights."
+    )
+    preset: str | None = _for_all(
+        None,
+        "Values for all fields that you leave unset: tuned or benchmarl_vmas.",
+        choices=PRESETS,
     )
 
     @classmethod

@@ -145,7 +145,7 @@ class Experiment(CallbackNotifier):
         # A copy, because the caller may use one config for both.
         critic = copy.deepcopy(critic_model_config or model_config)
         check_configs(task, algorithm_config, model_config, seed, config, critic)
-        configs, advice = advised(Configs(algorithm_config, config, model_config, critic))
+        configs, advice = advised(Configs(algorithm_config, config, model_config, critic), task)
         algorithm_config, config, model_config, critic = configs
         if advice:
             say("\n".join(advice))

@@ -173,3 +173,5 @@ record_episodes: [training]
 record_fraction: 1.0
 # Recorded episodes to learn from: a folder, a list, or sources and their weights.
 offline_data: null
+# Values for all fields that you leave unset: tuned or benchmarl_vmas.
+preset: null

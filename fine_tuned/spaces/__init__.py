@@ -1,0 +1,1 @@
+"""The search spaces of `tune.py`, as Hydra configs."""

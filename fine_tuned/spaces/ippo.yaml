@@ -1,0 +1,1 @@
+defaults: [on_policy, _self_]

@@ -1,0 +1,1 @@
+defaults: [q_learning, _self_]

@@ -1,0 +1,149 @@
+"""Presets fill the fields that the user has left, and are what their studies found."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import LEARNERS, ROOT, TINY_COMMAND, assert_same, outcome, python
+
+from benchmarl import cli
+from benchmarl.algorithms import HappoConfig, MappoConfig, algorithm_config_registry
+from benchmarl.environments import task_config_registry
+from benchmarl.errors import ConfigError
+from benchmarl.experiment import ExperimentConfig
+from benchmarl.experiment.advice import Configs, advised
+from benchmarl.experiment.experiment import check_configs
+from benchmarl.hydra_config import jobs_of_sweep
+from benchmarl.models import MlpConfig
+from benchmarl.presets import PRESETS, is_tuned
+from benchmarl.storage import identity
+
+TUNED = {file.stem: yaml.safe_load(file.read_text()) for file in ROOT.glob("fine_tuned/tuned/*")}
+
+
+def used(algorithm, task="vmas/balance", preset="tuned", **settings):
+    configs = Configs(
+        algorithm, ExperimentConfig(preset=preset, **settings), MlpConfig(), MlpConfig()
+    )
+    return advised(configs, task_config_registry[task].get_from_yaml())
+
+
+def job(*overrides):
+    (made,) = jobs_of_sweep(["algorithm=mappo", "task=vmas/balance", *overrides])
+    made.check(runs_here=True)
+    return made
+
+
+def test_the_published_settings_are_those_of_the_paper_and_no_others():
+    made = job("preset=BenchMARL_VMAS")
+    assert made.config.max_n_frames == 10_000_000
+    chosen = identity.chosen(made.saved)
+    assert not [key for key in chosen if key.startswith("algorithm.") or key.endswith("cells")]
+    own = {k.removeprefix("experiment."): v for k, v in chosen.items() if "experiment." in k}
+    assert own == {
+        "preset": "benchmarl_vmas",
+        "gamma": 0.9,
+        "exploration_anneal_frames": 1_000_000,
+        "on_policy_collected_frames_per_batch": 60_000,
+        "on_policy_n_envs_per_worker": 600,
+        "on_policy_minibatch_size": 4096,
+        "off_policy_n_envs_per_worker": 60,
+        "evaluation_episodes": 200,
+    }
+
+
+def test_python_and_the_command_line_agree_and_leave_the_users_configs():
+    algorithm, made = MappoConfig.get_from_yaml(), job("preset=tuned")
+    configs, (line,) = used(algorithm)
+    assert configs == (
+        made.algorithm_config,
+        made.config,
+        made.model_config,
+        made.critic_model_config,
+    )
+    assert configs.algorithm.lmbda == TUNED["mappo"]["algorithm"]["lmbda"]
+    assert algorithm == MappoConfig()
+    # The line that is printed can be typed in the preset's place.
+    typed = job(*line.removeprefix("As preset=tuned has it: ").split())
+    assert identity.by_name(typed.saved) == identity.by_name(made.saved) | {
+        "experiment.preset": None
+    }
+
+
+def test_an_override_wins_even_with_the_default_value():
+    kept = ["experiment.lr=5e-5", "algorithm.normalize_values=false", "model.num_cells=[256,256]"]
+    made = job(*kept, "preset=tuned")
+    assert (made.config.lr, made.model_config.num_cells) == (5e-5, [256, 256])
+    assert (made.algorithm_config.normalize_values, made.algorithm_config.normalize_advantages) == (
+        False,
+        True,
+    )
+    assert made.advice[-1].startswith("Your own values stay, where preset=tuned has it: ")
+    assert not used(MappoConfig(normalize_values=False))[0].algorithm.normalize_values
+
+
+def test_another_algorithm_is_marked_untuned_and_keeps_what_it_recommends():
+    (_, config, *_), lines = used(HappoConfig())
+    assert lines[0] == "Untuned: happo on vmas takes what was tuned for mappo on VMAS."
+    assert (config.lr, config.gamma) == (5e-4, TUNED["mappo"]["experiment"]["gamma"])
+    assert not any("stay" in line for line in lines)
+
+
+def test_another_family_is_marked_untuned_and_keeps_its_environments():
+    (_, config, *_), lines = used(MappoConfig(), "games/bandit")
+    assert lines[0].startswith("Untuned: mappo on games")
+    assert (config.on_policy_n_envs_per_worker, config.gamma) == (10, 0.99)
+    assert config.lr == TUNED["mappo"]["experiment"]["lr"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_suits_every_algorithm_and_a_second_pass_changes_nothing(preset):
+    task = task_config_registry["vmas/balance"].get_from_yaml()
+    for name in LEARNERS:
+        configs, lines = used(algorithm_config_registry[name](), preset=preset)
+        check_configs(
+            task, configs.algorithm, configs.model, 0, configs.experiment, configs.critic_model
+        )
+        assert lines[0].startswith("Untuned") == (preset == "tuned" and not is_tuned(name))
+        assert advised(configs, task)[0] == configs
+
+
+def test_a_misspelt_preset_is_named():
+    with pytest.raises(ConfigError, match=r"preset is 'tund'\. Did you mean tuned"):
+        job("preset=tund")
+
+
+def test_a_run_with_a_preset_goes_on_exactly():
+    command = ["run", *TINY_COMMAND, "preset=tuned", "experiment.compile=never"]
+    command.append("experiment.schedule_frames=48")
+    cli.main([*command, "experiment.run_name=whole"])
+    for iterations in (1, 2):
+        cli.main([*command, "experiment.run_name=half", f"experiment.max_n_iters={iterations}"])
+    cli.main(["resume", "half", "experiment.max_n_iters=4"])
+    assert_same(outcome("whole"), outcome("half"))
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_a_tuned_preset_is_the_best_of_sixteen_trials_on_other_seeds(name):
+    lines = (ROOT / "fine_tuned" / "trials" / f"{name}.jsonl").read_text().splitlines()
+    trials = list(map(json.loads, lines))
+    assert [trial["seed"] for trial in trials] == list(range(100, 116))
+    assert TUNED[name] == max(trials, key=lambda trial: trial["score"])["settings"]
+
+
+def test_a_study_writes_its_best_trial_and_resumes():
+    command = ["-m", "benchmarl.fine_tuned.tune", "--config-name", "qmix", "folder=."]
+    command += ["~tasks", "+tasks={games/bandit:1}", "seconds=[0]"]
+    command += [
+        "settings.experiment.compile=never",
+        "settings.experiment.off_policy_train_batch_size=4",
+    ]
+    python(*command, "hydra.sweeper.n_trials=1")
+    log = Path("trials/qmix.jsonl")
+    log.write_text(json.dumps(first := json.loads(log.read_text()) | {"score": 9}))
+    python(*command, "hydra.sweeper.n_trials=2")
+    kept, second = map(json.loads, log.read_text().splitlines())
+    assert (kept, second["seed"]) == (first, 101)
+    assert second["score"] == pytest.approx(second["returns"]["games/bandit"][0], abs=1e-3)
+    assert yaml.safe_load(Path("tuned/qmix.yaml").read_text()) == first["settings"]
