@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from benchmarl import __version__, overrides
 from benchmarl.catalog import SIMULATORS, choices, registered
 from benchmarl.errors import BenchmarlError, ConfigError, install_command, one_line_warnings
+from benchmarl.presets import PRESETS
 from benchmarl.start_up import preload
 
 _IMPORT = "a module of yours that defines or registers classes; may be repeated"
@@ -134,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--frames", type=int, metavar="N", help="score every run as it was after so many")
     add("--resamples", type=int, default=2000, metavar="N", help="of the bootstrap; default: 2000")
     add("--output", metavar="FOLDER", help="default: the first folder")
+    add("--reference", action="store_true", help="add the packaged results on the same tasks")
     return parser
 
 
@@ -219,7 +221,7 @@ def _status(parsed: argparse.Namespace) -> None:
 def _report(parsed: argparse.Namespace) -> None:
     from benchmarl.reporting import write_report
 
-    names = ("metric", "lower_is_better", "score", "frames", "resamples", "output")
+    names = ("metric", "lower_is_better", "score", "frames", "resamples", "output", "reference")
     print(write_report(*parsed.sources, **{name: getattr(parsed, name) for name in names}))
 
 
@@ -334,6 +336,7 @@ def _list(parsed: argparse.Namespace) -> None:
 
     section("Algorithms (algorithm=...)", options("algorithm"))
     section("Models (model=..., model@critic_model=...)", options("model"))
+    section("Presets (preset=...)", PRESETS)
     tasks = options("task")
     for family in sorted({task.partition("/")[0] for task in tasks}):
         members = [task for task in tasks if task.partition("/")[0] == family]

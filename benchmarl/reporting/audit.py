@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from benchmarl.errors import RecordError, nearest
+from benchmarl.presets import PRESET_KEY, TUNED, is_tuned
 from benchmarl.reporting.entries import grouped, is_of_task
 from benchmarl.reporting.notes import Notes, in_natural_order
 from benchmarl.reporting.sources import OTHER, Run, Sources
@@ -54,6 +55,7 @@ def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Not
     _note_unequal_lengths(runs, notes)
     _note_each(notes, "Extended", [run for run in runs if run.status.unlike_fresh], _as_extended)
     _note_few_seeds(runs, notes)
+    _note_untuned(runs, notes)
     if foreign := grouped((run for run in runs if run.origin == OTHER), lambda run: run.entry):
         notes.add(
             "Unknown settings",
@@ -170,3 +172,10 @@ def _note_few_seeds(runs: Sequence[Run], notes: Notes) -> None:
             "Too few seeds",
             f"{counted(count, 'seed')} of {which}. {effect}: use {ENOUGH_SEEDS}, or better 10.",
         )
+
+
+def _note_untuned(runs: Sequence[Run], notes: Notes) -> None:
+    for run in (run for run in runs if (run.settings or {}).get(PRESET_KEY) == TUNED):
+        if not is_tuned(run.algorithm, run.task.partition("/")[0]):
+            text = "its preset was tuned for another algorithm or family of tasks"
+            notes.add("Untuned", f"{_cell_of(run)}: {text}.")

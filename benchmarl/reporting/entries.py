@@ -6,7 +6,8 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from benchmarl.reporting.sources import OTHER, Run
+from benchmarl.presets import PRESET_KEY
+from benchmarl.reporting.sources import OTHER, REFERENCE, Run
 from benchmarl.storage.identity import as_text, describe, differences
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,7 +29,7 @@ def label_runs(runs: Sequence[Run]) -> None:
     for algorithm, alike in grouped(runs, lambda run: run.algorithm).items():
         origins = _by_origin(alike)
         for origin, members in origins.items():
-            suffix = f" ({origin})" if origin and len(origins) > 1 else ""
+            suffix = f" ({origin})" if origin == REFERENCE or (origin and len(origins) > 1) else ""
             for label, variant in _variants(algorithm, members, entry_settings).items():
                 for run in variant:
                     run.entry = label + suffix
@@ -103,9 +104,10 @@ def _telling(variants: Sequence[dict[str, Any]]) -> set[str]:
         return len({as_text({key: own[key] for key in keys & own.keys()}) for own in variants})
 
     names = list(dict.fromkeys(key for own in variants for key in own))
-    kept = set(names)
+    names.sort(key=lambda name: name != PRESET_KEY)
+    kept, room = set(names), 1 if PRESET_KEY in names else _IN_A_LABEL  # A preset stands for many.
     for name in reversed(names):
-        if len(kept) > _IN_A_LABEL and told_apart(kept - {name}) == told_apart(kept):
+        if len(kept) > room and told_apart(kept - {name}) == told_apart(kept):
             kept.remove(name)
     return kept
 

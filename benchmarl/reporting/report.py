@@ -15,6 +15,7 @@ from benchmarl.reporting.estimates import RESAMPLES, Estimate
 from benchmarl.reporting.figures import styles_of
 from benchmarl.reporting.notes import Note, Notes
 from benchmarl.reporting.page import page
+from benchmarl.reporting.reference import references_for
 from benchmarl.reporting.sources import Sources
 from benchmarl.reporting.tables import in_words
 from benchmarl.reporting.verdicts import basis, verdicts
@@ -53,11 +54,13 @@ def write_report(
     frames: int | None = None,
     resamples: int = RESAMPLES,
     output: PathLike | None = None,
+    reference: bool = False,
 ) -> Report:
     """`sources` are folders and marl-eval JSON files. The files go into the first folder.
 
     `score` is "best" or "final". Without it, the best policies count if all runs have one.
     With `frames`, what a run did after so many is passed over.
+    `reference` adds the packaged results on the same tasks.
     """
     options = Options(
         checked("metric", metric, str, {}).strip().lower(),
@@ -73,6 +76,8 @@ def write_report(
         raise ConfigError("A report needs a folder of runs, or a JSON file.")
     notes = Notes()
     found = Sources(paths, notes)
+    if reference:
+        found.runs += references_for(found.runs, notes)
     label_runs(found.runs)
     if options.frames is not None:
         cut_at(options.frames, found.runs)

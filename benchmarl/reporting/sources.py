@@ -20,6 +20,8 @@ from benchmarl.storage.identity import MACHINE, NOT_IDENTIFYING, SECTIONS, ident
 from benchmarl.storage.records import Plan, PlannedRun, Status
 
 OURS, PEER, OTHER, UNREADABLE = "", "BenchMARL", "other library", "settings unreadable"
+REFERENCE = "reference"
+MADE_WITH = "made_with"  # In a reference result's JSON: its config and its platform.
 # Of a run's own folders, `superseded_*` holds earlier attempts at the same run.
 _PASSED_OVER = re.compile(r"\..*|wandb|superseded_.*")
 
@@ -137,7 +139,9 @@ class Sources:
             seed = re.sub(r"^(seed|run)_?", "", seed) or seed
             run = Run(algorithm, f"{environment}/{task}", seed, evaluations, path, source)
             try:
-                if len(nodes) == 1:
+                if MADE_WITH in node:
+                    _add_making(run, node[MADE_WITH])
+                elif len(nodes) == 1:
                     self._read_records(run)
             except RecordError as error:
                 self._notes.add("Damaged", f"{error} The run is reported without it.")
@@ -217,6 +221,15 @@ def _hydras_settings(folder: Path) -> dict[str, Any]:
         flat[section] = config[section].pop("name", None)
         flat |= {f"{section}.{name}": value for name, value in config[section].items()}
     return {name: value for name, value in flat.items() if name not in NOT_IDENTIFYING}
+
+
+def _add_making(run: Run, made_with: Any) -> None:
+    try:
+        settings, platform = identifying(made_with["config"]), dict(made_with["platform"])
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise RecordError(f"{MADE_WITH} in {run.path} is not whole ({error!r}).") from error
+    run.origin, run.settings, run.state = REFERENCE, settings, "finished"
+    run.status = Status(platform=platform)
 
 
 def _add_final_evaluation(run: Run) -> None:

@@ -1,0 +1,131 @@
+"""How soon MAPPO learns with `preset=tuned`, in seconds from the command's launch.
+
+    python benchmarks/tuned.py balance [--seeds 0 1 2]
+    python benchmarks/tuned.py navigation sampling [--seeds 0]
+
+On balance it times a return of 50, beside the peer. On other tasks it compares the return after
+2 minutes with that of the defaults after 10. Every evaluation has 200 episodes.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from timing import peer, print_row
+
+from benchmarl.presets import preset_settings
+from benchmarl.storage.identity import as_text
+
+GOAL, PATIENCE = 50, 1800  # Seconds.
+TUNED = ["preset=tuned"]
+# Evaluations that are often enough to time the goal, and fall at the ends of batches.
+OFTEN, OFTEN_BY_DEFAULT = (f"experiment.evaluation_interval={n}" for n in (40_000, 24_000))
+OF_THE_PEER = ("gamma", "lr", "lmbda", "clip_epsilon", "scale_mapping", "use_tanh_normal")
+
+
+class Point(NamedTuple):
+    seconds: float
+    frames: int
+    value: float
+
+
+def evaluations(
+    python: str | Path, overrides: list[str], limit: float, cache: str | None = None
+) -> Iterator[Point]:
+    """As they appear in the run's JSON, until `limit` seconds or the run's end."""
+    command = [python, "-m", "benchmarl.run", "algorithm=mappo", *overrides]
+    command += ["experiment.evaluation_episodes=200", "experiment.loggers=[csv]"]
+    command.append("experiment.render=false")
+    variables = os.environ | {"PYTHONPATH": ""} | ({"BENCHMARL_CACHE_DIR": cache} if cache else {})
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        start, seen, is_running = time.perf_counter(), 0, True
+        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
+        try:
+            while is_running and (seconds := time.perf_counter() - start) < limit:
+                is_running = process.poll() is None
+                for step in _steps(folder)[seen:]:
+                    seen += 1
+                    yield Point(seconds, step["step_count"], statistics.fmean(step["return"]))
+                time.sleep(0.2)
+            if process.returncode:
+                sys.exit(f"{command} failed:\n{Path(log.name).read_text()}")
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _steps(folder: str) -> list[dict]:
+    with contextlib.suppress(StopIteration, ValueError):  # Not there yet, or half written.
+        results = json.loads(next(Path(folder).glob("outputs/*/*/*/*.json")).read_text())
+        for _ in ("environment", "task", "algorithm", "seed"):
+            (results,) = results.values()
+        return [step for step in results.values() if "step_count" in step]
+    return []
+
+
+def seconds_to_goal(python: str | Path, overrides: list[str], cache: str | None = None) -> float:
+    with contextlib.closing(evaluations(python, overrides, PATIENCE, cache)) as points:
+        return next((point.seconds for point in points if point.value >= GOAL), math.inf)
+
+
+def return_after(seconds: float, python: str | Path, overrides: list[str]) -> float:
+    return [*evaluations(python, overrides, seconds)][-1].value
+
+
+def as_far_as_the_peer_has_them() -> list[str]:
+    return [
+        f"{key}={as_text(value)}"
+        for key, value in preset_settings("tuned", "mappo", "vmas").items()
+        if key.partition(".")[2] in OF_THE_PEER or "on_policy" in key or key.endswith("num_cells")
+    ]
+
+
+def on_balance(seed: int) -> dict[str, float]:
+    common = ["task=vmas/balance", f"seed={seed}"]
+    ours, in_part = [*common, *TUNED, OFTEN], [*common, *as_far_as_the_peer_has_them(), OFTEN]
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (seconds_to_goal(sys.executable, ours, cache) for _ in range(2))
+    return {
+        "Ours, cold, s": cold,
+        "Ours, warm, s": warm,
+        "The peer, s": seconds_to_goal(peer(), [*common, OFTEN_BY_DEFAULT]),
+        "The peer with the preset, s": seconds_to_goal(peer(), in_part),
+        "Our return within 5 min": return_after(300, sys.executable, [*common, *TUNED]),
+    }
+
+
+def elsewhere(task: str, seed: int) -> dict[str, float]:
+    common = [f"task=vmas/{task}", f"seed={seed}"]
+    return {
+        "The preset, 2 min": return_after(120, sys.executable, [*common, *TUNED]),
+        "Our defaults, 10 min": return_after(600, sys.executable, [*common, OFTEN_BY_DEFAULT]),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("tasks", nargs="+")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    arguments = parser.parse_args()
+    for task in arguments.tasks:
+        rows = []
+        for seed in arguments.seeds:
+            rows.append(on_balance(seed) if task == "balance" else elsewhere(task, seed))
+            if len(rows) == 1:
+                print_row(task, *rows[0], is_header=True)
+            print_row(f"Seed {seed}", *(f"{value:.4g}" for value in rows[-1].values()))
+        print_row("Median", *(f"{statistics.median(row[k] for row in rows):.4g}" for k in rows[0]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The packaged reference results: marl-eval's JSON, with means, and with how each was made."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarl.presets import fine_tuned_folder
+from benchmarl.reporting import marl_eval
+from benchmarl.reporting.entries import task_settings
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.sources import MADE_WITH, Run, Sources, saved_config
+from benchmarl.storage.identity import SECTIONS, as_text
+
+_DIGITS = 5
+
+
+def reference_folder() -> Path:
+    return fine_tuned_folder() / "reference"
+
+
+def reference_runs() -> list[Run]:
+    return Sources([reference_folder()], Notes()).runs
+
+
+def references_for(runs: Sequence[Run], notes: Notes) -> list[Run]:
+    """Those on the same tasks. Other settings of a task give returns on another scale."""
+
+    def are_alike(run: Run, other: Run) -> bool:
+        has_same = as_text(task_settings(run)) == as_text(task_settings(other))
+        return run.task == other.task and (has_same or not run.settings)
+
+    known = reference_runs()
+    names = ", ".join(sorted({other.task for other in known}))
+    for run in (run for run in runs if not any(are_alike(run, other) for other in known)):
+        notes.add("No reference", f"{run.task}: there are only {names}, at their default settings.")
+    return [other for other in known if any(are_alike(run, other) for run in runs)]
+
+
+def numbers_of(run: Run) -> dict[str, Any]:
+    """Its node in the JSON, less what differs when it is made again."""
+    own = run.evaluations
+    steps = {
+        f"step_{i}": {"step_count": int(frames), "return": round(float(value), _DIGITS)}
+        for i, (frames, value) in enumerate(zip(own.frames, own.values["return"], strict=True))
+    }
+    return steps | {marl_eval.ABSOLUTE: {"return": round(own.best["return"], _DIGITS)}}
+
+
+def as_reference(run: Run) -> str:
+    """The text of a file, from a finished run of ours."""
+    node, saved = numbers_of(run), saved_config(run.path.parent)
+    for step, seconds in zip(node.values(), np.round(run.evaluations.seconds, 1), strict=False):
+        step["elapsed_time"] = float(seconds)
+    config = {section: saved[section] for section in ("seed", *SECTIONS)}
+    config["experiment"]["fields"] |= dict.fromkeys(("save_folder", "run_name", "restore_file"))
+    node[MADE_WITH] = {"platform": run.status.platform, "config": config}
+    environment, task = run.task.split("/")
+    return json.dumps({environment: {task: {run.algorithm: {f"seed_{run.seed}": node}}}}) + "\n"

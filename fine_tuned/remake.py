@@ -1,0 +1,97 @@
+"""Make the reference results again, and say of each run whether its numbers are the same.
+
+    python -m benchmarl.fine_tuned.remake [algorithm=mappo] [task=vmas/balance] [seed=0] [--out DIR]
+
+The same command resumes it. It fails if a run differs, unless --out asks for new files.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarl.benchmark.sweep import sweep
+from benchmarl.errors import BenchmarlError
+from benchmarl.hydra_config import jobs_of_sweep
+from benchmarl.reporting.entries import grouped
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.reference import as_reference, numbers_of, reference_runs
+from benchmarl.reporting.sources import Run, Sources
+from benchmarl.storage.files import write_text
+
+GRID = {
+    "algorithm": "mappo,ippo,masac,maddpg,qmix,iql",
+    "task": "vmas/balance,vmas/navigation,vmas/sampling",
+    "seed": "0,1,2",
+    "preset": "tuned",
+}
+
+
+def train(grid: dict[str, str], overrides: Sequence[str], folder: str) -> list[Run]:
+    """An override replaces the grid's values of its key."""
+    keys = {override.partition("=")[0] for override in overrides}
+    arguments = [
+        *(f"{key}={values}" for key, values in grid.items() if key not in keys),
+        *overrides,
+    ]
+    try:
+        results = sweep(list(jobs_of_sweep(arguments)), folder, None, None, None)
+    except BenchmarlError as error:
+        sys.exit(f"Error: {error}")
+    if results.failed:
+        sys.exit(1)
+    return Sources([run.folder for run in results.runs], Notes()).runs
+
+
+def name_of(run: Run) -> str:
+    return f"{run.algorithm}_{run.task.partition('/')[2]}_seed{run.seed}"
+
+
+def table(runs: Sequence[Run]) -> str:
+    """The best policies' returns: the mean, and each seed's."""
+    tasks = sorted({run.task for run in runs})
+    rows = [["Algorithm", "Frames", *(f"`{task}`" for task in tasks)], ["---"] * (2 + len(tasks))]
+    for algorithm, own in grouped(runs, lambda run: run.algorithm).items():
+        rows.append([f"`{algorithm}`", f"{own[0].frames:,}"])
+        for task in tasks:
+            values = [run.evaluations.best["return"] for run in own if run.task == task]
+            each = ", ".join(f"{value:.3g}" for value in values)
+            rows[-1].append(f"{statistics.fmean(values):.3g} ({each})" if values else "")
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("overrides", nargs="*", metavar="KEY=A,B", help="a part of the grid")
+    parser.add_argument("--folder", default="outputs/reference", help="where the runs go")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where their JSON files go")
+    parsed = parser.parse_intermixed_args(arguments)
+    runs = sorted(train(GRID, parsed.overrides, parsed.folder), key=name_of)
+    print(table(runs))
+    if parsed.out is not None:
+        for run in runs:
+            write_text(parsed.out / f"{name_of(run)}.json", as_reference(run))
+        return
+    known = {name_of(run): run for run in reference_runs()}
+    differences = {name_of(run): _difference(run, known.get(name_of(run))) for run in runs}
+    for name, difference in differences.items():
+        print(f"{name}: {difference or 'the same numbers'}.")
+    if any(differences.values()):
+        sys.exit(1)
+
+
+def _difference(run: Run, reference: Run | None) -> str:
+    if reference is None:
+        return "there is no reference"
+    if numbers_of(run) == numbers_of(reference):
+        return ""
+    now = run.status.platform
+    moved = [f"{k} was {v}" for k, v in reference.status.platform.items() if now.get(k) != v]
+    return f"other numbers, {'where ' + ', '.join(moved) if moved else 'on the same platform'}"
+
+
+if __name__ == "__main__":
+    main()
