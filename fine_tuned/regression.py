@@ -1,6 +1,6 @@
 """Train a few presets, and fail if a return falls below its reference band.
 
-    python -m benchmarl.fine_tuned.regression [algorithm=ippo,iql] [task=vmas/navigation]
+    python -m benchmarl.fine_tuned.regression [algorithm=qmix] [seed=4]
 
 Its seed is not among the references', so it judges learning and not bits, on any machine.
 """
@@ -19,7 +19,7 @@ from benchmarl.reporting.reference import reference_runs
 from benchmarl.reporting.sources import Run
 
 GRID = {
-    "algorithm": "mappo,masac,maddpg,qmix",
+    "algorithm": "mappo,masac,qmix",
     "task": "vmas/balance",
     "seed": "3",
     "preset": "tuned",

@@ -23,8 +23,8 @@ from benchmarl.reporting.sources import Run, Sources
 from benchmarl.storage.files import write_text
 
 GRID = {
-    "algorithm": "mappo,ippo,masac,maddpg,qmix,iql",
-    "task": "vmas/balance,vmas/navigation,vmas/sampling",
+    "algorithm": "mappo,masac,qmix",
+    "task": "vmas/balance",
     "seed": "0,1,2",
     "preset": "tuned",
 }

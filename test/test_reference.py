@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 from benchmarl.fine_tuned import regression, remake
-from helpers import TINY_COMMAND
+from helpers import ROOT, TINY_COMMAND
 
 from benchmarl import cli
+from benchmarl.hydra_config import jobs_of_sweep
 from benchmarl.reporting import exports, reference, write_report
+from benchmarl.storage.identity import as_text, identifying
 
 TINY = [*TINY_COMMAND, "seed=0", "experiment.compile=never"]
 
@@ -65,3 +67,14 @@ def test_the_band_lies_a_quarter_of_the_gain_below_the_worst_seed():
         True,
     ]
     assert not regression.verdict(references[0], [])[0]
+
+
+def test_the_packaged_references_have_the_present_presets_and_the_manuals_numbers():
+    runs = sorted(reference.reference_runs(), key=remake.name_of)
+    jobs = list(jobs_of_sweep([f"{key}={values}" for key, values in remake.GRID.items()]))
+    for job in jobs:
+        job.check(runs_here=True)
+    made = [(run.seed, run.frames, as_text(run.settings)) for run in runs]
+    planned = [(str(job.seed), job.budget, as_text(identifying(job.saved))) for job in jobs]
+    assert sorted(made) == sorted(planned)
+    assert remake.table(runs) in (ROOT / "docs" / "presets.md").read_text()
