@@ -44,10 +44,12 @@ def _own_folders(hydra: Any) -> Iterator[Path]:
     for source in hydra.runtime.config_sources:
         if source.provider == "hydra" or not source.path:
             continue
-        path = source.path
-        folder = Path(
-            str(resources.files(path.replace("/", "."))) if source.schema == "pkg" else path
-        )
+        folder = Path(source.path)
+        if source.schema == "pkg":
+            try:
+                folder = Path(str(resources.files(source.path.replace("/", "."))))
+            except ImportError:  # Hydra only warns of such an entry in the search path.
+                continue
         if folder.resolve() != conf_folder().resolve():
             yield folder
 

@@ -173,3 +173,10 @@ def test_a_named_run_goes_on_with_them(capsys):
     cli.main([*command, "experiment.run_name=half", "experiment.max_n_iters=2"])
     cli.main(["resume", "half", "experiment.max_n_iters=4"])
     assert_same(outcome("whole"), outcome("half"))
+
+
+@pytest.mark.filterwarnings("ignore:.*is not available")
+def test_a_package_in_the_search_path_may_be_missing():
+    command = ["algorithm=happo", "task=vmas/balance", "hydra.searchpath=['pkg://not_installed']"]
+    (job,) = jobs_of_sweep(command)
+    assert not is_shared(job.config)
