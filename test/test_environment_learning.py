@@ -46,7 +46,11 @@ def test_cartpole_passes_450(agents, shared):
         "gymnasium/cartpole",
         80_000,
         task_config={"independent_agents": agents},
-        algorithm={"value_per_agent": True, "lmbda": 0.95},
+        # One critic of four unrelated poles learns slowly, so advantages lean little on it.
+        algorithm={"value_per_agent": True, "lmbda": 0.99},
+        lr=0.002,
+        lr_schedule="linear",
+        normalize_observations=True,
         share_policy_params=shared,
         evaluation_metrics=["agent_returns"],
     )
