@@ -36,13 +36,18 @@ def maskable_body(frame: FrameType) -> range | None:
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
     if not instruction.startswith(("POP_JUMP", "TO_BOOL")):
         return None
-    source = _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
-    for function in ast.walk(source):
-        if isinstance(function, ast.FunctionDef) and function.name == frame.f_code.co_name:
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    return _maskable_body_at(source, frame.f_code.co_name, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=64)
+def _maskable_body_at(source: str, name: str, line: int) -> range | None:
+    for function in ast.walk(_parsed(source)):
+        if isinstance(function, ast.FunctionDef) and function.name == name:
             for node in ast.walk(function):
-                if isinstance(node, ast.If) and frame.f_lineno in _lines(node, node.test):
+                if isinstance(node, ast.If) and line in _lines(node, node.test):
                     body = _lines(node.body[0], node.body[-1])
-                    maskable = frame.f_lineno not in body and _is_maskable(node, function)
+                    maskable = line not in body and _is_maskable(node, function)
                     return body if maskable else None
     return None
 

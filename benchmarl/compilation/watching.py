@@ -23,7 +23,7 @@ from benchmarl.compilation.objects import GENERATORS
 # We trust their helper objects to hold only caches.
 _LIBRARIES = {"builtins", "numpy", "tensordict", "torch", "torchrl", "typing", "vmas"}
 # We trust their functions and classes not to be patched.
-_FIXED_CODE = {*_LIBRARIES, *sys.stdlib_module_names, "benchmarl"}
+_FIXED_CODE = {*_LIBRARIES, *sys.stdlib_module_names, "benchmarl", "gym"}
 _EXACTLY_PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = (*_EXACTLY_PLAIN, enum.Enum, np.generic, torch.dtype, torch.device, range, slice)
 _CONTAINERS = {dict, collections.OrderedDict, list, set, tuple}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -36,8 +37,17 @@ class Evaluation:
 
     returns: dict[str, Tensor]
     lengths: Tensor
-    rollouts: list[TensorDictBase]
+    rows: list[TensorDictBase]  # Of all episodes at each step, if they were kept.
     further: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def rollouts(self) -> list[TensorDictBase]:
+        """Made on demand, since cutting them can take longer than playing them."""
+        if not self.rows:
+            return []
+        rows, self.rows = self.rows, []
+        episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)
+        return [e[:n] for e, n in zip(episodes, self.lengths.tolist(), strict=True)]
 
     @property
     def mean_returns(self) -> dict[str, float]:
@@ -84,7 +94,7 @@ class Evaluator:
         """`film` is called at each step of the first episode."""
         occasion = 0 if self._config.evaluation_static else frames
         evaluation = self._episodes(self.stepper, policy, occasion, film, keep=True)
-        evaluation.further = self._further(evaluation.rollouts)
+        evaluation.further = self._further([evaluation])
         return evaluation
 
     def keep_if_best(self, policy: nn.Module, evaluation: Evaluation) -> None:
@@ -113,12 +123,12 @@ class Evaluator:
             policy.load_state_dict(present)
             simulator.env.close(raise_if_closed=False)
         returns = {g: torch.cat([part.returns[g] for part in played]) for g in self._groups}
-        rollouts = [rollout for part in played for rollout in part.rollouts]
         lengths = torch.cat([part.lengths for part in played])
-        return Evaluation(returns, lengths, rollouts, self._further(rollouts))
+        return Evaluation(returns, lengths, [], self._further(played))
 
-    def _further(self, rollouts: list[TensorDictBase]) -> dict[str, list[float]]:
+    def _further(self, played: list[Evaluation]) -> dict[str, list[float]]:
         wanted = self._config.evaluation_metrics
+        rollouts = [rollout for part in played if wanted for rollout in part.rollouts]
         log_info = self._builder.task.log_info if "info" in wanted else None
         return episode_metrics(
             rollouts, log_info, self._groups if "agent_returns" in wanted else {}
@@ -198,11 +208,7 @@ class Evaluator:
                 "max_steps. If they are meant to be longer, their returns are too low.",
                 stacklevel=1,
             )
-        rollouts = []
-        if keep:
-            episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)
-            rollouts = [e[:n] for e, n in zip(episodes, lengths.tolist(), strict=True)]
-        return Evaluation(returns, lengths, rollouts)
+        return Evaluation(returns, lengths, rows)
 
     def forget_best(self) -> None:
         self.best_return, self._best_weights = -math.inf, None

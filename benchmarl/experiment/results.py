@@ -156,8 +156,9 @@ class Results:
 
     def _tell_callbacks(self, evaluation: Evaluation) -> None:
         run = self._experiment
-        with RandomStream(run.seed, "after evaluation", run.total_frames).active():
-            run._notify("on_evaluation_end", evaluation.rollouts)
+        if run.callbacks:
+            with RandomStream(run.seed, "after evaluation", run.total_frames).active():
+                run._notify("on_evaluation_end", evaluation.rollouts)
 
     def _save_apart(self, evaluation: Evaluation, video: bytes) -> None:
         run = self._experiment

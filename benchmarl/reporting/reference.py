@@ -29,12 +29,12 @@ def reference_runs() -> list[Run]:
 
 def references_for(runs: Sequence[Run], notes: Notes) -> list[Run]:
     """Those on the same tasks. Other settings of a task give returns on another scale."""
+    known = reference_runs()
+    settings = {run: as_text(task_settings(run)) for run in (*runs, *known)}
 
     def are_alike(run: Run, other: Run) -> bool:
-        has_same = as_text(task_settings(run)) == as_text(task_settings(other))
-        return run.task == other.task and (has_same or not run.settings)
+        return run.task == other.task and (settings[run] == settings[other] or not run.settings)
 
-    known = reference_runs()
     names = ", ".join(sorted({other.task for other in known}))
     for run in (run for run in runs if not any(are_alike(run, other) for other in known)):
         notes.add("No reference", f"{run.task}: there are only {names}, at their default settings.")
