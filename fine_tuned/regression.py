@@ -13,10 +13,10 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from benchmarl.fine_tuned.remake import train
-
 from benchmarl.reporting.reference import reference_runs
 from benchmarl.reporting.sources import Run
+
+from .remake import train
 
 GRID = {
     "algorithm": "mappo,masac,qmix",

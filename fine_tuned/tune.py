@@ -57,13 +57,13 @@ def _returns(algorithm: str, task: str, settings: Any, seed: int, times: list[in
     """After so many seconds of one thread's work, which other programs hardly disturb."""
     returns = []
     with tempfile.TemporaryDirectory() as folder:
-        own = {"save_folder": folder, "evaluation": False, "loggers": [], "num_threads": 1}
+        quiet = {"save_folder": folder, "evaluation": False, "loggers": [], "num_threads": 1}
         run = Experiment(
             task_config_registry[task].get_from_yaml(),
             algorithm_config_registry[algorithm](**settings.get("algorithm", {})),
             MlpConfig(**settings["model"]),
             seed,
-            ExperimentConfig(**settings["experiment"], **own),
+            ExperimentConfig(**settings["experiment"] | quiet),
             MlpConfig(**settings.get("critic_model", {})),
         )
         with contextlib.closing(run), contextlib.suppress(DivergedError):
