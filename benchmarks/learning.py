@@ -8,12 +8,13 @@ Typing the command again resumes it.
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
+
+from timing import returns_by_frames
 
 _OFF_POLICY = [
     "experiment.max_n_frames=150000",
@@ -96,11 +97,7 @@ def train(folder: Path, setting: str, seed: int) -> dict[int, float]:
     }
     command = [sys.executable, "-m", "benchmarl.run", *overrides]
     subprocess.run(command, cwd=folder, env=environment, check=True)
-    results = json.loads((folder / name / f"{name}.json").read_text())
-    for _ in ("environment", "task", "algorithm", "seed"):
-        (results,) = results.values()
-    points = results.values()
-    return {p["step_count"]: statistics.mean(p["return"]) for p in points if "step_count" in p}
+    return returns_by_frames(folder / name / f"{name}.json")
 
 
 def main() -> None:

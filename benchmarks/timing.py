@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from benchmarl.reporting import marl_eval
+
 WARM_UP = 2  # Iterations.
 COMPILED = "experiment.compile=always"
 QUIET = [
@@ -73,3 +75,10 @@ def print_row(*cells: object, is_header: bool = False) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     if is_header:
         print("|---" * len(cells) + "|")
+
+
+def returns_by_frames(file: Path) -> dict[int, float]:
+    """The mean of each evaluation in a run's JSON."""
+    ((_, node),) = marl_eval.branches(marl_eval.read_json(file))
+    own = marl_eval.evaluations_of(node)
+    return dict(zip(map(int, own.frames), own.values.get("return", ()), strict=True))

@@ -3,13 +3,12 @@
     python benchmarks/tuned.py balance [--seeds 0 1 2]
     python benchmarks/tuned.py navigation sampling [--seeds 0]
 
-On balance it times a return of 50, beside the peer. On other tasks it compares the return after
-2 minutes with that of the defaults after 10. Every evaluation has 200 episodes.
+On balance it times a return of 50, beside the peer. On other tasks it compares the best return
+within 2 minutes with that of the defaults within 10. Every evaluation has 200 episodes.
 """
 
 import argparse
 import contextlib
-import json
 import math
 import os
 import statistics
@@ -21,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from timing import peer, print_row
+from timing import peer, print_row, returns_by_frames
 
 from benchmarl.presets import preset_settings
 from benchmarl.storage.identity import as_text
@@ -29,7 +28,9 @@ from benchmarl.storage.identity import as_text
 GOAL, PATIENCE = 50, 1800  # Seconds.
 TUNED = ["preset=tuned"]
 # Evaluations that are often enough to time the goal, and fall at the ends of batches.
-OFTEN, OFTEN_BY_DEFAULT = (f"experiment.evaluation_interval={n}" for n in (40_000, 24_000))
+OFTEN, OFTEN_BY_DEFAULT, SELDOM = (
+    f"experiment.evaluation_interval={frames}" for frames in (40_000, 24_000, 60_000)
+)
 OF_THE_PEER = ("gamma", "lr", "lmbda", "clip_epsilon", "scale_mapping", "use_tanh_normal")
 
 
@@ -40,14 +41,15 @@ class Point(NamedTuple):
 
 
 def evaluations(
-    python: str | Path, overrides: list[str], limit: float, cache: str | None = None
+    python: str | Path, overrides: list[str], limit: float, cache: str = "cache"
 ) -> Iterator[Point]:
-    """As they appear in the run's JSON, until `limit` seconds or the run's end."""
+    """As they appear in the run's JSON, until `limit` seconds. By default the cache is cold."""
     command = [python, "-m", "benchmarl.run", "algorithm=mappo", *overrides]
     command += ["experiment.evaluation_episodes=200", "experiment.loggers=[csv]"]
     command.append("experiment.render=false")
-    variables = os.environ | {"PYTHONPATH": ""} | ({"BENCHMARL_CACHE_DIR": cache} if cache else {})
+    print(*command, file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        variables = os.environ | {"PYTHONPATH": "", "BENCHMARL_CACHE_DIR": str(Path(folder, cache))}
         start, seen, is_running = time.perf_counter(), 0, True
         process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
         try:
@@ -55,8 +57,10 @@ def evaluations(
                 is_running = process.poll() is None
                 for step in _steps(folder)[seen:]:
                     seen += 1
-                    yield Point(seconds, step["step_count"], statistics.fmean(step["return"]))
-                time.sleep(0.2)
+                    point = Point(seconds, *step)
+                    print("{:.1f} s, {:,} frames: {:.4g}".format(*point), file=sys.stderr)
+                    yield point
+                time.sleep(0.2 + seconds / 500)  # Reading takes from the cores that are timed.
             if process.returncode:
                 sys.exit(f"{command} failed:\n{Path(log.name).read_text()}")
         finally:
@@ -64,22 +68,19 @@ def evaluations(
             process.wait()
 
 
-def _steps(folder: str) -> list[dict]:
+def _steps(folder: str) -> list[tuple[int, float]]:
     with contextlib.suppress(StopIteration, ValueError):  # Not there yet, or half written.
-        results = json.loads(next(Path(folder).glob("outputs/*/*/*/*.json")).read_text())
-        for _ in ("environment", "task", "algorithm", "seed"):
-            (results,) = results.values()
-        return [step for step in results.values() if "step_count" in step]
+        return [*returns_by_frames(next(Path(folder).glob("outputs/*/*/*/*.json"))).items()]
     return []
 
 
-def seconds_to_goal(python: str | Path, overrides: list[str], cache: str | None = None) -> float:
+def seconds_to_goal(python: str | Path, overrides: list[str], cache: str = "cache") -> float:
     with contextlib.closing(evaluations(python, overrides, PATIENCE, cache)) as points:
         return next((point.seconds for point in points if point.value >= GOAL), math.inf)
 
 
-def return_after(seconds: float, python: str | Path, overrides: list[str]) -> float:
-    return [*evaluations(python, overrides, seconds)][-1].value
+def best_within(seconds: float, overrides: list[str]) -> float:
+    return max(point.value for point in evaluations(sys.executable, overrides, seconds))
 
 
 def as_far_as_the_peer_has_them() -> list[str]:
@@ -100,15 +101,16 @@ def on_balance(seed: int) -> dict[str, float]:
         "Ours, warm, s": warm,
         "The peer, s": seconds_to_goal(peer(), [*common, OFTEN_BY_DEFAULT]),
         "The peer with the preset, s": seconds_to_goal(peer(), in_part),
-        "Our return within 5 min": return_after(300, sys.executable, [*common, *TUNED]),
+        "Our return within 5 min": best_within(300, [*common, *TUNED]),
     }
 
 
 def elsewhere(task: str, seed: int) -> dict[str, float]:
-    common = [f"task=vmas/{task}", f"seed={seed}"]
+    # The same episodes for both: on navigation the draw matters more than the policy.
+    common = [f"task=vmas/{task}", f"seed={seed}", "experiment.evaluation_static=true"]
     return {
-        "The preset, 2 min": return_after(120, sys.executable, [*common, *TUNED]),
-        "Our defaults, 10 min": return_after(600, sys.executable, [*common, OFTEN_BY_DEFAULT]),
+        "The preset, 2 min": best_within(120, [*common, *TUNED]),
+        "Our defaults, 10 min": best_within(600, [*common, SELDOM]),
     }
 
 
