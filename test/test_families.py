@@ -1,6 +1,7 @@
 """The standard suites, each through its real package."""
 
 import contextlib
+import pickle
 import random
 
 import numpy as np
@@ -61,6 +62,31 @@ def test_a_family_trains_and_restores_in_mid_episode(name):
     if name == "smax/3m":
         assert json_points(run.folder_name)["step_1"]["win_rate"] == [0, 0]
         assert "collection_info_win_rate" in scalars(run.folder_name)
+
+
+@pytest.mark.parametrize("name", [n for n in COVERING if not n.startswith(("smax", "overcooked"))])
+def test_an_episode_does_not_depend_on_the_one_before(name):
+    """A restore replays from the seed. Foraging's memory showed in only a few episodes."""
+
+    def opening(game, seed):
+        np.random.seed(seed)
+        steps = [game.reset(seed)]
+        seen = [pickle.dumps(steps[0].observations)]
+        while steps[-1].playing and len(steps) < 3:
+            actions = {}
+            for agent in steps[-1].movers:
+                (space := game.spaces_of(agent)[1]).seed(seed + len(steps))
+                own = steps[-1].observations[agent]
+                mask = own.get("action_mask") if isinstance(own, dict) else None
+                actions[agent] = space.sample() if mask is None else space.sample(mask)
+            steps.append(game.step(actions))
+            seen.append(pickle.dumps(steps[-1].observations))
+        return seen
+
+    seeds = range(10 if name.startswith("atari") else 100)  # Atari loads its game at each seed.
+    with contextlib.closing(task_of(name, **COVERING[name][0]).make_adapter(False)()) as game:
+        forwards, backwards = ({s: opening(game, s) for s in each} for each in (seeds, seeds[::-1]))
+    assert [seed for seed in seeds if forwards[seed] != backwards[seed]] == []
 
 
 @pytest.mark.exhaustive

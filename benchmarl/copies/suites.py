@@ -48,7 +48,14 @@ class Particles(Simultaneous):
 def make_foraging(**keywords: Any) -> gymnasium.Env:
     from lbforaging.foraging import ForagingEnv
 
-    return ForagingEnv(**{"max_episode_steps": np.inf, **keywords})  # Its limit is a termination.
+    class Foraging(ForagingEnv):
+        def reset(self, seed: int | None = None, options: Any = None) -> Any:
+            # It would keep new players off the last episode's cells, which a restore cannot repeat.
+            for player in self.players:
+                player.position = None
+            return super().reset(seed, options)
+
+    return Foraging(**{"max_episode_steps": np.inf, **keywords})  # Its limit is a termination.
 
 
 def make_warehouse(reward_type: str, **keywords: Any) -> gymnasium.Env:
