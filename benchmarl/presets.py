@@ -13,10 +13,11 @@ PRESET_KEY = "experiment.preset"
 TUNED = "tuned"
 PRESETS = (TUNED, "benchmarl_vmas")
 TUNED_FAMILY = "vmas"
-# They follow from VMAS's cheap batches and short episodes, so other tasks do not take them.
+# They suit VMAS's cheap batches, short episodes and lack of turns, so other tasks do not take them.
 _ONLY_FOR_VMAS = (
     "n_envs_per_worker",
     "gamma",
+    "n_step",
     "max_n_frames",
     "exploration_anneal_frames",
     "evaluation_episodes",

@@ -90,11 +90,21 @@ def test_another_algorithm_is_marked_untuned_and_keeps_what_it_recommends():
     assert not any("stay" in line for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("name", "lender"),
+    [("ia2c", "ippo"), ("isac", "masac"), ("matd3", "maddpg"), ("vdn", "qmix"), ("iqn", "iql")],
+)
+def test_an_untuned_algorithm_borrows_from_its_nearest_kin(name, lender):
+    assert f"tuned for {lender} on" in used(algorithm_config_registry[name]())[1][0]
+
+
 def test_another_family_is_marked_untuned_and_keeps_its_environments():
     (_, config, *_), lines = used(MappoConfig(), "games/bandit")
     assert lines[0].startswith("Untuned: mappo on games")
     assert (config.on_policy_n_envs_per_worker, config.gamma) == (10, 0.99)
     assert config.lr == TUNED["mappo"]["experiment"]["lr"]
+    in_turns = used(algorithm_config_registry["iql"](), "pettingzoo/tictactoe")[0]
+    assert (in_turns.algorithm.n_step, TUNED["iql"]["algorithm"]["n_step"]) == (1, 3)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -53,7 +53,7 @@ def _nearest_tuned(algorithm: AlgorithmConfig) -> str:
         first, second, is_first = "masac", "maddpg", algorithm.supports_discrete_actions()
     else:
         first, second, is_first = "qmix", "iql", issubclass(algorithm.associated_class(), Mixing)
-    return first if is_first or not is_tuned(second) else second
+    return first if is_first else second
 
 
 class _Filling:
