@@ -1,0 +1,101 @@
+"""Level-Based Foraging's 8x8-2p-2f-coop, until a team return of 0.95 or 5 million steps.
+
+    python benchmarks/foraging.py [FOLDER] [--algorithms mappo qmix] [--seeds 0 1 2]
+
+Typing the command again resumes it.
+"""
+
+import argparse
+from pathlib import Path
+
+from timing import print_row
+from torch import nn
+
+from benchmarl.algorithms import MappoConfig, QmixConfig
+from benchmarl.environments import task_config_registry
+from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.models import MlpConfig
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.sources import Run, Sources
+
+GOAL = 0.95
+AGENTS = 2  # The paper sums their returns, and we take the mean.
+COMMON = {
+    "max_n_frames": 5_000_000,
+    "lr": 3e-4,
+    "observe_agent_id": True,
+    "normalize_observations": True,
+    "evaluation_interval": 100_000,
+    "evaluation_episodes": 100,
+    # As in the paper, MAPPO samples and QMIX keeps its epsilon. Greedy agents get stuck in loops.
+    "evaluation_deterministic_actions": False,
+    "compile": "always",
+    "num_threads": 1,
+    "render": False,
+}
+SETTINGS = {
+    "mappo": (
+        MappoConfig(entropy_coef=0.01, normalize_advantages=True, normalize_values=True),
+        {
+            "gamma": 0.95,
+            "lr": 1e-3,
+            "on_policy_n_envs_per_worker": 100,
+            "on_policy_collected_frames_per_batch": 10_000,
+            "on_policy_minibatch_size": 1000,
+            "on_policy_n_minibatch_iters": 6,
+        },
+    ),
+    "qmix": (
+        QmixConfig(double_q=True),
+        {
+            "off_policy_n_envs_per_worker": 50,
+            "off_policy_collected_frames_per_batch": 2500,
+            "off_policy_train_batch_size": 512,
+            "off_policy_n_optimizer_steps": 50,
+            "off_policy_memory_size": 250_000,
+            "polyak_tau": 0.01,
+            "normalize_rewards": True,
+            "exploration_eps_init": 1.0,
+            "exploration_eps_end": 0.05,
+            "exploration_anneal_frames": 50_000,
+        },
+    ),
+}
+
+
+class StopAtGoal(Callback):
+    def on_iteration_end(self, metrics: dict[str, float]) -> None:
+        if AGENTS * metrics.get("eval/reward/episode_reward_mean", 0) >= GOAL:
+            self.experiment.stop()
+
+
+def train(folder: Path, name: str, seed: int) -> Run:
+    algorithm, own = SETTINGS[name]
+    experiment = Experiment(
+        task_config_registry["lbf/foraging_8x8_2p_2f_coop"].get_from_yaml(),
+        algorithm,
+        MlpConfig([128, 128], activation_class=nn.ReLU),
+        seed,
+        ExperimentConfig(**COMMON | own, save_folder=str(folder), run_name=f"{name}_seed{seed}"),
+        callbacks=[StopAtGoal()],
+    )
+    experiment.run()
+    return Sources([experiment.folder_name], Notes()).runs[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("outputs/foraging"))
+    parser.add_argument("--algorithms", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    asked = parser.parse_args()
+    runs = [train(asked.folder, name, seed) for name in asked.algorithms for seed in asked.seeds]
+    print_row("Algorithm", "Seed", "Steps", "Last return", "Best policy, afresh", is_header=True)
+    for run in runs:
+        returns = run.evaluations.values["return"][-1], run.evaluations.best["return"]
+        of_team = (f"{AGENTS * value:.3f}" for value in returns)
+        print_row(run.algorithm, run.seed, f"{run.frames:,}", *of_team)
+
+
+if __name__ == "__main__":
+    main()
