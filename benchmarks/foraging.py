@@ -22,7 +22,7 @@ GOAL = 0.95
 AGENTS = 2  # The paper sums their returns, and we take the mean.
 COMMON = {
     "max_n_frames": 5_000_000,
-    "lr": 3e-4,
+    "gamma": 0.95,
     "observe_agent_id": True,
     "normalize_observations": True,
     "evaluation_interval": 100_000,
@@ -37,7 +37,6 @@ SETTINGS = {
     "mappo": (
         MappoConfig(entropy_coef=0.01, normalize_advantages=True, normalize_values=True),
         {
-            "gamma": 0.95,
             "lr": 1e-3,
             "on_policy_n_envs_per_worker": 100,
             "on_policy_collected_frames_per_batch": 10_000,
@@ -48,16 +47,17 @@ SETTINGS = {
     "qmix": (
         QmixConfig(double_q=True),
         {
+            "lr": 3e-4,
             "off_policy_n_envs_per_worker": 50,
             "off_policy_collected_frames_per_batch": 2500,
             "off_policy_train_batch_size": 512,
             "off_policy_n_optimizer_steps": 50,
-            "off_policy_memory_size": 250_000,
+            "off_policy_use_prioritized_replay_buffer": True,
             "polyak_tau": 0.01,
             "normalize_rewards": True,
             "exploration_eps_init": 1.0,
             "exploration_eps_end": 0.05,
-            "exploration_anneal_frames": 50_000,
+            "exploration_anneal_frames": 500_000,
         },
     ),
 }
