@@ -37,16 +37,16 @@ class Evaluation:
 
     returns: dict[str, Tensor]
     lengths: Tensor
-    rows: list[TensorDictBase]  # Of all episodes at each step, if they were kept.
+    _steps: list[TensorDictBase]  # Of all episodes, if they were kept. `rollouts` takes them over.
     further: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def rollouts(self) -> list[TensorDictBase]:
         """Made on demand, since cutting them can take longer than playing them."""
-        if not self.rows:
+        if not self._steps:
             return []
-        rows, self.rows = self.rows, []
-        episodes = tensordict.stack(rows, dim=1).refine_names(..., "time").unbind(0)
+        steps, self._steps = self._steps, []  # Or they would be in memory twice.
+        episodes = tensordict.stack(steps, dim=1).refine_names(..., "time").unbind(0)
         return [e[:n] for e, n in zip(episodes, self.lengths.tolist(), strict=True)]
 
     @property

@@ -156,7 +156,7 @@ class Results:
 
     def _tell_callbacks(self, evaluation: Evaluation) -> None:
         run = self._experiment
-        if run.callbacks:
+        if run._has_hook("on_evaluation_end"):
             with RandomStream(run.seed, "after evaluation", run.total_frames).active():
                 run._notify("on_evaluation_end", evaluation.rollouts)
 
