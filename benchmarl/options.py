@@ -113,12 +113,14 @@ class Config:
 class Advisable(Config):
     """It knows which of its fields the user has set, so that the others can be filled."""
 
-    __slots__ = ("_given",)  # Not among `vars`, which hold the fields alone.
+    __slots__ = ("_filled", "_given")  # Not among `vars`, which hold the fields alone.
     _given: frozenset[str]
+    _filled: frozenset[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         config = super().__new__(cls, *args, **kwargs)
         config._given = frozenset([*list(cls.__dataclass_fields__)[: len(args)], *kwargs])
+        config._filled = frozenset()
         return config
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -127,7 +129,9 @@ class Advisable(Config):
         super().__setattr__(name, value)
 
     def is_set(self, name: str) -> bool:
-        """By name, or in any way to another value than the package's default."""
+        """By the user: by name, or in any way to another value than the package's default."""
+        if name in self._filled:
+            return name in self._given
         ours = [cls for cls in type(self).__mro__ if cls.__module__.startswith("benchmarl.")]
         field = next(
             vars(cls)["__dataclass_fields__"][name]
@@ -136,6 +140,13 @@ class Advisable(Config):
         )
         default = field.default_factory() if callable(field.default_factory) else field.default
         return name in self._given or getattr(self, name) != default
+
+    def filled(self, name: str, value: Any) -> Self:
+        """A copy, with a value that does not count as set."""
+        config = copy.copy(self)
+        vars(config)[name] = value
+        config._filled |= {name}
+        return config
 
     def given_only(self, names: Iterable[str]) -> Self:
         """The other fields came from the package's own YAML."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ PRESETS = (TUNED, "benchmarl_vmas")
 TUNED_FAMILY = "vmas"
 # They suit VMAS's cheap batches, short episodes and lack of turns, so other tasks do not take them.
 _ONLY_FOR_VMAS = (
-    "n_envs_per_worker",
+    "on_policy_n_envs_per_worker",
+    "off_policy_n_envs_per_worker",
     "gamma",
     "n_step",
     "max_n_frames",
@@ -30,9 +32,10 @@ def fine_tuned_folder() -> Path:
     return Path(str(resources.files("benchmarl.fine_tuned")))
 
 
-def is_tuned(algorithm: str, family: str = TUNED_FAMILY) -> bool:
+def is_tuned(algorithm: str, family: str = TUNED_FAMILY, models: Iterable[str] = ()) -> bool:
+    """`models` are the names of their configs' classes."""
     known = {file.stem for file in (fine_tuned_folder() / TUNED).glob("*.yaml")}
-    return family == TUNED_FAMILY and algorithm in known
+    return family == TUNED_FAMILY and algorithm in known and set(models) <= {"MlpConfig"}
 
 
 def preset_settings(preset: str, algorithm: str, family: str) -> dict[str, Any]:
@@ -43,5 +46,5 @@ def preset_settings(preset: str, algorithm: str, family: str) -> dict[str, Any]:
         f"{section}.{field}": pkgutil.resolve_name(value) if field.endswith("_class") else value
         for section, fields in read_yaml(fine_tuned_folder() / f"{name}.yaml").items()
         for field, value in fields.items()
-        if not (is_foreign and field.endswith(_ONLY_FOR_VMAS))
+        if not (is_foreign and field in _ONLY_FOR_VMAS)
     }

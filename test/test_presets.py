@@ -6,9 +6,15 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import LEARNERS, ROOT, TINY_COMMAND, assert_same, outcome, python
+from results import points, write_json, write_run
 
 from benchmarl import cli
-from benchmarl.algorithms import HappoConfig, MappoConfig, algorithm_config_registry
+from benchmarl.algorithms import (
+    EnsembleAlgorithmConfig,
+    HappoConfig,
+    MappoConfig,
+    algorithm_config_registry,
+)
 from benchmarl.environments import task_config_registry
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import ExperimentConfig
@@ -17,6 +23,7 @@ from benchmarl.experiment.experiment import check_configs
 from benchmarl.hydra_config import jobs_of_sweep
 from benchmarl.models import MlpConfig
 from benchmarl.presets import PRESETS, is_tuned
+from benchmarl.reporting import exports, write_report
 from benchmarl.storage import identity
 
 TUNED = {file.stem: yaml.safe_load(file.read_text()) for file in ROOT.glob("fine_tuned/tuned/*")}
@@ -117,6 +124,56 @@ def test_a_preset_suits_every_algorithm_and_a_second_pass_changes_nothing(preset
         )
         assert lines[0].startswith("Untuned") == (preset == "tuned" and not is_tuned(name))
         assert advised(configs, task)[0] == configs
+
+
+def test_an_algorithm_does_not_take_a_presets_values_for_the_users():
+    rainbow, a2c = (algorithm_config_registry[name]() for name in ("rainbow", "maa2c"))
+    assert used(rainbow)[0].experiment.exploration_eps_end == 0
+    assert used(rainbow, exploration_eps_end=0.05)[0].experiment.exploration_eps_init == 0.8
+    for task, preset, envs in (
+        ("vmas/balance", "tuned", 500),
+        ("games/bandit", "tuned", 10),
+        ("vmas/balance", "benchmarl_vmas", 600),
+    ):
+        config = used(a2c, task, preset)[0].experiment
+        assert config.on_policy_collected_frames_per_batch == 20 * envs
+        assert config.on_policy_minibatch_size == 20 * envs
+
+
+def test_an_algorithm_borrows_the_fields_that_it_inherits_also_in_an_ensemble():
+    assert used(algorithm_config_registry["pqn_vdn"]())[0].algorithm.lmbda == 0.85
+    assert used(HappoConfig())[0].algorithm.lmbda == TUNED["mappo"]["algorithm"]["lmbda"]
+    for name in TUNED:
+        member = algorithm_config_registry[name]()
+        alone, within = (used(a)[0] for a in (member, EnsembleAlgorithmConfig({"agents": member})))
+        assert within.algorithm.algorithm_configs_map["agents"] == alone.algorithm
+        assert within.experiment == alone.experiment
+
+
+@pytest.mark.parametrize(
+    "own", [{"lr": 0}, {"lr_schedule": "constant"}, {"group_overrides": {"agents": {"lr": 1e-5}}}]
+)
+def test_the_presets_last_rate_gives_way_to_a_lower_or_constant_one(own):
+    assert used(MappoConfig(), **own)[0].experiment.lr_end == 0
+    assert used(MappoConfig(), lr=1e-3)[0].experiment.lr_end == 5e-5
+
+
+def test_other_models_and_families_are_told_what_a_preset_was_made_for():
+    assert job("preset=tuned", "model=layers/gru").advice[0].startswith("Untuned: these models")
+    assert "made for VMAS" in used(MappoConfig(), "games/bandit", "benchmarl_vmas")[1][0]
+
+
+def test_a_tuned_algorithm_is_one_entry_across_families_of_tasks(monkeypatch):
+    monkeypatch.setattr(exports, "drawings", lambda *_: [])
+    for family, gamma in (("vmas", 0.98), ("games", 0.99)):
+        for lr in (0.1, 0.2):
+            changes = {"experiment.preset": "tuned", "experiment.gamma": gamma, "experiment.lr": lr}
+            folder, run = Path(f"out/{family}{lr}"), points([0, lr])
+            write_run(folder, 0, run, changes)
+            write_json(folder / f"{folder.name}.json", {("mappo", "balance", 0): run}, family)
+    result = write_report("out")
+    assert list(result.ranking) == ["mappo lr=0.2", "mappo lr=0.1"]
+    assert not {"Missing", "Not ranked"} & {note.kind for note in result.notes}
 
 
 def test_a_misspelt_preset_is_named():

@@ -332,7 +332,8 @@ class AlgorithmConfig(Advisable, abc.ABC):
     def recommended_settings(self, experiment: Any) -> dict[str, Any]:
         """Values for the fields that the user has not set, such as `{"experiment.lr": 1e-3}`.
 
-        `experiment` is the user's `ExperimentConfig`. A model that lacks a field ignores it.
+        `experiment` is the `ExperimentConfig`, with any preset's values, of which `is_set` is
+        false. A model that lacks a field ignores it.
         """
         return {}
 

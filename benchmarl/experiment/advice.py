@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import inspect
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.algorithms import AlgorithmConfig, EnsembleAlgorithmConfig, algorithm_config_registry
 from benchmarl.algorithms.common import algorithm_name
 from benchmarl.algorithms.mixing import Mixing
 from benchmarl.environments import TaskClass
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import EnsembleModelConfig, ModelConfig, SequenceModelConfig
-from benchmarl.presets import TUNED, is_tuned, preset_settings
+from benchmarl.presets import TUNED, TUNED_FAMILY, is_tuned, preset_settings
 from benchmarl.storage.identity import as_text
+
+_ENSEMBLES = {
+    EnsembleAlgorithmConfig: "algorithm_configs_map",
+    EnsembleModelConfig: "model_configs_map",
+}
+_LR_END = "experiment.lr_end"
 
 
 class Configs(NamedTuple):
@@ -26,27 +36,61 @@ class Configs(NamedTuple):
     critic_model: ModelConfig
 
 
+class _Advice(NamedTuple):
+    source: str
+    value: Any
+    owner: type = object  # In another class, a field of that name may mean something else.
+
+
 def advised(configs: Configs, task: TaskClass) -> tuple[Configs, list[str]]:
     """The configs to use, and lines that tell the user what was done."""
+    name, family = algorithm_name(configs.algorithm), task.env_name().lower()
+    of_preset = _of_preset(configs, family)
+    wanted = configs.algorithm.recommended_settings(_Filling(configs, of_preset).configs.experiment)
+    recommended = {key: _Advice(f"{name} recommends", value) for key, value in wanted.items()}
+    # What an algorithm needs goes before what was chosen for another.
+    is_own = configs.experiment.preset == TUNED and is_tuned(name)
+    filling = _Filling(configs, recommended | of_preset if is_own else of_preset | recommended)
+    return filling.configs, [*_caveats(configs, family), *filling.lines()]
+
+
+def _of_preset(configs: Configs, family: str) -> dict[str, _Advice]:
+    experiment = configs.experiment
+    if experiment.preset is None:
+        return {}
+    lender = _nearest_tuned(configs.algorithm)
+    settings = preset_settings(experiment.preset, lender, family)
+    given = {k: v for k, v in vars(experiment).items() if "lr" in k and experiment.is_set(k)}
+    for own in (given, *experiment.group_overrides.values()):
+        # The rate would rise towards that end, or never use it.
+        is_below = float(own.get("lr", math.inf)) < settings.get(_LR_END, 0)
+        if is_below or own.get("lr_schedule") == "constant":
+            settings.pop(_LR_END, None)
+    source = f"preset={experiment.preset} has it"
+    return {key: _Advice(source, value, _owner(key, lender)) for key, value in settings.items()}
+
+
+def _owner(key: str, lender: str) -> type:
+    section, _, name = key.partition(".")
+    classes = reversed(algorithm_config_registry[lender].__mro__) if section == "algorithm" else ()
+    return next((cls for cls in classes if name in inspect.get_annotations(cls)), object)
+
+
+def _caveats(configs: Configs, family: str) -> Iterator[str]:
     name, preset = algorithm_name(configs.algorithm), configs.experiment.preset
-    family, lines, of_preset = task.env_name().lower(), [], {}
-    lender = name if preset != TUNED or is_tuned(name) else _nearest_tuned(configs.algorithm)
-    if preset is not None:
-        of_preset = preset_settings(preset, lender, family)
+    models = [type(model).__name__ for model in (configs.model, configs.critic_model)]
     if preset == TUNED and not is_tuned(name, family):
-        lines.append(f"Untuned: {name} on {family} takes what was tuned for {lender} on VMAS.")
-    with_preset = _Filling(configs, of_preset).configs
-    recommended = configs.algorithm.recommended_settings(with_preset.experiment)
-    # What an algorithm needs goes before what was tuned for another.
-    final = recommended | of_preset if lender == name else of_preset | recommended
-    sources = {f"preset={preset} has it": of_preset, f"{name} recommends": recommended}
-    for source, settings in sources.items():
-        filling = _Filling(configs, {k: v for k, v in settings.items() if v == final[k]})
-        configs, lines = filling.configs, lines + filling.lines(source)
-    return configs, lines
+        lender = _nearest_tuned(configs.algorithm)
+        yield f"Untuned: {name} on {family} takes what was tuned for {lender} on VMAS."
+    elif preset == TUNED and not is_tuned(name, family, models):
+        yield "Untuned: these models take what was tuned for MLPs, short batches included."
+    elif preset is not None and family != TUNED_FAMILY:
+        yield f"preset={preset} was made for VMAS's cheap batches, and may not suit {family}."
 
 
 def _nearest_tuned(algorithm: AlgorithmConfig) -> str:
+    if isinstance(algorithm, EnsembleAlgorithmConfig):
+        return _nearest_tuned(next(iter(algorithm.algorithm_configs_map.values())))
     if algorithm.on_policy():
         first, second, is_first = "mappo", "ippo", algorithm.has_centralized_critic()
     elif algorithm.supports_continuous_actions():
@@ -59,41 +103,33 @@ def _nearest_tuned(algorithm: AlgorithmConfig) -> str:
 class _Filling:
     """A config that changes is copied, since the user may give it to other runs too."""
 
-    def __init__(self, configs: Configs, settings: dict[str, Any]):
-        self._applied: dict[str, None] = {}
-        self._declined: dict[str, None] = {}
+    def __init__(self, configs: Configs, advice: dict[str, _Advice]):
+        self._said: dict[str, dict[str, None]] = collections.defaultdict(dict)
         sections: dict[str, Any] = configs._asdict()
-        for key, value in settings.items():
+        for key, each in advice.items():
             section = key.partition(".")[0]
-            sections[section] = self._filled(sections[section], key, value)
+            sections[section] = self._filled(sections[section], key, each)
         self.configs = Configs(**sections)
 
-    def lines(self, source: str) -> list[str]:
-        applied, declined = " ".join(self._applied), " ".join(self._declined)
-        return [
-            *[f"As {source}: {applied}"] * bool(applied),
-            *[f"Your own values stay, where {source}: {declined}"] * bool(declined),
-        ]
+    def lines(self) -> list[str]:
+        return sorted(f"{opening}: {' '.join(own)}" for opening, own in self._said.items())
 
-    def _filled(self, config: Any, key: str, value: Any) -> Any:
-        name = key.partition(".")[2]
+    def _filled(self, config: Any, key: str, advice: _Advice) -> Any:
+        name, (source, value, owner) = key.partition(".")[2], advice
         if isinstance(config, SequenceModelConfig):
-            layers = [self._filled(layer, key, value) for layer in config.model_configs]
-            return _with(config, "model_configs", layers)
-        if isinstance(config, EnsembleModelConfig):
-            members = {g: self._filled(m, key, value) for g, m in config.model_configs_map.items()}
-            return _with(config, "model_configs_map", members)
-        if name not in config.__dataclass_fields__ or getattr(config, name) == value:
+            layers = [self._filled(layer, key, advice) for layer in config.model_configs]
+            return config.filled("model_configs", layers)
+        for ensemble, field in _ENSEMBLES.items():
+            if isinstance(config, ensemble):
+                members = getattr(config, field).items()
+                return config.filled(field, {g: self._filled(m, key, advice) for g, m in members})
+        has_field = issubclass(type(config), owner) and name in config.__dataclass_fields__
+        if not has_field or getattr(config, name) == value:
             return config
         is_set = config.is_set(name)
-        (self._declined if is_set else self._applied)[f"{key}={_as_typed(value)}"] = None
-        return config if is_set else _with(config, name, copy.deepcopy(value))
-
-
-def _with(config: Any, name: str, value: Any) -> Any:
-    config = copy.copy(config)
-    setattr(config, name, value)
-    return config
+        opening = f"Your own values stay, where {source}" if is_set else f"As {source}"
+        self._said[opening][f"{key}={_as_typed(value)}"] = None
+        return config if is_set else config.filled(name, copy.deepcopy(value))
 
 
 def _as_typed(value: Any) -> str:
