@@ -10,8 +10,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from benchmarl.reporting.reference import reference_runs
 from benchmarl.reporting.sources import Run
@@ -19,38 +18,40 @@ from benchmarl.reporting.sources import Run
 from .remake import train
 
 GRID = {
-    "algorithm": "mappo,masac,qmix",
+    "algorithm": "mappo,masac,maddpg,qmix",
     "task": "vmas/balance",
     "seed": "3",
     "preset": "tuned",
 }
 # Of what the references gained by learning. The range of three seeds alone would be too narrow.
-MARGIN = 0.25
+MARGIN = 0.2
+# The first shows slower learning, and the second a collapse.
+STATISTICS = {"mean of its evaluations": statistics.fmean, "last": lambda returns: returns[-1]}
 
 
-def floor_of(references: Sequence[Run]) -> float:
-    best = [run.evaluations.best["return"] for run in references]
-    start = statistics.fmean(run.evaluations.values["return"][0] for run in references)
-    return min(best) - MARGIN * abs(statistics.fmean(best) - start)
+def floor_of(references: Sequence[Run], statistic: Callable[..., float]) -> float:
+    curves = [run.evaluations.values["return"] for run in references]
+    values, start = list(map(statistic, curves)), statistics.fmean(curve[0] for curve in curves)
+    return min(values) - MARGIN * abs(statistics.fmean(values) - start)
 
 
 def verdict(run: Run, references: Sequence[Run]) -> tuple[bool, str]:
     """Whether it passes, and a line that says so."""
-    name, value = f"{run.algorithm} on {run.task}", run.evaluations.best["return"]
+    name, returns = f"{run.algorithm} on {run.task}", run.evaluations.values["return"]
     own = [each for each in references if (each.algorithm, each.task) == (run.algorithm, run.task)]
     if not own:
         return False, f"FAIL {name}: there is no reference."
-    passes = value >= (floor := floor_of(own))
-    return passes, f"{'ok  ' if passes else 'FAIL'} {name}: {value:.3g}, and needs {floor:.3g}."
+    checks = [(label, of(returns), floor_of(own, of)) for label, of in STATISTICS.items()]
+    passes = all(value >= floor for _, value, floor in checks)
+    said = "; ".join(f"{label} {value:.3g}, needs {floor:.3g}" for label, value, floor in checks)
+    return passes, f"{'ok  ' if passes else 'FAIL'} {name}: {said}."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=A,B")
     overrides, references = parser.parse_args(arguments).overrides, reference_runs()
-    # A folder that was kept would have runs of older code, which a sweep takes as finished.
-    with tempfile.TemporaryDirectory() as folder:
-        verdicts = [verdict(run, references) for run in train(GRID, overrides, folder)]
+    verdicts = [verdict(run, references) for run in train(GRID, overrides)]
     print(*(line for _, line in verdicts), sep="\n")
     if not all(passes for passes, _ in verdicts):
         sys.exit(1)

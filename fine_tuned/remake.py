@@ -2,7 +2,7 @@
 
     python -m benchmarl.fine_tuned.remake [algorithm=mappo] [task=vmas/balance] [seed=0] [--out DIR]
 
-The same command resumes it. It fails if a run differs, unless --out asks for new files.
+It fails if a run differs, unless --out asks for new files. With --folder it can be resumed.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,15 +24,19 @@ from benchmarl.reporting.sources import Run, Sources
 from benchmarl.storage.files import write_text
 
 GRID = {
-    "algorithm": "mappo,masac,qmix",
-    "task": "vmas/balance",
+    "algorithm": "mappo,ippo,masac,maddpg,qmix,iql",
+    "task": "vmas/balance,vmas/navigation,vmas/sampling",
     "seed": "0,1,2",
     "preset": "tuned",
 }
 
 
-def train(grid: dict[str, str], overrides: Sequence[str], folder: str) -> list[Run]:
+def train(grid: dict[str, str], overrides: Sequence[str], folder: str | None = None) -> list[Run]:
     """An override replaces the grid's values of its key."""
+    if folder is None:
+        # A folder that was kept would have runs of older code, which a sweep takes as finished.
+        with tempfile.TemporaryDirectory() as fresh:
+            return train(grid, overrides, fresh)
     keys = {override.partition("=")[0] for override in overrides}
     arguments = [
         *(f"{key}={values}" for key, values in grid.items() if key not in keys),
@@ -66,7 +71,7 @@ def table(runs: Sequence[Run]) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=A,B", help="a part of the grid")
-    parser.add_argument("--folder", default="outputs/reference", help="where the runs go")
+    parser.add_argument("--folder", help="keep the runs there, and train only those that it lacks")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where their JSON files go")
     parsed = parser.parse_intermixed_args(arguments)
     runs = sorted(train(GRID, parsed.overrides, parsed.folder), key=name_of)

@@ -1,11 +1,14 @@
 """Reference results: making them again, reporting over them, and the regression check's band."""
 
+import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
 from benchmarl.fine_tuned import regression, remake
 from helpers import ROOT, TINY_COMMAND
+from results import grid, points, write_json
 
 from benchmarl import cli
 from benchmarl.hydra_config import jobs_of_sweep
@@ -22,7 +25,7 @@ def _without_figures(monkeypatch):
 
 def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypatch, capsys):
     monkeypatch.setattr(reference, "reference_folder", lambda: Path("kept"))
-    remake.main([*TINY, "--folder", "first", "--out", "kept"])
+    remake.main([*TINY, "--out", "kept"])
     file = Path("kept/mappo_balance_seed0.json")
     assert str(Path.cwd()) not in file.read_text()
     remake.main([*TINY, "--folder", "again"])
@@ -36,6 +39,7 @@ def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypat
     said = capsys.readouterr().out
     assert "mappo (reference)" in said
     assert "Untuned: happo on vmas/balance" in said
+    assert "lr=0.0026" in Path("mine/a/report.html").read_text(encoding="utf-8")
     other = write_report("mine/b", reference=True)
     assert list(other.ranking) == ["mappo"]
     assert "No reference" in [note.kind for note in other.notes]
@@ -48,25 +52,62 @@ def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypat
     assert "other numbers, on the same platform" in capsys.readouterr().out
 
 
-def test_the_band_lies_a_quarter_of_the_gain_below_the_worst_seed():
-    def runs(*returns):
-        nodes = {
-            f"seed_{seed}": {
-                "step_0": {"step_count": 1, "return": 10},
-                "absolute_metrics": {"return": value},
-            }
-            for seed, value in enumerate(returns)
-        }
-        Path("r.json").write_text(json.dumps({"vmas": {"balance": {"mappo": nodes}}}))
-        return remake.Sources([Path("r.json")], remake.Notes()).runs
+def curves(*returns):
+    runs = {("mappo", "balance", seed): points(own) for seed, own in enumerate(returns)}
+    return remake.Sources([Path(write_json("r.json", runs))], remake.Notes()).runs
 
-    references = runs(40, 50, 60)
-    assert [regression.verdict(run, references)[0] for run in runs(29.9, 30, 99)] == [
-        False,
-        True,
-        True,
-    ]
+
+def test_the_band_catches_slow_learning_and_a_collapse():
+    references = curves([10, 40, 40, 40], [10, 50, 50, 50], [10, 60, 60, 60])
+    # The floors are a fifth of the gain below the worst: 32.5 - 6 for the mean, 40 - 8 at the end.
+    passing = curves([10, 32.1, 32, 32.1], [10, 99, 99, 99])
+    failing = curves(
+        [10, 31.8, 32, 32.1], [10, 10, 10, 60], [10, 60, 60, 31.9], [10, 60, 60, math.nan]
+    )
+    assert all(regression.verdict(run, references)[0] for run in passing)
+    assert not any(regression.verdict(run, references)[0] for run in failing)
     assert not regression.verdict(references[0], [])[0]
+
+
+def test_the_check_fails_if_any_run_does(monkeypatch, capsys):
+    monkeypatch.setattr(regression, "reference_runs", lambda: curves([10, 50]))
+    monkeypatch.setattr(regression, "train", lambda *_: curves([10, 50]))
+    regression.main([])
+    monkeypatch.setattr(regression, "train", lambda *_: curves([10, 50], [10, 0]))
+    with pytest.raises(SystemExit, match="1"):
+        regression.main([])
+    assert "FAIL mappo on vmas/balance" in capsys.readouterr().out
+
+
+def test_each_packaged_seed_is_within_the_band_of_the_other_two():
+    runs = [run for run in reference.reference_runs() if run.task == regression.GRID["task"]]
+    for run in (run for run in runs if run.algorithm in regression.GRID["algorithm"].split(",")):
+        passes, line = regression.verdict(run, [other for other in runs if other is not run])
+        assert passes, line
+
+
+def test_references_change_no_verdict_among_the_users_entries_and_no_note_blames_them():
+    runs = grid({"new": 90, "old": 80}, ["balance"])
+    alone, beside = (write_report(write_json("r.json", runs), reference=r) for r in (False, True))
+    assert [pair[:2] for pair in beside.comparisons if pair.is_supported] == [("new", "old")]
+    assert beside.comparisons[0].p_value == alone.comparisons[0].p_value
+    assert len(beside.comparisons) == 1 + 2 * 6
+    assert "too few seeds to tell an entry from a reference" in beside.verdicts[1]
+    assert "from 200 to 2,400,000 frames" in beside.verdicts[2]
+    assert [note.kind for note in beside.notes if note not in alone.notes] == [
+        "Reference",
+        "Scores",
+    ]
+    with open("runs.csv", newline="") as file:  # They ran on another machine.
+        assert not any(row["seconds"] for row in csv.DictReader(file))
+
+
+def test_a_reference_can_be_beaten_on_its_three_tasks_and_pushes_no_entry_out():
+    tasks = "balance", "navigation", "sampling"
+    result = write_report(write_json("r.json", grid({"new": 99}, tasks)), reference=True)
+    assert result.verdicts[0] == "new beats every entry below it more often than not."
+    runs = grid({"new": 99}, tasks) | grid({"old": 9}, tasks[:2])
+    assert {"new", "old"} < write_report(write_json("r.json", runs), reference=True).ranking.keys()
 
 
 def test_the_packaged_references_have_the_present_presets_and_the_manuals_numbers():

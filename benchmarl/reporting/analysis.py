@@ -50,6 +50,7 @@ class Analysis:
         self.runs = runs
         self.cells = grouped(runs, lambda run: (run.entry, run.task_variant))
         self.entries = sorted({entry for entry, _ in self.cells}, key=in_natural_order)
+        self.baselines = {run.entry for run in runs if run.is_baseline}
         self.tasks = sorted({task for _, task in self.cells}, key=in_natural_order)
         self._of_task = grouped(runs, lambda run: run.task_variant)
         self.columns = {task: self._metrics_of(task, notes) for task in self.tasks}
@@ -64,7 +65,8 @@ class Analysis:
             for entry, scores in self._normalised.items()
         }
         self.ranking = dict(sorted(ranking.items(), key=lambda item: -item[1]["IQM"].value))
-        self.comparisons = self._compare()
+        # Corrected apart, so that adding references changes no verdict among the user's own.
+        self.comparisons = [*self._compare(baselines=0), *self._compare(baselines=1)]
 
     def scores(self, entry: str, task: str, metric: str | None = None) -> np.ndarray:
         """One for each seed, not normalised."""
@@ -81,13 +83,13 @@ class Analysis:
             return None
         return estimates.over_seeds(self.scores(entry, task, metric))
 
-    @property
-    def has_enough_seeds(self) -> bool:
-        """Whether any difference would be supported if one entry had won every time."""
-        return any(
+    def lacks_seeds(self, baselines: int = 0) -> bool:
+        """Whether no pair with so many baselines would differ, if one had won every time."""
+        pairs = self.pairs(baselines)
+        return bool(pairs) and all(
             estimates.least_p_value(self._normalised[a], self._normalised[b])
-            < SIGNIFICANCE / len(self.comparisons)
-            for a, b, *_ in self.comparisons
+            >= SIGNIFICANCE / len(pairs)
+            for a, b in pairs
         )
 
     def profiles(self) -> dict[str, Curve]:
@@ -161,8 +163,8 @@ class Analysis:
             return [entry for entry in self.entries if tasks and tasks <= own[entry]]
 
         def worth(tasks: frozenset[str]) -> tuple:
-            count = len(covering(tasks))
-            return count > 1, count * len(tasks), count, sorted(tasks)
+            counts = len(set(covering(tasks)) - self.baselines), len(covering(tasks))
+            return [(n > 1 and n * len(tasks), n) for n in counts], len(tasks), sorted(tasks)
 
         tasks = max(choices, key=worth)
         for task in (task for task in self._ranges if task not in tasks):
@@ -174,11 +176,15 @@ class Analysis:
             )
         return covering(tasks), [task for task in self.tasks if task in tasks]
 
-    def _compare(self) -> list[Comparison]:
+    def pairs(self, baselines: int) -> list[tuple[str, str]]:
+        pairs = itertools.combinations(self.ranking, 2)
+        return [pair for pair in pairs if len(self.baselines.intersection(pair)) == baselines]
+
+    def _compare(self, baselines: int) -> list[Comparison]:
         scores: Mapping[str, estimates.Scores] = self._normalised
         pairs = [
             (a, b) if estimates.improvement(scores[a], scores[b]) >= 0.5 else (b, a)
-            for a, b in itertools.combinations(self.ranking, 2)
+            for a, b in self.pairs(baselines)
         ]
         p_values = estimates.holm([estimates.p_value(scores[a], scores[b]) for a, b in pairs])
         return [

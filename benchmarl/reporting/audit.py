@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from benchmarl.errors import RecordError, nearest
-from benchmarl.presets import PRESET_KEY, TUNED, is_tuned
+from benchmarl.presets import is_tuned
 from benchmarl.reporting.entries import grouped, is_of_task
 from benchmarl.reporting.notes import Notes, in_natural_order
 from benchmarl.reporting.sources import OTHER, Run, Sources
@@ -18,7 +18,7 @@ from benchmarl.wording import counted
 
 ENOUGH_SEEDS = 5
 # Batches of different sizes end a little apart.
-_SHORT_BELOW = 0.95
+SHORT_BELOW = 0.95
 _UNFINISHED = ("running", "stopped", "waiting")
 
 
@@ -44,7 +44,7 @@ def cut_at(frames: int, runs: Iterable[Run]) -> None:
 
 def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Notes) -> list[Run]:
     runs = sorted(sources.runs, key=lambda run: in_natural_order(f"{_cell_of(run)} {run.seed}"))
-    _note_missing(runs, sources, notes)
+    _note_missing(_own(runs), sources, notes)
     runs = _without_duplicates(runs, notes)
     runs = _without_unfinished(runs, notes)
     runs = _with_metric(runs, metric, notes)
@@ -52,9 +52,9 @@ def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Not
         lacking = [run for run in runs if not run.has_best(metric)]
         _note_each(notes, "No score", lacking, lambda _: "no best policy was played; left out")
         runs = [run for run in runs if run.has_best(metric)]
-    _note_unequal_lengths(runs, notes)
+    _note_unequal_lengths(_own(runs), notes)
     _note_each(notes, "Extended", [run for run in runs if run.status.unlike_fresh], _as_extended)
-    _note_few_seeds(runs, notes)
+    _note_few_seeds(_own(runs), notes)
     _note_untuned(runs, notes)
     if foreign := grouped((run for run in runs if run.origin == OTHER), lambda run: run.entry):
         notes.add(
@@ -63,6 +63,11 @@ def runs_that_count(sources: Sources, metric: str, score: str | None, notes: Not
             "seed alone. If they do not, give each setting's folder or file as its own source.",
         )
     return runs
+
+
+def _own(runs: Sequence[Run]) -> list[Run]:
+    """The user can add neither seeds nor frames to a reference."""
+    return [run for run in runs if not run.is_baseline]
 
 
 def _note_missing(runs: Sequence[Run], sources: Sources, notes: Notes) -> None:
@@ -103,7 +108,7 @@ def _without_unfinished(runs: Sequence[Run], notes: Notes) -> list[Run]:
     usual = {cell: statistics.median_high(r.frames for r in own) for cell, own in cells.items()}
     failed = [run for run in runs if run.state == "failed"]
     short = [run for run in runs if run.state in _UNFINISHED]
-    cut = [r for r in runs if r.state == "unknown" and r.frames < _SHORT_BELOW * usual[_cell_of(r)]]
+    cut = [r for r in runs if r.state == "unknown" and r.frames < SHORT_BELOW * usual[_cell_of(r)]]
     left_out = {*failed, *short, *cut}
     fate = "left out"
     if len(left_out) == len(runs) and short:
@@ -149,7 +154,7 @@ def _note_unequal_lengths(runs: Sequence[Run], notes: Notes) -> None:
     _note_each(
         notes,
         "Short",
-        [run for run in runs if run.frames < _SHORT_BELOW * wanted[run]],
+        [run for run in runs if run.frames < SHORT_BELOW * wanted[run]],
         lambda run: f"ended at {run.frames:,} frames of {wanted[run]:,}; counted as it ended",
     )
 
@@ -175,7 +180,8 @@ def _note_few_seeds(runs: Sequence[Run], notes: Notes) -> None:
 
 
 def _note_untuned(runs: Sequence[Run], notes: Notes) -> None:
-    for run in (run for run in runs if (run.settings or {}).get(PRESET_KEY) == TUNED):
-        if not is_tuned(run.algorithm, run.task.partition("/")[0]):
-            text = "its preset was tuned for another algorithm or family of tasks"
+    for run in (run for run in runs if run.has_tuned_preset):
+        models = [(run.settings or {})[section] for section in ("model", "critic_model")]
+        if not is_tuned(run.algorithm, run.family, models):
+            text = "its preset was tuned for another algorithm, model or family of tasks"
             notes.add("Untuned", f"{_cell_of(run)}: {text}.")

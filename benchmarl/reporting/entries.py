@@ -26,6 +26,7 @@ def grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Ru
 def label_runs(runs: Sequence[Run]) -> None:
     """A task's settings make another task, since its returns are on another scale."""
     _tell_machines_apart(runs)
+    _join_families(runs)
     for algorithm, alike in grouped(runs, lambda run: run.algorithm).items():
         origins = _by_origin(alike)
         for origin, members in origins.items():
@@ -80,6 +81,22 @@ def _tell_machines_apart(runs: Sequence[Run]) -> None:
         run.settings = (run.settings or {}) | {
             n: v for n, v in run.machine.items() if n in compared
         }
+
+
+def _join_families(runs: Sequence[Run]) -> None:
+    """The tuned preset has values of its own for a family of tasks, and is still one entry."""
+    tuned = (run for run in runs if run.has_tuned_preset and not run.is_baseline)
+    for alike in grouped(tuned, lambda run: run.algorithm).values():
+        settings = [run.settings or {} for run in alike]
+        for name in set(settings[0]).intersection(*settings):
+            if not name.startswith(("experiment.", "algorithm.")) or is_of_task(name):
+                continue
+            values = [(run.family, own[name]) for run, own in zip(alike, settings, strict=True)]
+            by_family = dict(values)
+            is_swept = any(value != by_family[family] for family, value in values)
+            if not is_swept and len(set(map(as_text, by_family.values()))) > 1:
+                for run in alike:
+                    run.settings = (run.settings or {}) | {name: by_family}
 
 
 def _variants(

@@ -18,6 +18,7 @@ from benchmarl.reporting.estimates import AGGREGATES
 from benchmarl.reporting.exports import Drawing
 from benchmarl.reporting.figures import Style
 from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.sources import OURS, REFERENCE
 from benchmarl.reporting.tables import in_words
 from benchmarl.reporting.verdicts import basis
 from benchmarl.storage.identity import as_text, describe, differences
@@ -66,7 +67,8 @@ def page(
 def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
     entries = grouped(analysis.runs, lambda run: run.entry)
     differing: dict[str, dict[str, Any]] = {}
-    for alike in grouped((runs[0] for runs in entries.values()), lambda r: r.origin).values():
+    firsts = (runs[0] for runs in entries.values())
+    for alike in grouped(firsts, lambda r: OURS if r.origin == REFERENCE else r.origin).values():
         own = differences([entry_settings(run) for run in alike])
         differing |= {run.entry: settings for run, settings in zip(alike, own, strict=True)}
     for entry, runs in entries.items():

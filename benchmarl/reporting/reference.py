@@ -15,6 +15,7 @@ from benchmarl.reporting.entries import task_settings
 from benchmarl.reporting.notes import Notes
 from benchmarl.reporting.sources import MADE_WITH, Run, Sources, saved_config
 from benchmarl.storage.identity import SECTIONS, as_text
+from benchmarl.wording import counted
 
 _DIGITS = 5
 
@@ -38,7 +39,20 @@ def references_for(runs: Sequence[Run], notes: Notes) -> list[Run]:
     names = ", ".join(sorted({other.task for other in known}))
     for run in (run for run in runs if not any(are_alike(run, other) for other in known)):
         notes.add("No reference", f"{run.task}: there are only {names}, at their default settings.")
-    return [other for other in known if any(are_alike(run, other) for run in runs)]
+    baselines = [other for other in known if any(are_alike(run, other) for run in runs)]
+    for other in baselines:
+        other.is_baseline = True
+        if any(_machine_of(run) != _machine_of(other) for run in runs):
+            other.evaluations.seconds = other.evaluations.seconds * np.nan
+    if baselines:
+        seeds = counted(len({run.seed for run in baselines}), "seed")
+        text = f"these are packaged runs of preset=tuned, with {seeds} each."
+        notes.add("Reference", f"{text} Their times are shown only for a machine like yours.")
+    return baselines
+
+
+def _machine_of(run: Run) -> list[Any]:
+    return [run.status.platform.get(name) for name in ("processor", "threads", "devices")]
 
 
 def numbers_of(run: Run) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarl.errors import RecordError
+from benchmarl.presets import PRESET_KEY, TUNED
 from benchmarl.reporting import marl_eval
 from benchmarl.reporting.notes import Notes
 from benchmarl.storage import records
@@ -40,6 +41,7 @@ class Run:
     state: str = "unknown"
     planned: PlannedRun = dataclasses.field(default_factory=lambda: PlannedRun(""))
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_baseline: bool = False  # A reference that was added beside the user's runs.
     # Set once all runs are known, since they name what differs.
     entry: str = ""
     task_variant: str = ""
@@ -52,6 +54,14 @@ class Run:
     def seconds(self) -> float:
         """NaN if unknown."""
         return float(self.status.seconds or self.evaluations.seconds[-1])
+
+    @property
+    def family(self) -> str:
+        return self.task.partition("/")[0]
+
+    @property
+    def has_tuned_preset(self) -> bool:
+        return (self.settings or {}).get(PRESET_KEY) == TUNED
 
     def has_best(self, metric: str) -> bool:
         return bool(np.isfinite(self.evaluations.best.get(metric, np.nan)))

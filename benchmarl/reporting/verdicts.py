@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from benchmarl.reporting.analysis import Analysis
+from benchmarl.reporting.audit import SHORT_BELOW
 from benchmarl.reporting.sources import Sources
 from benchmarl.wording import counted
 
@@ -31,14 +32,27 @@ def verdicts(analysis: Analysis, sources: Sources) -> list[str]:
         if len(below) > 2 and set(below) <= set(behind):
             names = ["every entry below it", *(name for name in names if name not in below)]
         lines += [f"{entry} beats {'; '.join(names)} more often than not."] * bool(names)
-    if analysis.comparisons and not supported and not analysis.has_enough_seeds:
-        lines.append("There are too few seeds to tell the entries apart, whatever their scores.")
-    elif len(supported) < len(analysis.comparisons):
-        lines.append(f"The data support no {'other ' * bool(lines)}difference between the entries.")
+    undecided = [pair for pair in analysis.comparisons if not pair.is_supported]
+    for baselines, what in enumerate(("the entries apart", "an entry from a reference")):
+        own = [p for p in undecided if len(analysis.baselines.intersection(p[:2])) == baselines]
+        if len(own) == len(analysis.pairs(baselines)) and analysis.lacks_seeds(baselines):
+            lines.append(f"There are too few seeds to tell {what}, whatever their scores.")
+            undecided = [pair for pair in undecided if pair not in own]
+    if undecided:
+        other = "other " * bool(supported)
+        lines.append(f"The data support no {other}difference between the entries.")
     return lines and [*lines, *_reservations(analysis, sources)]
 
 
 def _reservations(analysis: Analysis, sources: Sources) -> Iterator[str]:
+    for task in analysis.ranked_tasks:
+        frames = [max(r.frames for r in analysis.cells[entry, task]) for entry in analysis.ranking]
+        if min(frames) < SHORT_BELOW * max(frames):
+            yield (
+                f"The entries trained unequally long, on {task} from {min(frames):,} to "
+                f"{max(frames):,} frames. --frames {min(frames)} compares them at one point."
+            )
+            break
     tasks = {run.task_variant for run in sources.runs}
     if len(analysis.ranked_tasks) < len(tasks):
         yield f"That holds for {len(analysis.ranked_tasks)} of the {len(tasks)} tasks."
