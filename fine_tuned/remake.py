@@ -34,9 +34,9 @@ GRID = {
 def train(grid: dict[str, str], overrides: Sequence[str], folder: str | None = None) -> list[Run]:
     """An override replaces the grid's values of its key."""
     if folder is None:
-        # A folder that was kept would have runs of older code, which a sweep takes as finished.
-        with tempfile.TemporaryDirectory() as fresh:
-            return train(grid, overrides, fresh)
+        # A used folder could have runs of older code, which a sweep takes as finished.
+        Path("outputs").mkdir(exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="presets_", dir="outputs")
     keys = {override.partition("=")[0] for override in overrides}
     arguments = [
         *(f"{key}={values}" for key, values in grid.items() if key not in keys),
@@ -71,7 +71,7 @@ def table(runs: Sequence[Run]) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=A,B", help="a part of the grid")
-    parser.add_argument("--folder", help="keep the runs there, and train only those that it lacks")
+    parser.add_argument("--folder", help="train only the runs that it lacks")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where their JSON files go")
     parsed = parser.parse_intermixed_args(arguments)
     runs = sorted(train(GRID, parsed.overrides, parsed.folder), key=name_of)
