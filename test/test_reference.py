@@ -34,12 +34,12 @@ def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypat
     for name, more in (("mine/a", "algorithm=happo"), ("mine/b", "task.n_agents=2")):
         folder, run_name = name.split("/")
         where = [f"experiment.save_folder={folder}", f"experiment.run_name={run_name}"]
-        cli.main(["run", *TINY, "preset=tuned", more, *where])
+        cli.main(["run", *TINY, "preset=tuned", "experiment.gamma=0.5", more, *where])
     cli.main(["report", "mine/a", "--reference"])
     said = capsys.readouterr().out
     assert "mappo (reference)" in said
     assert "Untuned: happo on vmas/balance" in said
-    assert "lr=0.0026" in Path("mine/a/report.html").read_text(encoding="utf-8")
+    assert "gamma=0.98" in Path("mine/a/report.html").read_text(encoding="utf-8")
     other = write_report("mine/b", reference=True)
     assert list(other.ranking) == ["mappo"]
     assert "No reference" in [note.kind for note in other.notes]
