@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     adders = {}
     for action, meaning in (
-        (_run, "train, as in: run algorithm=mappo task=vmas/balance"),
+        (_run, "train, as in: run algorithm=mappo task=vmas/balance preset=tuned"),
         (_sweep, "train a grid and report, as in: sweep algorithm=mappo,ippo task=... seed=0,1,2"),
         (_status, "show how each run of a sweep stands"),
         (_report, "rank the runs in folders and JSON files, with figures and tables"),

@@ -280,7 +280,7 @@ def _unknown_key(key: str, tree: dict[str, Any]) -> str:
     if elsewhere := [name for name in dotted_keys(tree) if name.endswith(f".{field}")]:
         hint = f" Did you mean {' or '.join(elsewhere)}?"
     elif node and isinstance(node, dict):
-        hint = f" {nearest(field, [*node, *(_GROUPS if node is tree else ())])}"
+        hint = f" {nearest(field, [*node, *([*_GROUPS, 'preset'] if node is tree else ())])}"
     if key.startswith("task."):
         hint += f" To pass a further keyword, write +{key}=..."
     return f"There is no key {key!r}.{hint}"

@@ -20,4 +20,4 @@ results = Benchmark(
 ).run(workers=2, folder="outputs/example")
 
 for run in results.runs:
-    print(f"Final return of {run.label}, seed {run.seed}: {run.returns['agents']:.2f}")
+    print(f"Final return of {run.label}, seed {run.seed}: {run.returns['agents']:.4f}")

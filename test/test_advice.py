@@ -82,7 +82,7 @@ def test_they_are_printed_and_leave_the_users_configs_as_they_were(capsys):
 def test_those_that_are_declined_are_printed_too():
     config = dataclasses.replace(ExperimentConfig(), gamma=0.9)
     _, (line,) = advised(Configs(HappoConfig(), config, MlpConfig(), MlpConfig()), BALANCE)
-    assert line.startswith("Your own values stay, where happo recommends: experiment.share_")
+    assert line.startswith("Your own values replace what happo recommends: experiment.share_")
 
 
 def test_a_subclasss_default_and_an_edit_in_place_are_choices():

@@ -17,7 +17,7 @@ from benchmarl.algorithms import (
 )
 from benchmarl.environments import task_config_registry
 from benchmarl.errors import ConfigError
-from benchmarl.experiment import ExperimentConfig
+from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.experiment.advice import Configs, advised
 from benchmarl.experiment.experiment import check_configs
 from benchmarl.hydra_config import jobs_of_sweep
@@ -72,7 +72,7 @@ def test_python_and_the_command_line_agree_and_leave_the_users_configs():
     assert configs.algorithm.lmbda == TUNED["mappo"]["algorithm"]["lmbda"]
     assert algorithm == MappoConfig()
     # The line that is printed can be typed in the preset's place.
-    typed = job(*line.removeprefix("As preset=tuned has it: ").split())
+    typed = job(*line.removeprefix("As preset=tuned prescribes: ").split())
     assert identity.by_name(typed.saved) == identity.by_name(made.saved) | {
         "experiment.preset": None
     }
@@ -86,7 +86,7 @@ def test_an_override_wins_even_with_the_default_value():
         False,
         True,
     )
-    assert made.advice[-1].startswith("Your own values stay, where preset=tuned has it: ")
+    assert made.advice[-1].startswith("Your own values replace what preset=tuned prescribes: ")
     assert not used(MappoConfig(normalize_values=False))[0].algorithm.normalize_values
 
 
@@ -179,6 +179,20 @@ def test_a_tuned_algorithm_is_one_entry_across_families_of_tasks(monkeypatch):
 def test_a_misspelt_preset_is_named():
     with pytest.raises(ConfigError, match=r"preset is 'tund'\. Did you mean tuned"):
         job("preset=tund")
+    with pytest.raises(ConfigError, match="Did you mean preset"):
+        job("presets=tuned")
+
+
+def test_a_longer_run_says_that_its_schedule_has_ended_and_takes_no_other_preset(capsys):
+    command = ["run", *TINY_COMMAND, "preset=tuned", "experiment.compile=never"]
+    cli.main([*command, "experiment.run_name=r", "experiment.max_n_iters=1"])
+    assert "stays at lr_end" not in capsys.readouterr().err
+    cli.main(["resume", "r", "experiment.max_n_iters=2"])
+    assert "stays at lr_end after the first budget of 12 frames" in capsys.readouterr().err
+    cli.main(["resume", "r", "experiment.max_n_iters=3", "experiment.schedule_frames=36"])
+    assert "stays at lr_end" not in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="another preset would fill none"):
+        Experiment.reload_from_file("r", {"preset": "benchmarl_vmas"})
 
 
 def test_a_run_with_a_preset_goes_on_exactly():

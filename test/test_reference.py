@@ -12,7 +12,7 @@ from results import grid, points, write_json
 
 from benchmarl import cli
 from benchmarl.hydra_config import jobs_of_sweep
-from benchmarl.reporting import exports, reference, write_report
+from benchmarl.reporting import exports, figures, reference, write_report
 from benchmarl.storage.identity import as_text, identifying
 
 TINY = [*TINY_COMMAND, "seed=0", "experiment.compile=never"]
@@ -31,7 +31,8 @@ def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypat
     remake.main([*TINY, "--folder", "again"])
     assert "mappo_balance_seed0: the same numbers." in capsys.readouterr().out
 
-    for name, more in (("mine/a", "algorithm=happo"), ("mine/b", "task.n_agents=2")):
+    runs = {"mine/a": "algorithm=happo", "mine/b": "task.n_agents=2", "mine/c": "algorithm=mappo"}
+    for name, more in runs.items():
         folder, run_name = name.split("/")
         where = [f"experiment.save_folder={folder}", f"experiment.run_name={run_name}"]
         cli.main(["run", *TINY, "preset=tuned", "experiment.gamma=0.5", more, *where])
@@ -39,10 +40,17 @@ def test_a_reference_is_made_again_and_a_users_runs_are_ranked_with_it(monkeypat
     said = capsys.readouterr().out
     assert "mappo (reference)" in said
     assert "Untuned: happo on vmas/balance" in said
-    assert "gamma=0.98" in Path("mine/a/report.html").read_text(encoding="utf-8")
+    write_report("mine/c", reference=True)
+    page = Path("mine/c/report.html").read_text(encoding="utf-8")
+    assert "<td>gamma=0.5</td>" in page
+    assert "<td>preset=tuned gamma=0.98</td>" in page
+    assert (
+        "mappo (reference)"
+        not in write_report("mine/c", reference=True, metric="agents_return").ranking
+    )
     other = write_report("mine/b", reference=True)
     assert list(other.ranking) == ["mappo"]
-    assert "No reference" in [note.kind for note in other.notes]
+    assert "references have other settings: n_agents=4." in "".join(map(str, other.notes))
 
     data = json.loads(file.read_text())
     data["vmas"]["balance"]["mappo"]["seed_0"]["step_1"]["return"] += 0.001
@@ -100,6 +108,22 @@ def test_references_change_no_verdict_among_the_users_entries_and_no_note_blames
     ]
     with open("runs.csv", newline="") as file:  # They ran on another machine.
         assert not any(row["seconds"] for row in csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("interval", "advice"),
+    [(50_000, "--frames 600000 compares"), (330_000, "No evaluation is common")],
+)
+def test_the_advised_frames_are_a_point_at_which_every_entry_was_evaluated(interval, advice):
+    runs = {("new", "balance", 0): points(range(660_000 // interval), interval=interval)}
+    assert advice in write_report(write_json("r.json", runs), reference=True).verdicts[-1]
+
+
+def test_a_reference_has_its_algorithms_colour_and_is_drawn_faintly():
+    algorithms = {"mappo (reference)": "mappo", "ippo (reference)": "ippo", "a": "mappo", "b": "b"}
+    styles = figures.styles_of(algorithms, list(algorithms)[:2])
+    assert styles["mappo (reference)"] == styles["a"]._replace(is_faint=True) != styles["a"]
+    assert len({style.colour for style in styles.values()}) == 3
 
 
 def test_a_reference_can_be_beaten_on_its_three_tasks_and_pushes_no_entry_out():

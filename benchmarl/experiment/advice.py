@@ -66,7 +66,7 @@ def _of_preset(configs: Configs, family: str) -> dict[str, _Advice]:
         is_below = float(own.get("lr", math.inf)) < settings.get(_LR_END, 0)
         if is_below or own.get("lr_schedule") == "constant":
             settings.pop(_LR_END, None)
-    source = f"preset={experiment.preset} has it"
+    source = f"preset={experiment.preset} prescribes"
     return {key: _Advice(source, value, _owner(key, lender)) for key, value in settings.items()}
 
 
@@ -127,7 +127,7 @@ class _Filling:
         if not has_field or getattr(config, name) == value:
             return config
         is_set = config.is_set(name)
-        opening = f"Your own values stay, where {source}" if is_set else f"As {source}"
+        opening = f"Your own values replace what {source}" if is_set else f"As {source}"
         self._said[opening][f"{key}={_as_typed(value)}"] = None
         return config if is_set else config.filled(name, copy.deepcopy(value))
 

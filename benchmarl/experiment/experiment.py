@@ -353,6 +353,7 @@ class Experiment(CallbackNotifier):
         if not self.logger.is_writing:
             self._origin.occupy(self.total_frames, self._checkpointer.saved_config())
             self._status.write()
+            self._status.say_if_past_schedule()
             self.recorder.start()
             self.logger.start(self._origin.earlier_logs)
             self._origin.earlier_logs = None

@@ -18,7 +18,7 @@ from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.common import Factory
 from benchmarl.environments.vmas.heuristics import is_heuristic
-from benchmarl.errors import CheckpointError, require
+from benchmarl.errors import CheckpointError, ConfigError, require
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.models import ModelConfig
 from benchmarl.options import Config
@@ -110,6 +110,12 @@ def configs_from_plain(
 ) -> dict[str, Any]:
     """The arguments of `Experiment`, less the task."""
     experiment = saved["experiment"]
+    preset = experiment["fields"].get("preset")
+    if experiment_patch.get("preset", preset) != preset:
+        raise ConfigError(
+            "A saved run has a value for every field, so another preset would fill none. "
+            "Change those fields, or start a new run."
+        )
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
     for name in kept.keys() & _PLAYERS:
         kept[name] = {g: Recalled(v) if isinstance(v, str) else v for g, v in kept[name].items()}

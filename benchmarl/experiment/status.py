@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarl.experiment.checkpointing import Checkpointer
+from benchmarl.experiment.console import say
 from benchmarl.experiment.json_writer import Lists
 from benchmarl.storage.records import Status
 
@@ -44,6 +45,15 @@ class StatusWriter:
             unlike_fresh=self._of_the_first_budget() if is_extended else [],
         ).write(run.folder_name)
         self._written_at = time.monotonic()
+
+    def say_if_past_schedule(self) -> None:
+        run, first_budget = self._experiment, self._checkpointer.first_budget
+        is_longer = run.config.get_max_n_frames(run.on_policy) > first_budget
+        if is_longer and "lr_schedule" in self._of_the_first_budget():
+            say(
+                f"The step size stays at lr_end after the first budget of {first_budget:,} frames. "
+                "To stretch its schedule, set experiment.schedule_frames."
+            )
 
     def _of_the_first_budget(self) -> list[str]:
         run, names = self._experiment, []

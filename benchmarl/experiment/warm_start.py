@@ -68,8 +68,9 @@ def warm_start(run: Any) -> None:
         has_started |= _start(run, group, path, checkpoint, own, best=source.best)
     if not has_started:
         raise ConfigError(
-            f"No layer of an actor fits that of {_FIELD}. Give the model config that its run had, "
-            "and for groups of other names {GROUP: {checkpoint: PATH, group: NAME}}."
+            f"No layer of an actor fits that of {_FIELD}. Give the model config or the preset that "
+            "its run had, and for groups of other names "
+            "{GROUP: {checkpoint: PATH, group: NAME}}."
         )
 
 

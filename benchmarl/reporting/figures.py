@@ -7,7 +7,7 @@ import io
 import itertools
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,20 +38,29 @@ class Style(NamedTuple):
     colour: str
     marker: str
     line: Any
+    is_faint: bool = False
+
+    def of_a_curve(self) -> dict[str, Any]:
+        own = {"color": self.colour, "marker": self.marker, "linestyle": self.line}
+        faint = {"linestyle": "--", "linewidth": 1, "fillstyle": "none", "zorder": 1.5}
+        return own | faint if self.is_faint else own
 
 
-def styles_of(algorithms: Mapping[str, str]) -> dict[str, Style]:
-    """From each entry's algorithm. The first entry of a built-in one has that one's colour."""
+def styles_of(algorithms: Mapping[str, str], baselines: Collection[str] = ()) -> dict[str, Style]:
+    """From each entry's algorithm. Its first entry and its baseline have a built-in's colour."""
     numbers: dict[str, int] = {}
-    for entry, algorithm in algorithms.items():
-        if algorithm in _OURS and _OURS.index(algorithm) not in numbers.values():
-            numbers[entry] = _OURS.index(algorithm)
+    for entry, algorithm in sorted(algorithms.items(), key=lambda item: item[0] in baselines):
+        if algorithm in _OURS:
+            number = _OURS.index(algorithm)
+            if entry in baselines or number not in numbers.values():
+                numbers[entry] = number
     free = (number for number in itertools.count() if number not in numbers.values())
     numbers |= {entry: next(free) for entry in algorithms if entry not in numbers}
-    return {
+    styles = {
         entry: Style(COLOURS[n % 10], _MARKERS[(n + n // 10) % 10], _LINES[n // 10 % 3])
         for entry, n in numbers.items()
     }
+    return styles | {entry: styles[entry]._replace(is_faint=True) for entry in baselines}
 
 
 @contextlib.contextmanager
@@ -119,11 +128,11 @@ def curve_figure(
     grid = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (y_label, curves) in zip(grid, panels.items(), strict=True):
         for entry, (x, y, remainders) in curves.items():
-            colour, marker, line = styles[entry]
-            every = max(len(x) // 8, 1)
-            axes.plot(x, y.value, line, color=colour, marker=marker, markevery=every, markersize=4)
+            style, every = styles[entry], max(len(x) // 8, 1)
+            colour, alpha = style.colour, 0.06 if style.is_faint else 0.16
+            axes.plot(x, y.value, **style.of_a_curve(), markevery=every, markersize=4)
             if np.isfinite(y.low).any():
-                axes.fill_between(x, y.low, y.high, color=colour, alpha=0.16, linewidth=0)
+                axes.fill_between(x, y.low, y.high, color=colour, alpha=alpha, linewidth=0)
             for series in remainders:
                 axes.plot(*series, ":", color=colour, linewidth=1, marker=".", markevery=[-1])
         _keep_lines_readable(axes)
@@ -133,10 +142,7 @@ def curve_figure(
     grid[-1].set_xlabel(x_label)
     if grid[-1].get_xlim()[1] >= 10_000:
         grid[-1].xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    handles = [
-        Line2D([], [], color=c, marker=m, linestyle=s)
-        for c, m, s in map(styles.__getitem__, entries)
-    ]
+    handles = [Line2D([], [], **styles[entry].of_a_curve()) for entry in entries]
     figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 

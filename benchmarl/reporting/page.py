@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 
 import benchmarl
+from benchmarl.presets import PRESET_KEY, TUNED
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
 from benchmarl.reporting.entries import entry_settings, grouped
 from benchmarl.reporting.estimates import AGGREGATES
 from benchmarl.reporting.exports import Drawing
 from benchmarl.reporting.figures import Style
 from benchmarl.reporting.notes import Notes
-from benchmarl.reporting.sources import OURS, REFERENCE
 from benchmarl.reporting.tables import in_words
 from benchmarl.reporting.verdicts import basis
 from benchmarl.storage.identity import as_text, describe, differences
@@ -66,11 +66,16 @@ def page(
 
 def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
     entries = grouped(analysis.runs, lambda run: run.entry)
-    differing: dict[str, dict[str, Any]] = {}
-    firsts = (runs[0] for runs in entries.values())
-    for alike in grouped(firsts, lambda r: OURS if r.origin == REFERENCE else r.origin).values():
-        own = differences([entry_settings(run) for run in alike])
-        differing |= {run.entry: settings for run, settings in zip(alike, own, strict=True)}
+    firsts = [runs[0] for runs in entries.values()]
+    users = [run for run in firsts if not run.is_baseline]
+    compared = list(grouped(users, lambda run: run.origin).values())
+    differing: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for baseline in (run for run in firsts if run.is_baseline):
+        differing[baseline.entry][PRESET_KEY] = TUNED
+        compared.append([baseline, *(r for r in users if r.algorithm == baseline.algorithm)])
+    for alike in compared:
+        for run, own in zip(alike, differences(list(map(entry_settings, alike))), strict=True):
+            differing[run.entry] |= own
     for entry, runs in entries.items():
         differing[entry].pop("algorithm", None)
         frames = sorted(run.frames for run in runs)
@@ -80,14 +85,14 @@ def _what_was_run(analysis: Analysis) -> Iterator[dict[str, Any]]:
             "runs": len(runs),
             "frames": " to ".join(dict.fromkeys(f"{frames[i]:,}" for i in (0, -1))),
             "time": duration(seconds) if math.isfinite(seconds) else "unknown",
-            "settings": describe("", differing[entry]) if runs[0].settings else "unknown",
+            "settings": describe("", differing[entry]).strip() if runs[0].settings else "unknown",
         }
 
 
 def _shared_settings(analysis: Analysis) -> dict[str, str]:
-    """Those that have one value in all the runs that have them."""
+    """Those that have one value in all the user's runs that have them."""
     values = collections.defaultdict(set)
-    for run, *_ in analysis.cells.values():
+    for run in (run for run, *_ in analysis.cells.values() if not run.is_baseline):
         for name, value in entry_settings(run).items():
             values[name].add(as_text(value))
     return {name: own.pop() for name, own in sorted(values.items()) if len(own) == 1}

@@ -14,7 +14,7 @@ from benchmarl.reporting import marl_eval
 from benchmarl.reporting.entries import task_settings
 from benchmarl.reporting.notes import Notes
 from benchmarl.reporting.sources import MADE_WITH, Run, Sources, saved_config
-from benchmarl.storage.identity import SECTIONS, as_text
+from benchmarl.storage.identity import SECTIONS, as_text, describe, differences
 from benchmarl.wording import counted
 
 _DIGITS = 5
@@ -28,8 +28,11 @@ def reference_runs() -> list[Run]:
     return Sources([reference_folder()], Notes()).runs
 
 
-def references_for(runs: Sequence[Run], notes: Notes) -> list[Run]:
+def references_for(runs: Sequence[Run], metric: str, notes: Notes) -> list[Run]:
     """Those on the same tasks. Other settings of a task give returns on another scale."""
+    if metric != "return":
+        notes.add("No reference", f"the references have only return, and no {metric}.")
+        return []
     known = reference_runs()
     settings = {run: as_text(task_settings(run)) for run in (*runs, *known)}
 
@@ -38,7 +41,11 @@ def references_for(runs: Sequence[Run], notes: Notes) -> list[Run]:
 
     names = ", ".join(sorted({other.task for other in known}))
     for run in (run for run in runs if not any(are_alike(run, other) for other in known)):
-        notes.add("No reference", f"{run.task}: there are only {names}, at their default settings.")
+        cause = f"there are only {names}"
+        if other := next((other for other in known if other.task == run.task), None):
+            theirs, _ = differences([task_settings(other), task_settings(run)])
+            cause = describe("its references have other settings:", theirs).rstrip(":")
+        notes.add("No reference", f"{run.task}: {cause}.")
     baselines = [other for other in known if any(are_alike(run, other) for run in runs)]
     for other in baselines:
         other.is_baseline = True

@@ -77,7 +77,7 @@ def write_report(
     notes = Notes()
     found = Sources(paths, notes)
     if reference:
-        found.runs += references_for(found.runs, notes)
+        found.runs += references_for(found.runs, options.metric, notes)
     label_runs(found.runs)
     if options.frames is not None:
         cut_at(options.frames, found.runs)
@@ -86,7 +86,7 @@ def write_report(
         where = ", ".join(map(str, paths))
         raise RecordError("\n".join([f"No run in {where} has a score.", *map(str, notes)]))
     analysis = Analysis(runs, options, notes)
-    styles = styles_of({run.entry: run.algorithm for run in runs})
+    styles = styles_of({run.entry: run.algorithm for run in runs}, analysis.baselines)
     drawings = list(exports.drawings(analysis, styles))
     said = verdicts(analysis, found)
     texts = {

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator
+
+import numpy as np
 
 from benchmarl.reporting.analysis import Analysis
 from benchmarl.reporting.audit import SHORT_BELOW
@@ -48,9 +51,12 @@ def _reservations(analysis: Analysis, sources: Sources) -> Iterator[str]:
     for task in analysis.ranked_tasks:
         frames = [max(r.frames for r in analysis.cells[entry, task]) for entry in analysis.ranking]
         if min(frames) < SHORT_BELOW * max(frames):
+            advice = "No evaluation is common to all: give them one evaluation_interval."
+            if common := _last_common_evaluation(analysis):
+                advice = f"--frames {common} compares them at one point."
             yield (
-                f"The entries trained unequally long, on {task} from {min(frames):,} to "
-                f"{max(frames):,} frames. --frames {min(frames)} compares them at one point."
+                f"The entries are scored after unequal training, on {task} from {min(frames):,} "
+                f"to {max(frames):,} frames. {advice}"
             )
             break
     tasks = {run.task_variant for run in sources.runs}
@@ -65,3 +71,14 @@ def _reservations(analysis: Analysis, sources: Sources) -> Iterator[str]:
     if lost:
         named = "; ".join(f"{counted(lost[name], 'run')} of {name}" for name in sorted(lost))
         yield f"It leaves out runs without a score, which may flatter their entry: {named}."
+
+
+def _last_common_evaluation(analysis: Analysis) -> int:
+    """The most frames at which, or just before which, every ranked run was evaluated, or 0."""
+    cells = itertools.product(analysis.ranking, analysis.ranked_tasks)
+    evaluated = [run.evaluations.frames for cell in cells for run in analysis.cells[cell]]
+    points = np.unique(np.concatenate(evaluated))
+    for own in evaluated:
+        latest = np.append(0, own)[np.searchsorted(own, points, side="right")]
+        points = points[latest >= SHORT_BELOW * points]
+    return int(points.max(initial=0))
