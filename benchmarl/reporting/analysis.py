@@ -83,6 +83,11 @@ class Analysis:
             return None
         return estimates.over_seeds(self.scores(entry, task, metric))
 
+    @property
+    def has_enough_seeds(self) -> bool:
+        """Whether any two of the user's entries would differ, if one had won every time."""
+        return bool(self.pairs(baselines=0)) and not self.lacks_seeds()
+
     def lacks_seeds(self, baselines: int = 0) -> bool:
         """Whether no pair with so many baselines would differ, if one had won every time."""
         pairs = self.pairs(baselines)
