@@ -34,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             modules, arguments = overrides.take_flag(arguments, "--import")
             if modules or any(map(_may_name_a_module, arguments)):
                 _import(modules)
+            if arguments[:1] in (["run"], ["sweep"], ["check"]):
+                overrides.refuse_keys_as_flags(arguments)
             # Hydra has its own flags. Its help fails until an algorithm and a task are chosen.
             if arguments[:1] == ["run"] and arguments[1:] not in (["-h"], ["--help"]):
                 _run(arguments[1:], modules)

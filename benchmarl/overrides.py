@@ -42,6 +42,13 @@ def take_flag(arguments: Sequence[str], *names: str) -> tuple[list[str], list[st
     return values, others
 
 
+def refuse_keys_as_flags(arguments: Sequence[str]) -> None:
+    """Hydra would answer `--preset tuned` with the list of its own flags."""
+    for key in (*_GROUPS, "critic_model", "preset", "seed"):
+        for value in take_flag(arguments, f"--{key}")[0]:
+            raise ConfigError(f"--{key} is no flag. Write {key}={value}.")
+
+
 def import_hint(group: str) -> str:
     return f"One of your own must be in {group}_config_registry: --import the module that adds it."
 

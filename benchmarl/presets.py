@@ -14,6 +14,7 @@ PRESET_KEY = "experiment.preset"
 TUNED = "tuned"
 PRESETS = (TUNED, "benchmarl_vmas")
 TUNED_FAMILY = "vmas"
+_TAKE_EITHER_ACTIONS = ("mappo", "ippo", "masac")  # They were tuned with continuous ones.
 # They suit VMAS's cheap batches, short episodes and lack of turns, so other tasks do not take them.
 _ONLY_FOR_VMAS = (
     "on_policy_n_envs_per_worker",
@@ -32,8 +33,16 @@ def fine_tuned_folder() -> Path:
     return Path(str(resources.files("benchmarl.fine_tuned")))
 
 
-def is_tuned(algorithm: str, family: str = TUNED_FAMILY, models: Iterable[str] = ()) -> bool:
+def is_tuned(
+    algorithm: str,
+    family: str = TUNED_FAMILY,
+    models: Iterable[str] = (),
+    *,
+    prefers_continuous: bool = True,
+) -> bool:
     """`models` are the names of their configs' classes."""
+    if algorithm in _TAKE_EITHER_ACTIONS and not prefers_continuous:
+        return False
     known = {file.stem for file in (fine_tuned_folder() / TUNED).glob("*.yaml")}
     return family == TUNED_FAMILY and algorithm in known and set(models) <= {"MlpConfig"}
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from env_toys import Relay, Spaces
 from helpers import tiny, trained
+from test_recurrent import LeakyConfig
 from test_toy_learning import gap_closed, greedy_return, seeds, start
 from torch.distributions import Categorical
 
@@ -30,6 +31,7 @@ from benchmarl.algorithms.rainbow import projected
 from benchmarl.environments import from_gymnasium, from_pettingzoo
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback
+from benchmarl.models import MlpConfig
 from benchmarl.policies.calls import acting
 from benchmarl.replay.n_step import STEPS
 
@@ -137,6 +139,16 @@ def test_in_happo_an_agents_weight_is_the_product_of_the_earlier_ratios(shared):
         assert sorted(order) == [0, 1, 2, 3]
         orders.add(tuple(order))
     assert len(orders) > 1
+
+
+def test_happo_warns_of_a_model_whose_weights_it_cannot_tell_apart(recwarn):
+    tiny("balance", HappoConfig()).close()
+    tiny(
+        "balance", HappoConfig(), model=LeakyConfig(), critic=MlpConfig(), share_policy_params=True
+    ).close()
+    assert not [each for each in recwarn if "HAPPO" in str(each.message)]
+    with pytest.warns(UserWarning, match="HAPPO cannot tell the weights of agents apart"):
+        tiny("balance", HappoConfig(), model=LeakyConfig(), critic=MlpConfig()).close()
 
 
 def test_happo():

@@ -54,6 +54,12 @@ def test_hooks_run_in_order_and_get_what_is_promised():
     assert [rollout.shape for rollout in recorder.rollouts] == [(8,), (8,)]
 
 
+@pytest.mark.parametrize(("callback", "is_cut"), [(Callback, False), (Recorder, True)])
+def test_an_evaluation_is_cut_into_episodes_only_once_they_are_read(callback, is_cut):
+    evaluation = trained(callbacks=[callback()], max_n_iters=1).results.last_evaluation
+    assert ("rollouts" in vars(evaluation)) == is_cut
+
+
 def test_an_edit_of_the_batch_reaches_training():
     class NoReward(Callback):
         def on_batch_collected(self, batch):

@@ -163,6 +163,20 @@ def test_other_models_and_families_are_told_what_a_preset_was_made_for():
     assert "made for VMAS" in used(MappoConfig(), "games/bandit", "benchmarl_vmas")[1][0]
 
 
+@pytest.mark.parametrize("name", TUNED)
+def test_discrete_actions_are_untuned_where_continuous_ones_were_tuned(name, monkeypatch):
+    monkeypatch.setattr(exports, "drawings", lambda *_: [])
+    config = algorithm_config_registry[name]()
+    has_a_choice = config.supports_continuous_actions() and config.supports_discrete_actions()
+    lines = used(config, prefer_continuous_actions=False)[1]
+    assert lines[0].startswith("Untuned: discrete actions") == has_a_choice
+
+    changes = {"experiment.preset": "tuned", "experiment.prefer_continuous_actions": False}
+    write_run(Path("out/run"), 0, run := points([0, 1]), changes)
+    write_json(Path("out/run/run.json"), {(name, "balance", 0): run})
+    assert ("Untuned" in {note.kind for note in write_report("out").notes}) == has_a_choice
+
+
 def test_a_tuned_algorithm_is_one_entry_across_families_of_tasks(monkeypatch):
     monkeypatch.setattr(exports, "drawings", lambda *_: [])
     for family, gamma in (("vmas", 0.98), ("games", 0.99)):

@@ -17,7 +17,11 @@ from results import grid, points, write_json, write_run
 
 from benchmarl.errors import RecordError
 from benchmarl.reporting import exports, figures, marl_eval, tables, write_report
+from benchmarl.reporting.analysis import Analysis, Options
 from benchmarl.reporting.curves import mean_curve
+from benchmarl.reporting.entries import label_runs
+from benchmarl.reporting.notes import Notes
+from benchmarl.reporting.sources import Sources
 from benchmarl.storage.records import Plan, PlannedRun, Status
 
 
@@ -74,6 +78,16 @@ def test_three_seeds_on_one_task_support_nothing_and_one_seed_has_no_interval(re
     report(write_json("r.json", grid({"x": 1, "y": 9}, seeds=[0])))
     assert {(row["low"], row["high"]) for row in rows("summary.csv")} == {("", "")}
     assert "nan" not in Path("summary.tex").read_text() + Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("entries", "seeds", "expected"), [("xy", 3, False), ("xy", 5, True), ("x", 5, False)]
+)
+def test_enough_seeds_are_those_that_could_tell_two_entries_apart(entries, seeds, expected):
+    file = write_json("r.json", grid(dict.fromkeys(entries, 1), ["a"], range(seeds)))
+    runs, options = Sources([Path(file)], Notes()).runs, Options("return", False, None, 10, None)
+    label_runs(runs)
+    assert Analysis(runs, options, Notes()).has_enough_seeds == expected
 
 
 def test_a_verdict_and_the_tables_say_what_they_leave_out(report):

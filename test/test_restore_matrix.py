@@ -75,9 +75,9 @@ def settings(algorithm, model, variant):
     }
 
 
-def check_restores(cases):
-    straight = [trained(**settings(*case)) for case in cases]
-    halves = [trained(**settings(*case), max_n_iters=2) for case in cases]
+def check_restores(cases, **more):
+    straight = [trained(**settings(*case), **more) for case in cases]
+    halves = [trained(**settings(*case), **more, max_n_iters=2) for case in cases]
     python("-c", f"import model_toys{RESUME_ALL}", *(half.folder_name for half in halves))
     for case, whole, half in zip(cases, straight, halves, strict=True):
         assert_same(outcome(whole.folder_name), outcome(half.folder_name), str(case))
@@ -110,11 +110,16 @@ def test_a_gnn_is_a_critic_that_learns(algorithm, continuous):
     assert_differ({0: before}, {0: optimizer.param_groups[0]["params"]})
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "model"),
-    [("masac", "mlp"), ("maddpg", "lstm"), ("qmix", "gru"), ("iql", "cnn"), ("mappo", "gru")]
-    + [(name, "mlp") for name in BASELINES],
-)
+TRACED = [("masac", "mlp"), ("maddpg", "lstm"), ("qmix", "gru"), ("iql", "cnn"), ("mappo", "gru")]
+TRACED += [(name, "mlp") for name in BASELINES]
+
+
+@pytest.mark.exhaustive
+def test_traced_runs_restore_in_a_new_process():
+    check_restores([(*pair, 0) for pair in TRACED], compile="always")
+
+
+@pytest.mark.parametrize(("algorithm", "model"), TRACED)
 def test_traced_runs_equal_plain_ones_and_restore(algorithm, model):
     def run(**more):
         if algorithm == "mat":  # Attention has gradients near 0, whose rounding Adam magnifies.

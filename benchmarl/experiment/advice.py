@@ -79,11 +79,14 @@ def _owner(key: str, lender: str) -> type:
 def _caveats(configs: Configs, family: str) -> Iterator[str]:
     name, preset = algorithm_name(configs.algorithm), configs.experiment.preset
     models = [type(model).__name__ for model in (configs.model, configs.critic_model)]
+    prefers_continuous = configs.experiment.prefer_continuous_actions
     if preset == TUNED and not is_tuned(name, family):
         lender = _nearest_tuned(configs.algorithm)
         yield f"Untuned: {name} on {family} takes what was tuned for {lender} on VMAS."
     elif preset == TUNED and not is_tuned(name, family, models):
         yield "Untuned: these models take what was tuned for MLPs, short batches included."
+    elif preset == TUNED and not is_tuned(name, prefers_continuous=prefers_continuous):
+        yield "Untuned: discrete actions take what was tuned for continuous ones."
     elif preset is not None and family != TUNED_FAMILY:
         yield f"preset={preset} was made for VMAS's cheap batches, and may not suit {family}."
 

@@ -181,7 +181,9 @@ def _note_few_seeds(runs: Sequence[Run], notes: Notes) -> None:
 
 def _note_untuned(runs: Sequence[Run], notes: Notes) -> None:
     for run in (run for run in runs if run.has_tuned_preset):
-        models = [(run.settings or {})[section] for section in ("model", "critic_model")]
-        if not is_tuned(run.algorithm, run.family, models):
-            text = "its preset was tuned for another algorithm, model or family of tasks"
+        settings = run.settings or {}
+        models = [settings[section] for section in ("model", "critic_model")]
+        continuous = settings.get("experiment.prefer_continuous_actions", True)
+        if not is_tuned(run.algorithm, run.family, models, prefers_continuous=continuous):
+            text = "its preset was tuned for another algorithm, model, action type or task family"
             notes.add("Untuned", f"{_cell_of(run)}: {text}.")

@@ -37,8 +37,9 @@ def verdicts(analysis: Analysis, sources: Sources) -> list[str]:
         lines += [f"{entry} beats {'; '.join(names)} more often than not."] * bool(names)
     undecided = [pair for pair in analysis.comparisons if not pair.is_supported]
     for baselines, what in enumerate(("the entries apart", "an entry from a reference")):
-        own = [p for p in undecided if len(analysis.baselines.intersection(p[:2])) == baselines]
-        if len(own) == len(analysis.pairs(baselines)) and analysis.lacks_seeds(baselines):
+        pairs = set(map(frozenset, analysis.pairs(baselines)))
+        own = [pair for pair in undecided if {pair.ahead, pair.behind} in pairs]
+        if len(own) == len(pairs) and analysis.lacks_seeds(baselines):
             lines.append(f"There are too few seeds to tell {what}, whatever their scores.")
             undecided = [pair for pair in undecided if pair not in own]
     if undecided:
