@@ -197,6 +197,9 @@ def _run(arguments: list[str], modules: Sequence[str] = ()) -> None:
             hydra_experiment()
         except (HydraException, OmegaConfBaseException) as error:
             raise overrides.explain(error, arguments, folder) from error
+        except overrides.FAULTS_OF_FILES:
+            overrides.check_files(arguments, folder)
+            raise  # It came from training.
 
 
 def _sweep(parsed: argparse.Namespace) -> None:

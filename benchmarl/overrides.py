@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -26,6 +27,7 @@ _QUOTES = "'\""
 _PATHS_OR_MORE = {"experiment.init_from", "experiment.offline_data"}
 _OPPONENTS = r"experiment\.(evaluation_)?opponents"
 _SWEEP_FLAGS = {"-m", "--multirun"}
+FAULTS_OF_FILES = (yaml.YAMLError, ValueError, OSError)  # Hydra lets these through as they are.
 
 
 def take_flag(arguments: Sequence[str], *names: str) -> tuple[list[str], list[str]]:
@@ -163,7 +165,21 @@ def compose(job: list[str], config_dir: Path | None) -> DictConfig:
         paths = [f"file://{config_dir}", *(value_of(f"_={given[0]}") if given else [])]
         job.append(f"hydra.searchpath=[{','.join(map(_quoted, paths))}]")
     with hydra.initialize_config_module("benchmarl.conf", version_base=None):
-        return hydra.compose("config", job, return_hydra_config=True)
+        try:
+            return hydra.compose("config", job, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException):
+            raise
+        except UnicodeDecodeError as error:
+            where = config_dir or "hydra.searchpath"
+            raise ConfigError(f"A YAML file in {where} is not UTF-8. Save it as UTF-8.") from error
+        except FAULTS_OF_FILES as error:
+            reason = " ".join(str(error).split())
+            raise ConfigError(f"A YAML file cannot be read: {reason}.") from error
+
+
+def check_files(arguments: Sequence[str], config_dir: Path | None) -> None:
+    """Raises a `ConfigError` if a YAML file that the arguments choose cannot be read."""
+    _tree(arguments, config_dir)
 
 
 def _axes(arguments: list[str]) -> list[list[str]]:

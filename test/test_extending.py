@@ -130,6 +130,32 @@ def test_what_is_missing_is_named(arguments, message):
     assert message in refusal("run", "algorithm=ippo", "task=games/bandit", *arguments)
 
 
+@pytest.mark.parametrize("command", ["run", "run -m", "sweep", "check"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"lr: 1\ngamma 2\nlmbda: 3", 'mine.yaml", line 2'),
+        (b"lr: 1\nlr: 2", "duplicate key lr"),
+        (b"lr: !!python/name:os.getcwd", "could not determine a constructor"),
+        (b"defaults: base_experiment", "'experiment/mine', defaults must be a list"),
+        (b"3", "A YAML file cannot be read"),
+        ("# café".encode("cp1252"), "conf is not UTF-8"),
+        ("lr: 1".encode("utf-16"), "conf is not UTF-8"),
+    ],
+)
+def test_a_users_yaml_that_cannot_be_read_gets_one_message(command, content, message):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_bytes(content)
+    chosen = ["algorithm=ippo", "task=games/bandit", "experiment=mine"]
+    assert message in refusal(*command.split(), "--config-dir=conf", *chosen)
+
+
+def test_a_fault_in_training_is_not_blamed_on_a_file(monkeypatch):
+    monkeypatch.setattr(hydra_config, "Experiment", mock.Mock(side_effect=ValueError("mine")))
+    with pytest.raises(ValueError, match=r"^mine$"):
+        main(["run", "algorithm=ippo", "task=games/bandit"])
+
+
 def test_only_a_callback_is_called():
     Path("kept").touch()
     for target in ("os.remove", "pathlib.Path"):
