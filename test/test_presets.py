@@ -209,13 +209,14 @@ def test_a_longer_run_says_that_its_schedule_has_ended_and_takes_no_other_preset
         Experiment.reload_from_file("r", {"preset": "benchmarl_vmas"})
 
 
-def test_a_run_with_a_preset_goes_on_exactly():
-    command = ["run", *TINY_COMMAND, "preset=tuned", "experiment.compile=never"]
+@pytest.mark.parametrize("compile", ["never", "always"])
+def test_a_run_with_a_preset_goes_on_exactly(compile):
+    command = ["run", *TINY_COMMAND, "preset=tuned", f"experiment.compile={compile}"]
     command.append("experiment.schedule_frames=48")
     cli.main([*command, "experiment.run_name=whole"])
     for iterations in (1, 2):
         cli.main([*command, "experiment.run_name=half", f"experiment.max_n_iters={iterations}"])
-    cli.main(["resume", "half", "experiment.max_n_iters=4"])
+    python("-m", "benchmarl", "resume", "half", "experiment.max_n_iters=4")
     assert_same(outcome("whole"), outcome("half"))
 
 
