@@ -18,6 +18,7 @@ int run() { return missing(); }
 int run() { return 0; }
 #endif
 int run_chains() { return 0; }
+int run_routine() { return 0; }
 int has_bfloat16() { return 0; }
 int width() { return WIDTH; }
 const char* operations() { return ""; }

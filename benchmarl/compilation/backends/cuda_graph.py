@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import BackendUnavailable
-from benchmarl.compilation.runtime.program import GraphInterpreter, Kernel
+from benchmarl.compilation.runtime.program import GraphInterpreter
+from benchmarl.compilation.runtime.routine import Kernel
 
 
 class CudaGraph(GraphInterpreter):

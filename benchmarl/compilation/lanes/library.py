@@ -39,6 +39,9 @@ class Library:
         loaded.run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
         loaded.run_chains.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
         self.run, self.run_chains = loaded.run, loaded.run_chains
+        self.run_routine = loaded.run_routine
+        self.run_routine.restype = ctypes.c_bool
+        self.run_routine.argtypes = [*[ctypes.c_void_p, ctypes.c_int64] * 2, ctypes.c_int]
         self.width: int = loaded.width()  # The number of lanes in one SIMD vector.
         self.has_bfloat16: bool = loaded.has_bfloat16()
         self.opcodes = {name: i for i, name in enumerate(loaded.operations().decode().split())}
@@ -74,7 +77,8 @@ def _library_in(_: Path, compiler: _CxxCompiler) -> Library | str:
     builder = None if compiler.file is None else (*compiler, _read_version(compiler))
     try:
         build = functools.partial(_build, compiler)
-        return load_or_build((_SOURCE.read_text(), _FLAGS), build, Library, builder=builder)
+        sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
+        return load_or_build((sources, _FLAGS), build, Library, builder=builder)
     except Unloadable as error:
         return str(error)
 

@@ -561,3 +561,5 @@ bool run_chains(const Call* calls, const int64_t* bounds, int chains) {
   return succeeded;
 }
 }
+
+#include "routine.h"

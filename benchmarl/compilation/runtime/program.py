@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
+from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
 from benchmarl.rng import RngState, swap_rng
 from benchmarl.torch_internals import copy_tensors
-
-# A kernel reads its inputs and writes its outputs. It returns False if it fails on this data.
-Kernel = Callable[[], bool]
 
 # On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
 ASYNCHRONOUS_DEVICES = {"cuda"}
@@ -28,6 +26,9 @@ class Backend(Protocol):
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
         """Return a kernel that reads `inputs` and writes `outputs` whenever it is called."""
+
+    def make_routine(self, actions: Sequence[Action]) -> Routine:
+        """Return the fastest way that this back end has to repeat `actions`."""
 
     def describe(self) -> str:
         """Say how the graph is executed, for `BENCHMARL_DEBUG=plan`."""
@@ -46,6 +47,9 @@ class GraphInterpreter:
 
     def describe(self) -> str:
         return f"no fused loops: torch runs all {len(self.graph.operations)} operations one by one"
+
+    def make_routine(self, actions: Sequence[Action]) -> Routine:
+        return Routine(actions)
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
         graph, last_uses = self.graph, self.graph.find_last_uses()
@@ -115,6 +119,7 @@ class Program:
         arguments: Sequence[Tensor] | None = None,
         results: Sequence[Tensor] | None = None,
     ):
+        self.backend = backend
         self.graph = graph = backend.graph
         layouts = graph.layouts
         if arguments is None:

@@ -15,11 +15,12 @@ from torch import Tensor
 from benchmarl.compilation.backends.cpu.disassemble import format_plan
 from benchmarl.compilation.backends.cpu.encode import CpuPlan, make_plan
 from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange, ParallelScans
+from benchmarl.compilation.backends.cpu.routine import NativeRoutine
 from benchmarl.compilation.cache import load_or_build
 from benchmarl.compilation.ir.graph import Graph, Operation, Value, find_instances
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.lanes.lowering import Lowering, find_mutated_arguments
-from benchmarl.compilation.runtime.program import Kernel
+from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
 from benchmarl.provenance import PACKAGE
 
 
@@ -59,6 +60,9 @@ class CpuBackend:
 
     def describe(self) -> str:
         return format_plan(self._plan, self.graph, self._library)
+
+    def make_routine(self, actions: Sequence[Action]) -> Routine:
+        return NativeRoutine(actions, self._library)
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
         """Allocate the plan's buffers, and return a kernel that runs its steps on them."""

@@ -1,0 +1,121 @@
+"""A routine: copies, kernels and tests that are repeated without returning to the caller.
+
+A rollout is one routine with a pass for each step, and an iteration's updates are one with a pass
+for each minibatch. `Routine` defines what the actions mean, in torch. A back end may return a
+faster equivalent from `Backend.make_routine`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A kernel reads its inputs and writes its outputs. It returns False if it fails on this data.
+Kernel = Callable[[], bool]
+
+
+class Copy(NamedTuple):
+    """Copies `source` into `target`, which has the same shape and dtype."""
+
+    target: Tensor
+    source: Tensor
+
+
+class ReadRow(NamedTuple):
+    """In pass `i`, copies `rows[i]` into `target`."""
+
+    target: Tensor
+    rows: Tensor
+
+
+class WriteRow(NamedTuple):
+    """In pass `i`, copies `source` into `rows[i]`."""
+
+    rows: Tensor
+    source: Tensor
+
+
+class Gather(NamedTuple):
+    """In pass `i`, copies `source[indices[i]]` into `target`. `indices` is an int64 matrix.
+
+    An index outside `range(len(source))` raises `IndexError`.
+    """
+
+    target: Tensor
+    source: Tensor
+    indices: Tensor
+
+
+class Run(NamedTuple):
+    """Calls a kernel, and stops the routine if the kernel fails."""
+
+    kernel: Kernel
+
+
+class StopUnless(NamedTuple):
+    """Stops the routine unless all of the boolean `flags` are true."""
+
+    flags: Tensor
+
+
+class StopIf(NamedTuple):
+    """Stops the routine if any of the boolean `flags` is true."""
+
+    flags: Tensor
+
+
+class When(NamedTuple):
+    """Does `actions` only if any of the boolean `flags` is true."""
+
+    flags: Tensor
+    actions: Sequence[Action]
+
+
+Action = Copy | ReadRow | WriteRow | Gather | Run | StopUnless | StopIf | When
+
+
+class Stop(NamedTuple):
+    """Says which action has stopped a routine, and in which pass. Earlier passes are complete."""
+
+    pass_number: int
+    action: Action
+
+
+class Routine:
+    """Repeats a list of actions. It reads and writes the actions' tensors in place."""
+
+    def __init__(self, actions: Sequence[Action]):
+        self.actions = list(actions)
+
+    def run(self, first: int, end: int) -> Stop | None:
+        """Do the passes from `first` up to `end`. Return what stopped them early, if anything."""
+        for pass_number in range(first, end):
+            for action in self.actions:
+                if (cause := perform(action, pass_number)) is not None:
+                    return Stop(pass_number, cause)
+        return None
+
+
+def perform(action: Action, pass_number: int) -> Action | None:
+    """Do one action in torch. If the routine has to stop, return the action that says so."""
+    match action:
+        case Copy(target, source):
+            target.copy_(source)
+        case ReadRow(target, rows):
+            target.copy_(rows[pass_number])
+        case WriteRow(rows, source):
+            rows[pass_number].copy_(source)
+        case Gather(target, source, indices):
+            target.copy_(torch.index_select(source, 0, indices[pass_number].to(source.device)))
+        case Run(kernel) if not kernel():
+            return action
+        case StopUnless(flags) if not flags.all():
+            return action
+        case StopIf(flags) if flags.any():
+            return action
+        case When(flags, actions) if flags.any():
+            return next(filter(None, (perform(each, pass_number) for each in actions)), None)
+    return None
