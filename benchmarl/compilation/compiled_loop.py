@@ -391,7 +391,7 @@ class CompiledLoop:
             try:
                 for step in range(steps):
                     before = [tensor.clone() for tensor in (*objects.tensors, *inputs.values())]
-                    restore_rng = loop.program.save_rng()
+                    restore_rng = loop.program.noise.save_rng()
                     has_run = loop.run(before, memory)
                     restore_rng()
                     failures += not has_run

@@ -54,9 +54,13 @@ def test_an_index_out_of_range_is_an_error(make_routine, index):
         routine.run(0, 1)
 
 
-def test_more_passes_than_rows_are_an_error(make_routine):
+def test_rows_are_read_in_a_circle_and_never_written_past_their_end(make_routine):
+    value, written = torch.zeros(()), torch.zeros(5)
+    routine = make_routine([ReadRow(value, torch.tensor([1.0, 2.0])), WriteRow(written, value)])
+    routine.run(0, 5)
+    assert written.tolist() == [1, 2, 1, 2, 1]
     with pytest.raises(IndexError):
-        make_routine([ReadRow(torch.zeros(2), torch.ones(3, 2))]).run(0, 4)
+        routine.run(0, 6)
 
 
 @pytest.mark.parametrize(("test", "expected"), [(StopUnless, 1), (StopIf, 0)])

@@ -17,7 +17,7 @@ struct Command {
   int64_t source_stride;  // From one pass to the next, or from one row to the next in a gather.
   const int64_t* indices;
   int64_t count;  // Of the indices in a pass, or of the commands to skip. RUN: the end of the loops.
-  int64_t limit;  // The number of rows that can be gathered.
+  int64_t limit;  // The number of rows in the source.
 };
 
 struct Position {
@@ -68,7 +68,8 @@ int64_t perform(const Command& at, int64_t pass, int threads) {
   auto has_flag = [&](char value) { return memchr(at.source, value, at.size) != nullptr; };
   switch (at.kind) {
     case COPY:
-      memmove(at.target + pass * at.target_stride, at.source + pass * at.source_stride, at.size);
+      memmove(at.target + pass * at.target_stride, at.source + pass % at.limit * at.source_stride,
+              at.size);
       return 1;
     case GATHER: return gather(at, pass, threads);
     case RUN: return run(reinterpret_cast<const Plan*>(at.source), at.size, at.count);

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
-from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
-from benchmarl.rng import RngState, swap_rng
+from benchmarl.compilation.runtime.noise import Noise
+from benchmarl.compilation.runtime.routine import (
+    Action,
+    Copy,
+    Kernel,
+    Routine,
+    Run,
+    StopIf,
+    StopUnless,
+    WriteRow,
+)
 from benchmarl.torch_internals import copy_tensors
 
 # On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
@@ -130,19 +139,13 @@ class Program:
         self.reads = [index for index in backend.reads if index < len(arguments)]
         self.guards = layouts[graph.results[-1]].zeros()
         self.failed_line: str | None = None
-        self._noise = [
-            torch.empty_strided(shape, stride, dtype=dtype, device=device).zero_()
-            for shape, stride, dtype, device in (layouts[value] for value in graph.random_inputs)
-        ]
-        self._streams: set[RngState] = {
-            _get_default_generator(noise.device)
-            if noise.is_cuda or draw.stream is None
-            else draw.stream
-            for draw, noise in zip(graph.random_inputs.values(), self._noise, strict=True)
-        }
+        self.noise = Noise(graph)
+        self._passes_ahead = self.noise.capacity
         # An alias keeps the memory alive, even if the tensor's `.data` is replaced.
         captured = [tensor.detach() for tensor in graph.captured.values()]
-        self.kernel = backend.bind([*arguments, *captured, *self._noise], [*results, self.guards])
+        inputs = [*arguments, *captured, *self.noise.tensors]
+        self.kernel = backend.bind(inputs, [*results, self.guards])
+        self._run, self._check = Run(self.kernel), StopUnless(self.guards)
 
     def run(self) -> bool:
         """Run the graph, and return whether it succeeded with all of its guards holding.
@@ -150,29 +153,54 @@ class Program:
         After a failure the arguments and the random state are unchanged, and the caller has to run
         the eager code.
         """
-        restore_rng = self.save_rng()
-        self.draw_noise()
-        has_run, guards_held = self.kernel(), self.guards.tolist()
-        if has_run and all(guards_held):
+        restore_rng = self.noise.save_rng()
+        self.noise.draw()
+        has_run = self.kernel()
+        if has_run and all(self.guards.tolist()):
             return True
         # The eager call must get the same noise. New noise would bias it against this branch.
         restore_rng()
-        self.failed_line = self.graph.guard_lines[guards_held.index(False)] if has_run else None
+        self._record_failure(has_run)
         return False
 
-    def draw_noise(self) -> None:
-        """Fill the graph's random inputs with the numbers that the eager code would draw."""
-        for noise, draw in zip(self._noise, self.graph.random_inputs.values(), strict=True):
-            if draw.stream is None:
-                noise.copy_(draw.function())
-            else:
-                with swap_rng(torch.default_generator, draw.stream):
-                    noise.copy_(draw.function())
+    def make_routine(self, before: Sequence[Action], after: Sequence[Action]) -> Routine:
+        """Return a routine for `repeat`: `before`, the graph, and `after` if its guards hold."""
+        call = *self.noise.read_actions, self._run, self._check
+        return self.backend.make_routine([*before, *call, *after])
 
-    def save_rng(self) -> Callable[[], object]:
-        """Return a function that restores the current state of the graph's random streams."""
-        states = [(stream, stream.get_state()) for stream in self._streams]
-        return lambda: [stream.set_state(state) for stream, state in states]
+    def repeat(self, routine: Routine, first: int, end: int) -> tuple[int, Action | None]:
+        """Do the passes of `routine` from `first` up to `end`, or until one of them stops it.
+
+        The random state is left as that many calls of `run` would leave it.
+
+        Returns:
+            The number after that of the last pass in which the graph succeeded, and the action of
+            `after` that has stopped this pass. If the graph failed, the action is None, the number
+            is below `end`, and `failure` says why.
+        """
+        while first < end:
+            last = min(first + self._passes_ahead, end)
+            restore_rng = self.noise.save_rng()
+            self.noise.draw_ahead(first, last)
+            if (stop := routine.run(first, last)) is None:
+                first = last
+                self._passes_ahead = min(2 * self._passes_ahead, self.noise.capacity)
+                continue
+            has_failed = stop.action is self._run or stop.action is self._check
+            reached = stop.pass_number + (not has_failed)
+            if reached < last:
+                restore_rng()
+                self.noise.draw_ahead(first, reached)
+                # Where stops are frequent, this wastes fewer draws.
+                self._passes_ahead = max(reached - first, 1)
+            if has_failed:
+                self._record_failure(has_run=stop.action is self._check)
+            return reached, None if has_failed else stop.action
+        return end, None
+
+    def _record_failure(self, has_run: bool) -> None:
+        lines = self.graph.guard_lines
+        self.failed_line = lines[self.guards.tolist().index(False)] if has_run else None
 
     @property
     def failure(self) -> str:
@@ -228,14 +256,9 @@ class Loop:
             copy_tensors(self._read, [tensors[i] for i in program.reads])
         if storage.device.type in ASYNCHRONOUS_DEVICES:
             return self._run_ahead(storage)
-        for step in range(len(storage)):
-            if not program.run():
-                return step
-            before.copy_(after)
-            storage[step] = self.outputs.memory
-            if self._should_stop:
-                return step + 1
-        return len(storage)
+        keep = Copy(before, after), WriteRow(storage, self.outputs.memory)
+        routine = program.make_routine([], [*keep, StopIf(self._should_stop)])
+        return program.repeat(routine, 0, len(storage))[0]
 
     def _run_ahead(self, storage: Tensor) -> int:
         """Do what `run` does, but wait for the device rarely. Steps after a stop are masked out."""
@@ -245,9 +268,9 @@ class Loop:
             storage.new_zeros((), dtype=torch.int64),
         )
         for first in range(0, len(storage), STEPS_AHEAD):
-            restore_rng = program.save_rng()
+            restore_rng = program.noise.save_rng()
             for step_outputs in storage[first : first + STEPS_AHEAD]:
-                program.draw_noise()
+                program.noise.draw()
                 is_running &= program.kernel() & program.guards.all()
                 torch.where(is_running, after, before, out=before)
                 step_outputs.copy_(self.outputs.memory)
@@ -256,7 +279,7 @@ class Loop:
             if not is_running:
                 restore_rng()
                 for _ in range(first, int(taken)):
-                    program.draw_noise()
+                    program.noise.draw()
                 if not taken:
                     program.run()  # This fails again, and records why.
                 break
@@ -279,8 +302,3 @@ class Loop:
     def unpack_outputs(self, storage: Tensor) -> dict[Any, Tensor]:
         """Return the outputs in `storage` by their keys, as views."""
         return dict(zip(self.wiring.output_keys, self.outputs.unpack(storage), strict=True))
-
-
-def _get_default_generator(device: torch.device) -> torch.Generator:
-    is_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

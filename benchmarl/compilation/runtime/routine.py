@@ -25,7 +25,7 @@ class Copy(NamedTuple):
 
 
 class ReadRow(NamedTuple):
-    """In pass `i`, copies `rows[i]` into `target`."""
+    """In pass `i`, copies `rows[i % len(rows)]` into `target`."""
 
     target: Tensor
     rows: Tensor
@@ -105,7 +105,7 @@ def perform(action: Action, pass_number: int) -> Action | None:
         case Copy(target, source):
             target.copy_(source)
         case ReadRow(target, rows):
-            target.copy_(rows[pass_number])
+            target.copy_(rows[pass_number % len(rows)])
         case WriteRow(rows, source):
             rows[pass_number].copy_(source)
         case Gather(target, source, indices):

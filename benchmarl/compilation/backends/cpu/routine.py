@@ -53,7 +53,7 @@ class _Command(NamedTuple):
     source_stride: int = 0
     indices: int = 0
     count_or_end: int = 0
-    limit: int = 0
+    limit: int = 1
 
 
 class NativeRoutine(Routine):
@@ -96,10 +96,11 @@ class NativeRoutine(Routine):
         match action:
             case Copy(target, source) if _match(target, source) and source.is_contiguous():
                 commands = [_make_copy(target, source, target.nbytes)]
-            case ReadRow(target, rows) if self._has_rows_like(rows, target):
+            case ReadRow(target, rows) if _has_rows_like(rows, target):
                 copy = _make_copy(target, rows, target.nbytes)
-                commands = [copy._replace(source_stride=_get_row_stride(rows))]
-            case WriteRow(rows, source) if self._has_rows_like(rows, source):
+                commands = [copy._replace(source_stride=_get_row_stride(rows), limit=len(rows))]
+            case WriteRow(rows, source) if _has_rows_like(rows, source):
+                self._max_passes = min(self._max_passes, len(rows))
                 copy = _make_copy(rows, source, source.nbytes)
                 commands = [copy._replace(target_stride=_get_row_stride(rows))]
             case Gather(target, source, indices) if _can_gather(target, source, indices):
@@ -117,10 +118,10 @@ class NativeRoutine(Routine):
                 return [(skip, action), *body]
         return [(command, action) for command in commands]
 
-    def _has_rows_like(self, rows: Tensor, one: Tensor) -> bool:
-        """Return whether bytes can be copied between `one` and each row, and note the row count."""
-        self._max_passes = min(self._max_passes, len(rows))
-        return len(rows) > 0 and _match(one, rows[0]) and rows[0].is_contiguous()
+
+def _has_rows_like(rows: Tensor, one: Tensor) -> bool:
+    """Return whether bytes can be copied between `one` and each of the rows."""
+    return len(rows) > 0 and _match(one, rows[0]) and rows[0].is_contiguous()
 
 
 def _match(dense: Tensor, other: Tensor) -> bool:
