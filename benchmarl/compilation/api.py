@@ -27,6 +27,10 @@ from benchmarl.compilation.trace.dispatch_recorder import Scalar
 from benchmarl.compilation.trace.python_guards import Guards
 from benchmarl.compilation.trace.tracer import Traceable, trace
 
+# Raise this with a change that makes compiled code round differently, or draw other random numbers.
+# Checkpoints that do not name a version have the first.
+COMPILER_VERSION = 2
+
 # A Python value that keeps changing would cause a recompilation each time. A part may therefore
 # compile this many graphs, and one more for every `CALLS_PER_RECOMPILE` compiled calls.
 INITIAL_RECOMPILE_LIMIT, CALLS_PER_RECOMPILE = 12, 2000
@@ -320,6 +324,7 @@ class Compiler:
     def state_dict(self) -> dict[str, Any]:
         # The keys are part of the checkpoint format.
         return {
+            "version": COMPILER_VERSION,
             "refusal": self.graph_break_reason,
             "was_unavailable": self.was_unavailable,
             "misses": self._consecutive_failures,
@@ -333,10 +338,14 @@ class Compiler:
         """Restore the part's decisions. None is the state of a part that has not run."""
         if state is None:
             return
+        self.calls, self.guard_failures, self.last_guard_failure = state["counts"]
+        if state.get("version") != COMPILER_VERSION and "doubt" not in state["notes"]:
+            # Another version's graphs would use up the recompile limit, and its graph breaks may
+            # no longer be any. Only a part whose results are in doubt stays as it was.
+            return
         self._specialized_values = dict(state["decisions"])
         self._verified_digests = list(state["trusted"])
         self._consecutive_failures = state["misses"]
-        self.calls, self.guard_failures, self.last_guard_failure = state["counts"]
         self.extra_state = copy.deepcopy(state["notes"])
         if self._retry_unavailable and state["was_unavailable"]:
             self._log(

@@ -110,3 +110,16 @@ def test_a_failed_recheck_makes_all_parts_eager_and_names_the_frames_in_doubt():
     assert not other.active
     assert "at 500 frames" in other.doubt
     assert "(Part: a difference), so results after frame 200 are in doubt" in other.doubt
+
+
+@pytest.mark.parametrize(
+    ("version", "notes", "stays_eager"),
+    [(api.COMPILER_VERSION, {}, True), (1, {}, False), (1, {"doubt": "a mismatch"}, True)],
+)
+def test_a_graph_break_of_another_compiler_version_is_tried_again(version, notes, stays_eager):
+    saved = make_compiler()
+    saved.fall_back_to_eager("a loop")
+    restored = make_compiler()
+    restored.load_state_dict(saved.state_dict() | {"version": version, "notes": notes})
+    assert restored.active != stays_eager
+    assert restored.doubt == notes.get("doubt")

@@ -51,13 +51,17 @@ def test_a_run_of_each_checkpoint_format_resumes_to_the_stored_weights(version, 
     assert saved["format_version"] == version
     run = Experiment.reload_from_file("run", {"max_n_iters": 4})
     assert (run.n_iters_performed, run.task.config["max_steps"]) == (2, 8)
-    assert "could not" not in capsys.readouterr().err
+    notices = capsys.readouterr().err
+    assert "could not" not in notices
+    assert ("Rounding differs from here on" in notices) == (version == 3)
 
     state, learner = run.state_dict(), saved["benchmarl"]["learners"]["agents"]
-    if version < 3:
-        learner["compiler"] |= {"counts": (0, 0, None), "notes": {}}
     for part, value in learner.items():
-        assert_same(value, state["benchmarl"]["learners"]["agents"][part])
+        restored = state["benchmarl"]["learners"]["agents"][part]
+        if part in ("compiler", "predictor"):  # Today's compiler makes its own decisions.
+            assert restored["counts"] == value.get("counts", (0, 0, None))
+        else:
+            assert_same(value, restored)
     assert_same(saved["buffer_agents"], state["buffer_agents"])
     assert_same(*(each["collector"]["env_state_dict"]["tensors"] for each in (saved, state)))
     assert_same(saved["loss_agents"], dict(state["loss_agents"]))
