@@ -24,6 +24,14 @@ class Minibatch(NamedTuple):
         return self.data[self.rows]
 
 
+class Column(NamedTuple):
+    """Says where one entry of each stored item is, so that compiled code can gather it."""
+
+    source: torch.Tensor | None  # Item `i` has row `i`. None means that the entry is `i` itself.
+    # If this is given, an item's link is the row, and a link of `-1 - k` stands for `ends[k]`.
+    ends: torch.Tensor | None = None
+
+
 def flatten_tensors(data: TensorDictBase) -> FlatTensors:
     """Return the tensors of `data` by nested key, sorted so that insertion order is irrelevant."""
     return dict(sorted(data.items(True, True), key=lambda item: str(item[0])))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
-    from torchrl.data import ReplayBuffer
+    from torchrl.data import ReplayBuffer, TensorStorage
     from torchrl.envs import EnvBase, Transform
 
     EnvMethod = Callable[..., TensorDictBase]
@@ -72,3 +72,13 @@ def overrides_reset(env: EnvBase, base: type[EnvBase]) -> bool:
 def get_buffer_transform(buffer: ReplayBuffer) -> Transform | None:
     """Return the transform of a replay buffer, or None if a user's buffer has none."""
     return getattr(buffer, "_transform", None)
+
+
+def has_own_generator(buffer: ReplayBuffer) -> bool:
+    """Return whether a replay buffer samples with a generator other than the global one."""
+    return buffer._rng is not None
+
+
+def get_stored_data(storage: TensorStorage) -> TensorDictBase:
+    """Return all of a storage's memory, filled or not, without the cost of making a view."""
+    return storage._storage

@@ -122,7 +122,7 @@ class Algorithm(abc.ABC):
             process_minibatch, the loss, process_loss_vals, backward
             stops_updating           may end the round here
             optimizer step           skips resting_parameters
-            after_update
+            count_updates, after_update
     ```
 
     Args:
@@ -338,6 +338,13 @@ class Algorithm(abc.ABC):
     def resting_parameters(self, group: str) -> Collection[Tensor]:
         """Return the parameters to freeze in this update. Their optimizer state is frozen too."""
         return ()
+
+    def count_updates(self, group: str, count: int) -> None:
+        """Note that `count` more updates are done, if `resting_parameters` depends on that.
+
+        To plan a round's updates, the training loop counts ahead, and then passes a negative count.
+        """
+        return
 
     def after_update(self, group: str) -> None:
         """Act after each optimizer step of `group`, for example to clamp a parameter."""

@@ -166,9 +166,9 @@ class Matd3(Maddpg, Matd3Fields):
             return ()
         return list_parameters(self.get_loss_and_updater(group)[0].actor_network_params)
 
-    def after_update(self, group: str) -> None:
-        """Count the update."""
-        self._updates[group] += 1
+    def count_updates(self, group: str, count: int) -> None:
+        """Count the updates, for `resting_parameters`."""
+        self._updates[group] += count
 
     def group_state(self, group: str) -> dict[str, Any]:
         """Return the number of updates, which decides when the actor is next trained."""

@@ -1,17 +1,17 @@
-"""Preprocess one group's batches, store them in its replay buffer, and sample minibatches."""
+"""Preprocess one group's batches, and store them in its replay buffer."""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor, nn
-from torchrl.data import Composite, PrioritizedSampler, RandomSampler
+from torchrl.data import PrioritizedSampler
 from torchrl.envs import Transform
 
 from benchmarl.algorithms import Algorithm
@@ -39,12 +39,10 @@ from benchmarl.torchrl_internals import (
 
 # These keys change what the other entries of a frame mean, so they are always stored.
 _MARKERS = {STEPS, STEP_MASK}
-# Uniform replay draws several minibatches at once, up to this many observation elements.
-MAX_SAMPLED_ELEMENTS = 2**19
 
 
 class BatchProcessor:
-    """Prepares a group's batches, stores them in its buffer, and serves minibatches.
+    """Prepares a group's batches, and stores them in its buffer.
 
     Args:
         group: The group's name.
@@ -145,44 +143,16 @@ class BatchProcessor:
         if self.rewards is not None:
             self.rewards.update(batch, None if self._turns is None else batch[group, "mask"])
         # On-policy, the networks must see the observations as the policy saw them when it acted.
-        prepared = self._normalize(batch.copy()) if algorithm.on_policy else batch
+        prepared = self.normalize(batch.copy()) if algorithm.on_policy else batch
         if self.observations is not None:
             self.observations.update(batch)
         return prepared
 
-    def _normalize(self, data: TensorDictBase) -> TensorDictBase:
+    def normalize(self, data: TensorDictBase) -> TensorDictBase:
+        """Replace the observations and rewards of `data` with normalized ones, if that is on."""
         for normalizer in self.normalizers:
             data = normalizer(data)
         return data
-
-    def minibatches(self) -> Iterator[Minibatch]:
-        """Yield minibatches forever: shuffled epochs if on-policy, or replay samples if not."""
-        buffer, on_policy = self.buffer, self._algorithm.on_policy
-        if on_policy and not len(buffer.transform):
-            stored = buffer.storage[: len(buffer)]
-            while True:
-                yield Minibatch(stored, buffer.sampler.sample(buffer.storage, buffer.batch_size)[0])
-        is_uniform = type(buffer.sampler) is RandomSampler and not len(buffer.transform)
-        while True:
-            sample = self._sample_several() if is_uniform else buffer.sample()
-            sample = sample.to(self._config.train_device)
-            sample = sample if on_policy else self._normalize(sample)
-            size = buffer.batch_size if is_uniform else len(sample)
-            yield from (Minibatch(sample, rows) for rows in torch.arange(len(sample)).split(size))
-
-    def _sample_several(self) -> TensorDictBase:
-        """Draw several uniform minibatches in one call, since each call has a fixed cost."""
-        buffer, config = self.buffer, self._config
-        specs = (
-            self._algorithm.observation_spec[self._group],
-            self._algorithm.state_spec or Composite(),
-        )
-        n_elements = sum(leaf.shape.numel() for spec in specs for leaf in spec.values(True, True))
-        count = MAX_SAMPLED_ELEMENTS // (n_elements * config.train_minibatch_size(False))
-        count = max(min(count, config.updates_per_iteration(False)), 1)
-        index, _ = buffer.sampler.sample(buffer.storage, count * buffer.batch_size)
-        sample = buffer.storage.get(index)
-        return sample.set("index", expand_right(index, sample.shape).to(sample.device))
 
     @property
     def is_prioritized(self) -> bool:

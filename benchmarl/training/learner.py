@@ -18,6 +18,7 @@ from benchmarl.policies.normalization import NormalizedPolicy
 from benchmarl.provenance import is_shipped, is_user_code
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.batch_processor import BatchProcessor, ValuePass
+from benchmarl.training.minibatches import Minibatches, choose_minibatches
 from benchmarl.training.update import Update, UpdateResult
 from benchmarl.utils import interpolate_schedule
 
@@ -36,6 +37,7 @@ class Learner:
         config = algorithm.experiment_config
         self.group, self.algorithm, self.compiler = group, algorithm, compiler
         self.batches, self.buffer = batches, batches.buffer
+        self.minibatches = self._choose_minibatches(last=None)
         self.loss, self.target_updater = algorithm.get_loss_and_updater(group)
         self.optimizers = {
             name: config.make_optimizer([p for p in parameters if p.is_floating_point()])
@@ -57,13 +59,23 @@ class Learner:
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
         """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates]."""
-        self.batches.store(batch)
+        self.store(batch)
         # Most algorithms have one round of updates. HAPPO has one for each agent.
         rounds = [
             self._run_updates(after_update, is_first_round=number == 0)
             for number, _ in enumerate(self.algorithm.update_rounds(self.group, self.buffer))
         ]
         return rounds[0] if len(rounds) == 1 else _concatenate_rounds(rounds)
+
+    def store(self, batch: TensorDictBase) -> None:
+        """Put a batch into the buffer, and start sampling `minibatches` from that."""
+        self.batches.store(batch)
+        self.minibatches = self._choose_minibatches(self.minibatches)
+        self.minibatches.start_iteration()
+
+    def _choose_minibatches(self, last: Minibatches | None) -> Minibatches:
+        normalize = self.batches.normalize if self.batches.normalizers else None
+        return choose_minibatches(self.group, self.buffer, self.algorithm, normalize, last)
 
     def _run_updates(
         self, after_update: AfterUpdate | None, *, is_first_round: bool
@@ -73,7 +85,9 @@ class Learner:
         logged: FlatTensors = {}
         self.update.check_guards()
         self.update.compute_gradients.checks_each_call = self._runs_user_code_between_updates()
-        for number, minibatch in zip(range(n_updates), self.batches.minibatches(), strict=False):
+        self.minibatches.start_round()
+        for number in range(n_updates):
+            minibatch = next(self.minibatches)
             result = self.update(minibatch)
             if result.is_applied:
                 self._finish_update(minibatch, result, after_update)

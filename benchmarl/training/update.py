@@ -82,6 +82,7 @@ class Update:
         elif updater is not None:
             updater.step()
 
+        algorithm.count_updates(group, 1)
         algorithm.after_update(group)
         return UpdateResult(values, td_errors, is_applied=True)
 

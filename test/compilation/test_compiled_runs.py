@@ -100,7 +100,7 @@ def test_off_policy_updates_agree_with_eager_ones_and_restore(algorithm, model):
     straight = run(4)
     assert_same(weights(straight), weights(run(2, restore_file=run(2).save_checkpoint())))
     learner = straight.learners["agents"]
-    minibatch = next(learner.batches.minibatches())
+    minibatch = next(learner.minibatches)
     with torch.random.fork_rng():
         compiled = learner.update.compute_gradients.call_compiled(minibatch)
     assert_gradients_close(compiled, learner.update.eager_gradients(minibatch.gather()))

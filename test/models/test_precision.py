@@ -32,7 +32,7 @@ def test_gradients_are_rounded_while_the_rest_stays_float32_and_restores(
 
     learner = straight.learners["agents"]
     assert learner.compiler.active == (mode == "always")
-    minibatch = next(learner.batches.minibatches())
+    minibatch = next(learner.minibatches)
     with torch.random.fork_rng():
         rounded = torch.cat(
             [g.flatten() for g in learner.update.compute_gradients(minibatch).gradients]

@@ -13,8 +13,8 @@ def prepare(algorithm, **config):
     """Return a learner with a batch in its buffer, and one minibatch of that batch."""
     run = tiny("games/bandit", algorithm, evaluation=False, **config)
     batch, learner = run.collector.collect(), run.learners["agents"]
-    learner.batches.store(batch)
-    return learner, next(learner.batches.minibatches())
+    learner.store(batch)
+    return learner, next(learner.minibatches)
 
 
 def list_parameters(learner):

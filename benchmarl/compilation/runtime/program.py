@@ -39,6 +39,9 @@ class Backend(Protocol):
     def make_routine(self, actions: Sequence[Action]) -> Routine:
         """Return the fastest way that this back end has to repeat `actions`."""
 
+    def can_overwrite(self, input_index: int, result_index: int) -> bool:
+        """Return whether `bind` may be given one contiguous tensor as this input and this result."""
+
     def describe(self) -> str:
         """Say how the graph is executed, for `BENCHMARL_DEBUG=plan`."""
 
@@ -53,6 +56,9 @@ class GraphInterpreter:
         used = {v for op in graph.operations[len(copies) :] for v in op.operands} | {*graph.results}
         used |= {copies[value] for value in used & copies.keys()}
         self.reads: Collection[int] = [i for i, value in enumerate(graph.inputs) if value in used]
+
+    def can_overwrite(self, input_index: int, result_index: int) -> bool:
+        return False
 
     def describe(self) -> str:
         return f"no fused loops: torch runs all {len(self.graph.operations)} operations one by one"

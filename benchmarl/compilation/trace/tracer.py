@@ -103,6 +103,8 @@ def trace(
     arguments: Sequence[Tensor],
     specialized_values: dict[str, Scalar],
     batch_size: int = 1,
+    *,
+    may_write_outside: bool = False,
 ) -> Graph:
     """Record `function(tracer, arguments)`, and leave tensors and random states as they were.
 
@@ -112,6 +114,8 @@ def trace(
         specialized_values: What Python is to read from tensors, by source line. See
             `DispatchRecorder`.
         batch_size: The number of environments or samples in the arguments.
+        may_write_outside: Whether the call may mutate tensors that are not its arguments. The graph
+            then mutates those inputs, which the caller has to deal with.
 
     Raises:
         GraphBreak: If the call cannot be represented as a graph, or raises an exception.
@@ -138,7 +142,7 @@ def trace(
         ) from error
     finally:
         wrote_outside = recorder.undo_writes()
-    if wrote_outside:
+    if wrote_outside and not may_write_outside:
         raise GraphBreak("it writes into a module's buffer or another tensor that is not its input")
 
     return Graph(

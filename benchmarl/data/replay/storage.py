@@ -15,6 +15,7 @@ from torch import Tensor
 from torchrl.data.replay_buffers import Storage
 
 from benchmarl.data.replay.n_step import STEPS
+from benchmarl.tensordict_utils import Column
 
 # This column holds the index of the frame whose observation is each frame's next observation.
 # A value of -1 - k means that the next observation is `_ends[k]`.
@@ -148,6 +149,27 @@ class TransitionStorage(Storage):
             if (nested_data := data.get(key, None)) is not None:
                 nested_data.batch_size = [*shape, *nested]
         return data
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the items are single frames without stacks, which `list_columns` can describe."""
+        is_split = self._item_shape or self._first_only or _STACK_LINKS in self._columns
+        return not is_split
+
+    def list_columns(self) -> dict[NestedKey, Column]:
+        """Say where the entries of a sample are: those that `get` returns, and "index"."""
+        columns = {key: Column(column) for key, column in self._columns.items() if key != _LINKS}
+        for key, ends in self._ends.items():
+            columns[unravel_key(("next", key))] = Column(self._columns[key], ends)
+        return {**columns, "index": Column(None)}
+
+    def list_tensors(self) -> list[object]:
+        """Return the tensors that hold the items. `list_columns` changes only when these do."""
+        return [*self._columns.values(), *self._ends.values()]
+
+    def get_links(self, indices: Tensor) -> Tensor:
+        """Return the links from these frames to their next observations. See `Column`."""
+        return self._columns[_LINKS].take(indices).long()
 
     @property
     def _stack_keys(self) -> list[NestedKey]:

@@ -20,6 +20,7 @@ from benchmarl.compilation.cache import load_or_build
 from benchmarl.compilation.ir.graph import Graph, Operation, Value, find_instances
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.lanes.lowering import Lowering, find_mutated_arguments
+from benchmarl.compilation.lanes.overwrites import is_safe_to_overwrite
 from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
 from benchmarl.provenance import PACKAGE
 
@@ -60,6 +61,10 @@ class CpuBackend:
 
     def describe(self) -> str:
         return format_plan(self._plan, self.graph, self._library)
+
+    def can_overwrite(self, input_index: int, result_index: int) -> bool:
+        loads, stores = self._plan["accesses"]
+        return is_safe_to_overwrite(loads.get(input_index), stores.get(result_index))
 
     def make_routine(self, actions: Sequence[Action]) -> Routine:
         return NativeRoutine(actions, self._library)

@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarl.compilation.lanes.ir import Instruction
 from benchmarl.compilation.lanes.library import Library
 from benchmarl.compilation.lanes.lowering import Lowering
+from benchmarl.compilation.lanes.overwrites import Access, find_accesses
 from benchmarl.compilation.lanes.schedule import FusedLoop, Schedule, ScheduledInstruction
 
 BLOCK = 4  # The number of vectors in one register, as in machine.cpp.
@@ -38,6 +39,7 @@ class CpuPlan(TypedDict):
     contents: dict[int, Tensor]  # The values of the constant buffers.
     inputs: dict[int, int]  # Maps the index of each input that is read to its buffer.
     outputs: list[int]
+    accesses: tuple[dict[int, Access], dict[int, Access]]  # See `find_accesses`.
     scratch: list[int]  # The sizes of the accumulators, workspace and registers, in vectors.
 
 
@@ -45,7 +47,8 @@ def make_plan(lowering: Lowering, library: Library) -> CpuPlan:
     """Schedule and encode a lowered graph for the vector width and opcodes of `library`."""
     encoder, program = _PlanEncoder(library), lowering.program
     encoder.tables += program.tables
-    for step in Schedule(program, lowering.outputs, library.width):
+    steps = list(Schedule(program, lowering.outputs, library.width))
+    for step in steps:
         if isinstance(step, FusedLoop):
             encoder.add_loop(step)
         else:
@@ -61,6 +64,7 @@ def make_plan(lowering: Lowering, library: Library) -> CpuPlan:
         contents={used[n]: content for n, content in program.contents.items() if n in used},
         inputs={place: used[n] for place, n in enumerate(lowering.inputs) if n in used},
         outputs=outputs,
+        accesses=find_accesses(steps, lowering.inputs, lowering.outputs),
         scratch=encoder.scratch,
     )
 
