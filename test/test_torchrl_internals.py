@@ -54,6 +54,8 @@ def test_a_buffers_transform_and_state_have_the_expected_names():
     buffer.extend(torch.arange(3))
     state = buffer.state_dict()
     assert internals.BUFFER_SAMPLER in state
+    assert internals.get_stored_data(buffer.storage).shape == (5,)
+    assert not internals.has_own_generator(buffer)
     assert state[internals.BUFFER_BATCH_SIZE] == 2
     assert state[internals.BUFFER_STORAGE][internals.STORAGE_LENGTH] == 3
     assert state[internals.BUFFER_STORAGE][internals.STORAGE_DATA][:3].tolist() == [0, 1, 2]

@@ -76,8 +76,9 @@ class Minibatches:
 
     def _prepare(self, sample: TensorDictBase) -> TensorDictBase:
         sample = sample.to(self._algorithm.experiment_config.train_device)
-        is_raw = self._normalize is None or self._algorithm.on_policy
-        return sample if is_raw else self._normalize(sample)  # type: ignore[misc]
+        if self._normalize is None or self._algorithm.on_policy:
+            return sample
+        return self._normalize(sample)
 
 
 class PredictableMinibatches(Minibatches, abc.ABC):
@@ -214,7 +215,8 @@ class UniformReplay(PredictableMinibatches):
 
     def start_round(self) -> None:
         config = self._algorithm.experiment_config
-        count = MAX_SAMPLED_ELEMENTS // (self._observation_size * config.train_minibatch_size(False))
+        n_elements = self._observation_size * config.train_minibatch_size(False)
+        count = MAX_SAMPLED_ELEMENTS // n_elements
         self._restart(max(min(count, config.updates_per_iteration(False)), 1))
         self._sample: tuple[Tensor, TensorDictBase] | None = None
 

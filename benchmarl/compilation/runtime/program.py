@@ -40,7 +40,7 @@ class Backend(Protocol):
         """Return the fastest way that this back end has to repeat `actions`."""
 
     def can_overwrite(self, input_index: int, result_index: int) -> bool:
-        """Return whether `bind` may be given one contiguous tensor as this input and this result."""
+        """Return whether `bind` may get one contiguous tensor as this input and this result."""
 
     def describe(self) -> str:
         """Say how the graph is executed, for `BENCHMARL_DEBUG=plan`."""
