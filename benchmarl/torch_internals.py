@@ -43,6 +43,9 @@ set_tensor_data = vars(torch._C.TensorBase)["data"].__set__
 make_tensor_subclass = Tensor._make_subclass
 ScriptObject = torch._C.ScriptObject
 
+# Return a number that changes whenever a dict is modified. Dynamo's guards rely on it too.
+get_dict_version: Callable[[dict], int] = torch._C._dynamo.guards.dict_version
+
 # Dispatch modes.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 get_current_dispatch_mode = _python_dispatch._get_current_dispatch_mode

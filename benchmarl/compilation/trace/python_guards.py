@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType, ModuleType
 from typing import Any
 
 from benchmarl.compilation.trace.observer import Observer
+from benchmarl.compilation.trace.probes import ProbeReadings, Probes
 from benchmarl.compilation.trace.purity import IMMUTABLE
-from benchmarl.compilation.trace.saved_values import (
-    Probes,
-    SavedGenerator,
-    SavedTensor,
-    ValueComparer,
-)
+from benchmarl.compilation.trace.saved_values import SavedGenerator, SavedTensor, ValueComparer
 from benchmarl.compilation.trace.snapshot import Snapshot
 
 
@@ -31,7 +24,7 @@ class Guards:
         self.saw_user_code = observer.saw_user_code
         self.iteration: int | None = -1  # When a `Compiler` last checked these guards.
         self._adopt(observer.snapshot)
-        self._libraries = _ProbeReadings(
+        self._libraries = ProbeReadings(
             _probe_library_bindings(observer.library_code, observer.snapshot)
         )
 
@@ -68,40 +61,21 @@ class Guards:
             saved.add_probes(probes)
             if isinstance(saved, SavedTensor):
                 saved.content = None
-        self._snapshot, self._readings = snapshot, _ProbeReadings(probes)
-
-
-class _ProbeReadings:
-    """The results of some probes at one moment. Comparing them runs no Python code per value."""
-
-    def __init__(self, probes: Probes):
-        self._probes = probes
-        self._filled = [view for view in probes.views if len(view)]
-        self._values, self._objects = self._read_values(), list(self._read_objects())
-
-    def are_unchanged(self) -> bool:
-        is_same = map(operator.is_, self._objects, self._read_objects())
-        return self._read_values() == self._values and all(is_same)
-
-    def _read_values(self) -> list[Any]:
-        return [*map(len, self._probes.views), *map(operator.call, self._probes.by_value)]
-
-    def _read_objects(self) -> Iterable[Any]:
-        return itertools.chain(*self._filled, map(operator.call, self._probes.by_identity))
+        self._snapshot, self._readings = snapshot, ProbeReadings(probes)
 
 
 def _probe_library_bindings(
     executed: list[tuple[CodeType, dict[str, Any]]], snapshot: Snapshot
 ) -> Probes:
     """Return probes of the globals, module attributes and methods that `executed` code can use."""
-    getters: dict[tuple[int, str], Callable[[], Any]] = {}
+    namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}
     classes = set(snapshot.library_classes)
 
     def bind(namespace: dict[str, Any], names: set[str], depth: int) -> None:
         for name in names & namespace.keys():
             value = namespace[name]
             if callable(value) or isinstance(value, IMMUTABLE):
-                getters[id(namespace), name] = functools.partial(namespace.get, name)
+                namespaces.setdefault(id(namespace), (namespace, set()))[1].add(name)
             if isinstance(value, type):
                 classes.update(value.__mro__)
             elif isinstance(value, ModuleType) and depth:
@@ -109,9 +83,9 @@ def _probe_library_bindings(
 
     for code, namespace in executed:
         bind(namespace, {*code.co_names, code.co_qualname.partition(".")[0]}, depth=3)
-    probes = Probes(by_identity=list(getters.values()))
-    for attributes in map(vars, classes):
-        named = attributes.keys() & snapshot.reads.tiers.keys()
-        probes.by_identity += [functools.partial(attributes.get, name) for name in named]
-        probes.by_value.append(attributes.__len__)  # A subclass may gain an override.
+    probes = Probes()
+    for namespace, names in namespaces.values():
+        probes.add_dict(namespace, names, may_grow=True)  # Imports and warnings add globals.
+    for attributes in map(vars, classes):  # The length shows if a subclass gains an override.
+        probes.add_dict(attributes, attributes.keys() & snapshot.reads.tiers.keys())
     return probes

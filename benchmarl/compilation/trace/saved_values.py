@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import array
 import copy
-import dataclasses
 import enum
 import functools
+import operator
 import random
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,11 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarl.compilation.trace.probes import MISSING, Probes
 from benchmarl.compilation.trace.purity import IMMUTABLE, Origin, is_built_in
 from benchmarl.torch_internals import get_gradient_hooks
 
-MISSING: Any = object()
 MAX_DEPTH = 6  # A replaced value that is nested deeper than this counts as changed.
+
+# Probes that share one function are read in one loop.
+_make_attribute_reader = functools.cache(operator.attrgetter)
+_PLACEMENT_READERS = (
+    *(Tensor.data_ptr, Tensor.stride),
+    *map(operator.attrgetter, ("shape", "requires_grad")),
+)
 
 
 class Tier(enum.IntEnum):
@@ -65,15 +72,6 @@ class ValueComparer:
     def are_same(self, old: Sequence[Any], new: Sequence[Any], depth: int = 0) -> bool:
         pairs = zip(old, new, strict=False)
         return len(old) == len(new) and all(self.is_same(a, b, depth) for a, b in pairs)
-
-
-@dataclasses.dataclass
-class Probes:
-    """The fastest ways to read some objects. While they all give the same, nothing has changed."""
-
-    views: list[Collection[Any]] = dataclasses.field(default_factory=list)
-    by_identity: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
-    by_value: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
 
 
 class SavedValue(Protocol):
@@ -126,11 +124,17 @@ class AttributeMapping(Mapping[str, Any]):
         kind: Any = type if isinstance(self._owner, type) else object
         kind.__delattr__(self._owner, name)
 
-    def getters(self) -> list[Callable[[], Any]]:
-        """Return a function to read each attribute, without triggering the owner's own code."""
-        is_function = isinstance(self._owner, types.FunctionType)
-        read = functools.partial(getattr, self._owner) if is_function else self.get
-        return [functools.partial(read, name, MISSING) for name in self._names]
+    def add_probes(self, probes: Probes) -> None:
+        """Add a probe of each attribute, which does not trigger the owner's own code."""
+        is_plain = isinstance(self._owner, types.FunctionType | types.CellType)
+        for name in self._names:
+            if self.get(name, MISSING) is MISSING:
+                probes.by_identity[operator.call].append(functools.partial(self.get, name, MISSING))
+            elif is_plain:
+                probes.by_identity[_make_attribute_reader(name)].append(self._owner)
+            else:
+                read = functools.partial(object.__getattribute__, self._owner, name)
+                probes.by_identity[operator.call].append(read)
 
     @property
     def live(self) -> Mapping[str, Any]:
@@ -187,21 +191,13 @@ class SavedNamespace:
 
     def add_probes(self, probes: Probes) -> None:
         live = self._live
-        if isinstance(live, AttributeMapping):  # Its length is slow to compute.
-            probes.by_identity += live.getters()
-            return
-        if (
-            self.tier == Tier.EVERYTHING
-            and type(live) is dict
-            and not live.keys() & self.only_if_named
-        ):
-            probes.views += live.keys(), live.values()
-            return
-        names = [name for name, value in live.items() if self._counts(name, value)]
-        probes.by_identity += [
-            functools.partial(live.get, name, MISSING) for name in {*names, *self.always}
-        ]
-        probes.by_value.append(live.__len__)
+        if isinstance(live, AttributeMapping):
+            live.add_probes(probes)
+        elif self.tier == Tier.EVERYTHING and not live.keys() & self.only_if_named:
+            probes.add_dict(live)
+        else:
+            names = [name for name, value in live.items() if self._counts(name, value)]
+            probes.add_dict(live, [*names, *self.always])
 
     def _counts(self, name: str, value: Any) -> bool:
         if self.is_followed(name):
@@ -260,11 +256,13 @@ class SavedContainer:
     def add_probes(self, probes: Probes) -> None:
         container = self._container
         if self._is_array:
-            probes.by_value.append(functools.partial(_to_bytes, container))
-        elif isinstance(container, dict) and container:
-            probes.views += self._kind.keys(container), self._kind.values(container)
-        else:
+            probes.by_value[_to_bytes].append(container)
+        elif not (isinstance(container, dict) and container):
             probes.views.append(container)
+        elif type(container) is dict:
+            probes.add_dict(container)
+        else:  # A subclass may change without modifying the dict, as an `OrderedDict`'s order does.
+            probes.views += self._kind.keys(container), self._kind.values(container)
 
 
 class SavedReading:
@@ -280,7 +278,7 @@ class SavedReading:
         return
 
     def add_probes(self, probes: Probes) -> None:
-        probes.by_value.append(self._read)
+        probes.by_value[operator.call].append(self._read)
 
 
 class SavedTensor(SavedReading):
@@ -304,6 +302,16 @@ class SavedTensor(SavedReading):
                 self._tensor.data = self._data
             if not torch.equal(self._data, self.content):
                 self._data.copy_(self.content)
+
+    def add_probes(self, probes: Probes) -> None:
+        if self._tensor.layout != torch.strided:
+            super().add_probes(probes)
+            return
+        for read in _PLACEMENT_READERS:
+            probes.by_value[read].append(self._tensor)
+        probes.by_identity[get_gradient_hooks].append(self._tensor)
+        if (hooks := get_gradient_hooks(self._tensor)) is not None:
+            probes.views.append(hooks)
 
 
 class SavedGenerator:
