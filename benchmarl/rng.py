@@ -142,7 +142,9 @@ class _AllGlobalRngs:
         return self._globals.state_dict()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._globals.load_state_dict(state)
+        # NumPy reads its key number by number, which is ten times as fast from a list.
+        algorithm, key, *position = state["numpy"]
+        self._globals.load_state_dict({**state, "numpy": (algorithm, key.tolist(), *position)})
 
 
 class CpuRngState(NamedTuple):

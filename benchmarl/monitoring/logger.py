@@ -21,10 +21,10 @@ from typing import Any
 
 import torch
 import yaml
-from torchrl.record.loggers import CSVLogger
 from torchrl.record.loggers.common import Logger as TorchRLLogger
 
 from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.monitoring.csv_logger import AppendingCsvLogger
 from benchmarl.monitoring.journal import LoggedValue, LogPosition, RunOutcome
 from benchmarl.monitoring.library_logs import hide_routine_torchrl_messages
 from benchmarl.monitoring.marl_eval_json import JsonWriter
@@ -33,7 +33,7 @@ from benchmarl.monitoring.plots import History
 from benchmarl.monitoring.tensorboard_logger import SingleRunTensorboardLogger
 from benchmarl.monitoring.tracker import TrackedRun, Tracker
 from benchmarl.monitoring.wandb_tracker import WandbTracker
-from benchmarl.storage.atomic_write import atomic_replace, sync, write_text
+from benchmarl.storage.atomic_write import atomic_replace, sync
 from benchmarl.storage.status_files import CONFIG, SECONDS
 
 # These files are only appended to, so their sizes identify a point in the run.
@@ -124,32 +124,36 @@ class Logger:
         """
         if not self.is_writing:
             return
-        logged, objects = [], {}
+        scalars: dict[str, float] = {}
+        objects = {}
         for name, value in dict_to_log.items():
-            if isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
-                number = int(value) if isinstance(value, numbers.Integral) else float(value)
-                x = self._value_counts[name] if step is None else int(step)
-                logged.append(LoggedValue(name, x, number))
-                self._value_counts[name] += 1
+            if type(value) in (float, int):  # The tests below take far longer.
+                scalars[name] = value
+            elif isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
+                scalars[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
             else:
                 objects[name] = value
+        counts = self._value_counts
+        steps = [counts[name] for name in scalars] if step is None else [int(step)] * len(scalars)
+        counts.update(scalars.keys())
         scalars_by_step: dict[int, dict[str, float]] = collections.defaultdict(dict)
-        for name, x, number in logged:
+        for x, (name, number) in zip(steps, scalars.items(), strict=True):
             scalars_by_step[x][name.replace("/", "_")] = float(number)
         for backend in self.loggers:
             if isinstance(backend, Tracker):
-                backend.add(logged)
+                backend.add(list(map(LoggedValue, scalars, steps, scalars.values())))
                 if objects and isinstance(backend, WandbTracker):
                     backend.log_objects(objects)
             else:
-                for x, scalars in scalars_by_step.items():
-                    backend.log_metrics(scalars, x)
+                for x, row in scalars_by_step.items():
+                    backend.log_metrics(row, x)
 
     def commit(self) -> None:
         """Send the values that were logged since the last commit to wandb and MLflow, as a row."""
         if self.is_writing:
-            for tracker in self._trackers:
-                tracker.commit()
+            for backend in self.loggers:
+                if isinstance(backend, Tracker | AppendingCsvLogger):
+                    backend.commit()
 
     def log_hparams(self, **kwargs: Any) -> None:
         """Log hyperparameters to every backend.
@@ -357,23 +361,6 @@ class Logger:
                 if is_old and saved["run_id"] == self._run_id:
                     return list(saved["experiment"]["fields"]["loggers"])
         return []
-
-
-class AppendingCsvLogger(CSVLogger):
-    """The default backend, which appends each value to `scalars/<name>.csv`.
-
-    TorchRL's own CSV logger keeps every value in memory and every file open.
-    """
-
-    def log_scalar(self, name: str, value: float, step: int | None = None) -> None:
-        path = Path(self.experiment.log_dir, "scalars", f"{name}.csv")
-        with path.open("a", encoding="utf-8") as file:
-            file.write(f"{step},{float(value)}\n")
-
-    def log_hparams(self, cfg: Mapping[str, Any]) -> None:
-        folder = Path(self.experiment.log_dir, "texts")
-        lines = "".join(f"{key}: {value}\n" for key, value in sorted(cfg.items()))
-        write_text(folder / f"hparams{len(list(folder.glob('hparams*.txt')))}.txt", lines)
 
 
 def _classify_exception(error: BaseException | None) -> RunOutcome | None:

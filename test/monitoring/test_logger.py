@@ -8,6 +8,7 @@ import torch
 
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.experiment.logger import Logger
+from benchmarl.monitoring import csv_logger
 from benchmarl.monitoring.plots import draw_curve
 from support.helpers import scalars
 
@@ -32,6 +33,22 @@ def test_values_are_written_only_between_start_and_finish():
     assert scalars("run") == {"a_b": [(0, 1), (1, 3)], "tensor": [(0, 2.5), (7, 4)]}
     (hparams,) = Path("run/logs/texts").iterdir()
     assert hparams.read_text() == "gamma: 0.9\nlr: 0.1\n"
+
+
+def test_values_are_in_their_files_at_once_and_few_files_stay_open(monkeypatch):
+    monkeypatch.setattr(csv_logger, "MAX_OPEN_FILES", 3)
+    logger = make_logger()
+    logger.start()
+
+    def count_open_files():
+        return sum(path.resolve().is_relative_to(Path.cwd()) for path in Path("/dev/fd").iterdir())
+
+    for step in range(2):
+        logger.log(dict.fromkeys("abcde", 0.5), step)
+    assert scalars("run") == {name: [(0, 0.5), (1, 0.5)] for name in "abcde"}
+    assert count_open_files() == 3
+    logger.finish()
+    assert count_open_files() == 0
 
 
 @pytest.mark.parametrize("folder", ["run", "branch"])
