@@ -81,7 +81,7 @@ def format_graph(graph: Graph) -> str:
 def _find_scan_bodies(part: str, graph: Graph) -> Iterator[tuple[str, Backend]]:
     scans = (op.function for op in graph.operations if isinstance(op.function, ScanOp))
     for number, scan in enumerate(scans):
-        yield f"{part}, body of scan {number}", scan.body
+        yield f"{part}, body of scan {number}", scan.bodies[0]
 
 
 def _print_section(title: str, text: str) -> None:

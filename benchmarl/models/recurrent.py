@@ -23,7 +23,7 @@ from tensordict.utils import unravel_key
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 
-from benchmarl.compilation.scan import scan
+from benchmarl.compilation.scan import Linear, scan
 from benchmarl.configuration.fields import option
 from benchmarl.errors import ConfigError
 from benchmarl.models.common import AgentNetworks, Model, ModelConfig
@@ -111,18 +111,17 @@ class RecurrentLayers(nn.Module):
             weights = [w for w in (cell.weight_hh, cell.bias_hh) if w is not None]
             first = [part[:, layer] for part in initial]
             per_step = [from_input.to(not_reset.dtype), *masks]
-            states.append(scan(self._step, first, per_step, weights))
+            states.append(scan(self._step, first, per_step, [weights]))
             inputs = states[-1][0]
         return inputs, states
 
     def _step(
-        self, state: HiddenState, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self, state: HiddenState, inputs: Sequence[Tensor], layers: Sequence[Linear]
     ) -> HiddenState:
         from_input, not_reset, loss_mask, present = (*inputs, None, None)[:4]
         assert from_input is not None and not_reset is not None
         previous = [part * not_reset for part in state]
-        from_hidden = nn.functional.linear(previous[0], *weights).to(from_input.dtype)
-        state = self.advance(from_input, from_hidden, previous)
+        state = self.advance(from_input, layers[0](previous[0]), previous)
         if present is not None:
             state = [torch.where(present, *pair) for pair in zip(state, previous, strict=True)]
         if loss_mask is not None:  # No gradient flows into the burn-in.

@@ -11,7 +11,6 @@ from benchmarl.compilation.lanes.decompositions import DECOMPOSITIONS
 from benchmarl.compilation.lanes.elementwise import ELEMENTWISE_OPS
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.runtime.program import GraphInterpreter, Program
-from benchmarl.compilation.scan import scan
 from benchmarl.compilation.trace.tracer import trace
 
 EDGES = torch.tensor([0.0, 1, -1, 0.5, -2.5, 30, -30, 1e-8, torch.inf, -torch.inf, torch.nan])
@@ -240,30 +239,6 @@ def test_bfloat16_products_are_near_the_exact_ones(rows, monkeypatch):
         run_backend(backend, [x]), function(x, use_bfloat16=False), strict=True
     ):
         assert 1e-5 * exact.norm() < (actual - exact).norm() < 0.01 * exact.norm()
-
-
-def test_a_scan_has_the_gradients_of_its_loop_and_a_graph_of_fixed_size():
-    weight = torch.randn(4, 4, requires_grad=True)
-
-    def step(state, now, weights):
-        return [(state[0] @ weights[0] + now[0]).tanh() * state[1], state[1].sigmoid() + state[0]]
-
-    def function(x):
-        x = x.detach().requires_grad_()
-        a, b = scan(step, [x.detach()[:, 0], x.detach()[:, 1]], [x.transpose(0, 1)], [weight * 0.3])
-        return a.detach(), *torch.autograd.grad((a * b).sum(), [x, weight])
-
-    graphs = [
-        check(
-            function,
-            lambda n=n: [torch.randn(3, n, 4) / 2],
-            torch_fallbacks=None,
-            rtol=1e-3,
-            atol=1e-4,
-        ).graph
-        for n in (3, 12)
-    ]
-    assert len(graphs[0].operations) == len(graphs[1].operations)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ int run() { return missing(); }
 #else
 int run() { return 0; }
 #endif
-int run_chains() { return 0; }
 int run_routine() { return 0; }
 int has_bfloat16() { return 0; }
 int width() { return WIDTH; }

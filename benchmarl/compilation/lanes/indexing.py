@@ -13,6 +13,7 @@ A slot is one of the elements that each lane holds. A tensor of shape [batch, 3]
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -87,10 +88,15 @@ class Arrangement(NamedTuple):
 
 
 class ElementTracker:
-    """Creates symbolic tensors, and emits the loads and stores that move their elements."""
+    """Creates symbolic tensors, and emits the loads and stores that move their elements.
 
-    def __init__(self, program: LaneProgram):
-        self.program = program
+    Args:
+        program: Receives the instructions.
+        n_units: If given, the lanes are the columns of tensors of this width, and not the rows.
+    """
+
+    def __init__(self, program: LaneProgram, n_units: int | None = None):
+        self.program, self._n_units = program, n_units
         self._numbers = [0.0]  # Id 0 means zero, because torch pads the ids with zeros.
         self._number_ids = {0: 0}  # Maps a constant's bits to its id.
         self._stored_lanes: dict[int, int] = {}  # Maps an instruction to its first id in memory.
@@ -146,7 +152,7 @@ class ElementTracker:
         A poor choice costs a trip through memory, but never changes a result.
         """
         rows, size, choice = self.program.batch_size, flat_ids[0].size, None
-        if size % rows or size == 0:
+        if size % rows or size == 0 or self._n_units:
             return None
         for ids in flat_ids:
             per_row = np.frombuffer(self.program.per_row, np.int64)[ids >> 32]
@@ -167,6 +173,8 @@ class ElementTracker:
         if choice := self.arrange_by_rows(flat_ids):
             return choice
         lanes = size = flat_ids[0].size
+        if self._n_units and size % self._n_units == 0:
+            return Arrangement.even(self._n_units, size, self._n_units, 1)
         if size <= MAX_SINGLE_LANE_SIZE:
             return Arrangement.even(1, size, 1, size)
         # In a stack of weights, give each slot one whole weight, so that its loads are simple.
@@ -198,12 +206,21 @@ class ElementTracker:
         view = self._as_view(symbol)
         if view is not None and dtype in (None, self.program.dtype(view.buffer)):
             return view
-        key = symbol.flat().tobytes(), symbol.shape, dtype or symbol.dtype
+        return self._store_once(symbol, dtype or symbol.dtype)
+
+    def view_contiguous(self, symbol: SymbolicTensor) -> BufferView:
+        """Return `symbol` as a contiguous view of memory of its own dtype."""
+        view = self.view(symbol, symbol.dtype)
+        is_contiguous = torch.empty_strided(view.shape, view.stride, device="meta").is_contiguous()
+        return view if is_contiguous else self._store_once(symbol, symbol.dtype)
+
+    def _store_once(self, symbol: SymbolicTensor, dtype: torch.dtype) -> BufferView:
+        key = hashlib.sha256(symbol.flat().data).digest(), symbol.shape, dtype
         if key not in self._stored:
             if symbol.is_constant:
-                buffer = self.program.add_constant_buffer(self.content(symbol).to(key[2]))
+                buffer = self.program.add_constant_buffer(self.content(symbol).to(dtype))
             else:
-                buffer = self.program.add_buffer(symbol.ids.numel(), key[2])
+                buffer = self.program.add_buffer(symbol.ids.numel(), dtype)
                 self.store(symbol, buffer)
             stride = torch.empty(symbol.shape, device="meta").stride()
             self._stored[key] = BufferView(buffer, tuple(symbol.shape), stride, 0)

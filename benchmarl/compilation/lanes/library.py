@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,18 +33,21 @@ class Library:
 
     def __init__(self, path: Path):
         _keep_freed_memory()
-        loaded = ctypes.CDLL(str(path))
+        self._loaded = loaded = ctypes.CDLL(str(path))
         loaded.operations.restype = ctypes.c_char_p
-        loaded.has_bfloat16.restype = loaded.run.restype = loaded.run_chains.restype = ctypes.c_bool
+        loaded.has_bfloat16.restype = loaded.run.restype = ctypes.c_bool
         loaded.run.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
-        loaded.run_chains.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
-        self.run, self.run_chains = loaded.run, loaded.run_chains
+        self.run = loaded.run
         self.run_routine = loaded.run_routine
         self.run_routine.restype = ctypes.c_bool
         self.run_routine.argtypes = [*[ctypes.c_void_p, ctypes.c_int64] * 2, ctypes.c_int]
         self.width: int = loaded.width()  # The number of lanes in one SIMD vector.
         self.has_bfloat16: bool = loaded.has_bfloat16()
         self.opcodes = {name: i for i, name in enumerate(loaded.operations().decode().split())}
+
+    def find_function(self, name: str) -> Any:
+        """Return an entry point that takes the address of a struct and returns a bool."""
+        return ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)((name, self._loaded))
 
 
 class _CxxCompiler(NamedTuple):

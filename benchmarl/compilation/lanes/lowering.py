@@ -25,6 +25,7 @@ from benchmarl.compilation.lanes.elementwise import ELEMENTWISE_OPS, Unfusable
 from benchmarl.compilation.lanes.indexing import MAX_SLOTS, ElementTracker, SymbolicTensor
 from benchmarl.compilation.lanes.ir import BufferView, Instruction, LaneProgram
 from benchmarl.compilation.lanes.primitives import FLOAT, Primitives
+from benchmarl.compilation.runtime.scan_op import ScanOp
 from benchmarl.torch_internals import OpOverload, get_schema
 
 # These operators only copy elements or pad with zeros. A number gives the position of an index
@@ -52,16 +53,21 @@ def find_mutated_arguments(function: Any, args: list, kwargs: dict[str, Any]) ->
 class Lowering:
     """Lowers `graph` on construction.
 
+    Args:
+        graph: The graph to lower.
+        has_bfloat16: Whether the vector machine has fast products in bfloat16.
+        n_units: If given, the lanes are the columns of tensors of this width, and not the rows.
+
     Attributes:
         program: The resulting instructions.
         inputs: The numbers of the buffers that the caller must bind to the graph's inputs.
         outputs: The numbers of the buffers that receive the graph's results.
     """
 
-    def __init__(self, graph: Graph, *, has_bfloat16: bool):
-        self.program = LaneProgram(graph.batch_size)
+    def __init__(self, graph: Graph, *, has_bfloat16: bool, n_units: int | None = None):
+        self.program = LaneProgram(n_units or graph.batch_size)
         self._graph = graph
-        self._elements = elements = ElementTracker(self.program)
+        self._elements = elements = ElementTracker(self.program, n_units)
         self._primitives = Primitives(elements, has_bfloat16=has_bfloat16)
         self._symbols: dict[Value, SymbolicTensor] = {}
         self.inputs = [self._allocate(v, has_rows=v not in graph.captured) for v in graph.inputs]
@@ -136,7 +142,7 @@ class Lowering:
         operands = find_instances(SymbolicTensor, [args, list(kwargs.values())])
         if {name, overload} & _FACTORIES or all(operand.is_constant for operand in operands):
             return self._fold_constants(operation, is_empty="empty" in name)
-        if math.prod(layout.shape) > MAX_SLOTS * max(self._graph.batch_size, 64):
+        if math.prod(layout.shape) > MAX_SLOTS * max(self.program.batch_size, 64):
             raise Unfusable
         if name in ("_to_copy", "copy", "fill"):
             source = primitives.cast(operands[-1], dtype)
@@ -196,7 +202,9 @@ class Lowering:
     def _call(self, position: int, operation: Operation) -> None:
         """Emit a call to torch. An in-place operation works on copies of what it mutates."""
         graph, symbols = self._graph, self._symbols
-        operands = [self._elements.view(symbols[value]) for value in operation.operands]
+        is_scan = isinstance(operation.function, ScanOp)
+        locate = self._elements.view_contiguous if is_scan else self._elements.view
+        operands = [locate(symbols[value]) for value in operation.operands]
         has_rows = any(self._has_rows(symbols[value]) for value in operation.operands)
         mutated = find_mutated_arguments(operation.function, operation.args, operation.kwargs)
         written = find_instances(Value, mutated)

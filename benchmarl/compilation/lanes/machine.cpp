@@ -542,24 +542,7 @@ bool run(const Plan* plan, int first, int end) {
   }
   return succeeded;
 }
-
-struct Call {
-  const Plan* plan;
-  int64_t first, end;
-};
-
-// Chain c is the calls from `bounds[c]` to `bounds[c + 1]`. Chains run in parallel.
-bool run_chains(const Call* calls, const int64_t* bounds, int chains) {
-  auto run_chain = [&](int c) {
-    return std::all_of(calls + bounds[c], calls + bounds[c + 1],
-                       [](const Call& call) { return run(call.plan, call.first, call.end); });
-  };
-  if (chains == 1) return run_chain(0);  // Its loops may then use all threads.
-  bool succeeded = true;
-#pragma omp parallel for num_threads(calls->plan->threads) reduction(& : succeeded)
-  for (int c = 0; c < chains; c++) succeeded &= run_chain(c);
-  return succeeded;
-}
 }
 
 #include "routine.h"
+#include "scan.h"

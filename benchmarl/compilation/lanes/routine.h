@@ -5,13 +5,15 @@
 
 namespace {
 
-enum CommandKind : int64_t { COPY, GATHER, RUN, STOP_UNLESS, STOP_IF, SKIP_UNLESS, CALL_PYTHON };
+enum CommandKind : int64_t {
+  COPY, GATHER, RUN, CALL, STOP_UNLESS, STOP_IF, SKIP_UNLESS, CALL_PYTHON
+};
 
 // The meaning of the fields depends on the kind. Sizes and strides are in bytes.
 struct Command {
   CommandKind kind;
-  char* target;
-  const char* source;
+  char* target;           // CALL: the function.
+  const char* source;     // RUN: the plan. CALL: the function's argument.
   int64_t size;           // Of the copy, of one gathered row, or of the flags. RUN: the first loop.
   int64_t target_stride;  // From one pass to the next.
   int64_t source_stride;  // From one pass to the next, or from one row to the next in a gather.
@@ -73,6 +75,7 @@ int64_t perform(const Command& at, int64_t pass, int threads) {
       return 1;
     case GATHER: return gather(at, pass, threads);
     case RUN: return run(reinterpret_cast<const Plan*>(at.source), at.size, at.count);
+    case CALL: return reinterpret_cast<bool (*)(const void*)>(at.target)(at.source);
     case STOP_UNLESS: return !has_flag(false);
     case STOP_IF: return !has_flag(true);
     case SKIP_UNLESS: return has_flag(true) ? 1 : 1 + at.count;

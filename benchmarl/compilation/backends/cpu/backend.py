@@ -7,22 +7,25 @@ import functools
 import hashlib
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from benchmarl.compilation.backends.cpu.disassemble import format_plan
 from benchmarl.compilation.backends.cpu.encode import CpuPlan, make_plan
-from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange, ParallelScans
+from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange
 from benchmarl.compilation.backends.cpu.routine import NativeRoutine
+from benchmarl.compilation.backends.cpu.scan import bind_row_product
 from benchmarl.compilation.cache import load_or_build
 from benchmarl.compilation.ir.graph import Graph, Operation, Value, find_instances
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.lanes.lowering import Lowering, find_mutated_arguments
 from benchmarl.compilation.lanes.overwrites import is_safe_to_overwrite
 from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
+from benchmarl.compilation.runtime.scan_op import ScanOp
 from benchmarl.provenance import PACKAGE
+
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
 
 @functools.cache
@@ -34,19 +37,27 @@ def _hash_planner_source() -> str:
 
 
 class CpuBackend:
-    """Runs a graph as fused loops on the vector machine, with calls to torch between them."""
+    """Runs a graph as fused loops on the vector machine, with calls to torch between them.
 
-    def __init__(self, graph: Graph):
-        self.graph = graph
+    Args:
+        graph: The graph to compile.
+        n_units: Given for the step of a recurrent layer. The lanes are then its units in place of
+            its rows, and each kernel runs on one thread, beside others.
+    """
+
+    def __init__(self, graph: Graph, *, n_units: int | None = None):
+        self.graph, self._is_recurrent_step = graph, n_units is not None
         self._library = machine = library()
 
         def write(path: Path) -> None:
             with torch.no_grad():
-                plan = make_plan(Lowering(graph, has_bfloat16=machine.has_bfloat16), machine)
+                lowering = Lowering(graph, has_bfloat16=machine.has_bfloat16, n_units=n_units)
+                plan = make_plan(lowering, machine)
             with path.open("wb") as file:
                 torch.save(plan, file)
 
-        identity = graph.digest, _hash_planner_source(), machine.width, machine.has_bfloat16
+        source = _hash_planner_source()
+        identity = graph.digest, n_units, source, machine.width, machine.has_bfloat16
         self._plan: CpuPlan = load_or_build(
             identity, write, functools.partial(torch.load, weights_only=True)
         )
@@ -71,7 +82,7 @@ class CpuBackend:
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
         """Allocate the plan's buffers, and return a kernel that runs its steps on them."""
-        plan, threads = self._plan, torch.get_num_threads()
+        plan, threads = self._plan, 1 if self._is_recurrent_step else torch.get_num_threads()
         bound = {buffer: inputs[index] for index, buffer in plan["inputs"].items()}
         bound |= dict(zip(plan["outputs"], outputs, strict=True)) | plan["contents"]
         buffers = [
@@ -94,27 +105,31 @@ class CpuBackend:
                 operands, results = (
                     [_make_view(buffers, *view) for view in side] for side in sides
                 )
-                if not ParallelScans.can_run(operation.function):
-                    steps.append(self._bind_torch_call(operation, operands, results))
-                    continue
-                if not (
-                    steps
-                    and isinstance(steps[-1], ParallelScans)
-                    and steps[-1].is_independent_of(operands)
-                ):
-                    steps.append(ParallelScans(self._library))
-                cast(ParallelScans, steps[-1]).add(operation.function, operands, results)
+                steps += self._bind_call(operation, operands, results)
         return CpuKernel(steps, alive=(parts, buffers))
 
     def _get_scratch(self, threads: int) -> Tensor:
-        """Return the scratch memory that all kernels of this graph share.
+        """Return the scratch memory that the kernels of this graph share, if they take turns.
 
         Torch aligns its allocations well enough for the widest vectors.
         """
         size = threads * sum(self._plan["scratch"]), self._library.width
-        if self._last_scratch.shape != size:
+        if self._last_scratch.shape != size or self._is_recurrent_step:
             self._last_scratch = torch.zeros(size)
         return self._last_scratch
+
+    def _bind_call(
+        self, operation: Operation, operands: list[Tensor], results: list[Tensor]
+    ) -> Sequence[Callable[[], object]]:
+        """Return the steps of an operation that is not part of a fused loop."""
+        function, values = operation.function, [*operation.operands, *operation.results]
+        if isinstance(function, ScanOp):
+            dtypes = [self.graph.layouts[value].dtype for value in values]
+            if dtypes == [tensor.dtype for tensor in (*operands, *results)]:
+                return [function.bind(operands, results)]
+        is_product = self._is_recurrent_step and function in _PRODUCTS and not operation.kwargs
+        steps = bind_row_product(operands, results[0]) if is_product else None
+        return steps or [self._bind_torch_call(operation, operands, results)]
 
     def _bind_torch_call(
         self, operation: Operation, operands: list[Tensor], results: list[Tensor]

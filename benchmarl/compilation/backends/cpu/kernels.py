@@ -5,12 +5,10 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from benchmarl.compilation.lanes.library import Library
-from benchmarl.compilation.runtime.scan_op import ScanOp
 
 
 @dataclass
@@ -40,43 +38,23 @@ class LoopRange:
         return self.library.run(self.header, self.first, self.end)
 
 
-class ParallelScans:
-    """A step that runs independent loops over time in the vector machine, one per thread.
+class NativeCall:
+    """A step that calls a function of the native library, which takes a struct and returns a bool.
 
-    A single scan has too few rows to split among threads, but an actor's scan need not wait for a
-    critic's.
+    Args:
+        library: The native library.
+        name: The name of the function.
+        fields: The struct's fields, each of 64 bits. A tensor stands for its address.
+        alive: Anything else whose memory the function uses.
     """
 
-    def __init__(self, library: Library):
-        self._library = library
-        self._before: list[tuple[Tensor, Tensor]] = []  # (target, source) pairs to copy.
-        self._after: list[tuple[Tensor, Tensor]] = []
-        self._calls: list[int] = []
-        self._bounds = [0]
-
-    @staticmethod
-    def can_run(function: Any) -> bool:
-        """Return whether `function` is a scan whose body needs no call to torch."""
-        kernel = function.kernels[0] if isinstance(function, ScanOp) else None
-        return isinstance(kernel, CpuKernel) and all(isinstance(s, LoopRange) for s in kernel.steps)
-
-    def is_independent_of(self, operands: Sequence[Tensor]) -> bool:
-        """Return whether none of `operands` is a result of the scans that were added so far."""
-        written = {target.untyped_storage().data_ptr() for target, _ in self._after}
-        return written.isdisjoint(operand.untyped_storage().data_ptr() for operand in operands)
-
-    def add(self, scan: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self._before += zip(scan.operands, operands, strict=True)
-        self._after += zip(results, scan.results, strict=True)
-        for loops in (step for kernel in scan.kernels for step in kernel.steps):
-            self._calls += ctypes.addressof(loops.header), loops.first, loops.end
-        self._bounds.append(len(self._calls) // 3)
-        self._arrays = [(ctypes.c_int64 * len(n))(*n) for n in (self._calls, self._bounds)]
+    def __init__(
+        self, library: Library, name: str, fields: Sequence[Tensor | int], alive: object = None
+    ):
+        words = [field.data_ptr() if isinstance(field, Tensor) else field for field in fields]
+        self.function = library.find_function(name)
+        self.struct = (ctypes.c_int64 * len(words))(*words)
+        self._alive = fields, alive
 
     def __call__(self) -> bool:
-        for target, source in self._before:
-            target.copy_(source)
-        succeeded = self._library.run_chains(*self._arrays, len(self._bounds) - 1)
-        for target, source in self._after:
-            target.copy_(source)
-        return succeeded
+        return self.function(self.struct)

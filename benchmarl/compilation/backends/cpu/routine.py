@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange
+from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange, NativeCall
 from benchmarl.compilation.lanes.library import Library
 from benchmarl.compilation.runtime.routine import (
     Action,
@@ -29,6 +29,8 @@ from benchmarl.compilation.runtime.routine import (
     perform,
 )
 
+_NativeStep = LoopRange | NativeCall
+
 
 class _Kind(enum.IntEnum):
     """`CommandKind` in routine.h."""
@@ -36,6 +38,7 @@ class _Kind(enum.IntEnum):
     COPY = 0
     GATHER = enum.auto()
     RUN = enum.auto()
+    CALL = enum.auto()
     STOP_UNLESS = enum.auto()
     STOP_IF = enum.auto()
     SKIP_UNLESS = enum.auto()
@@ -72,13 +75,22 @@ class NativeRoutine(Routine):
         self._origins = [action for _, action in encoded]
         self._words = array.array("q", [word for command in self._commands for word in command])
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the library can do all of the actions."""
+        return all(command.kind != _Kind.CALL_PYTHON for command in self._commands)
+
+    def locate_commands(self) -> tuple[int, int]:
+        """Return the address of the commands in memory, and their number."""
+        return self._words.buffer_info()[0], len(self._commands)
+
     def run(self, first: int, end: int) -> Stop | None:
         if first < 0 or end > self._max_passes:
             raise IndexError(f"The routine has rows for only {self._max_passes} passes.")
         position = (ctypes.c_int64 * 2)(first, 0)
-        address, threads = self._words.buffer_info()[0], torch.get_num_threads()
+        commands, threads = self.locate_commands(), torch.get_num_threads()
         while position[0] < end:
-            if self._library.run_routine(address, len(self._commands), position, end, threads):
+            if self._library.run_routine(*commands, position, end, threads):
                 continue
             pass_number, index = position
             cause: Action | None = self._origins[index]
@@ -106,8 +118,8 @@ class NativeRoutine(Routine):
             case Gather(target, source, indices) if _can_gather(target, source, indices):
                 self._max_passes = min(self._max_passes, len(indices))
                 commands = [_make_gather(target, source, indices)]
-            case Run(CpuKernel(steps)) if all(isinstance(step, LoopRange) for step in steps):
-                commands = [_make_run(step) for step in steps if isinstance(step, LoopRange)]
+            case Run(CpuKernel(steps)) if all(isinstance(step, _NativeStep) for step in steps):
+                commands = [_make_run(step) for step in steps if isinstance(step, _NativeStep)]
             case StopUnless(flags) if _are_flags(flags):
                 commands = [_make_test(_Kind.STOP_UNLESS, flags)]
             case StopIf(flags) if _are_flags(flags):
@@ -167,9 +179,12 @@ def _make_gather(target: Tensor, source: Tensor, indices: Tensor) -> _Command:
     )
 
 
-def _make_run(loops: LoopRange) -> _Command:
-    plan = ctypes.addressof(loops.header)
-    return _Command(_Kind.RUN, source=plan, size=loops.first, count_or_end=loops.end)
+def _make_run(step: _NativeStep) -> _Command:
+    if isinstance(step, NativeCall):
+        function = ctypes.cast(step.function, ctypes.c_void_p).value or 0
+        return _Command(_Kind.CALL, function, ctypes.addressof(step.struct))
+    plan = ctypes.addressof(step.header)
+    return _Command(_Kind.RUN, source=plan, size=step.first, count_or_end=step.end)
 
 
 def _make_test(kind: _Kind, flags: Tensor) -> _Command:
