@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import dataclasses
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,14 @@ class Instruction:
     detail: Any = None
     reads: tuple[int, ...] = ()  # The numbers of buffers, as in `writes`.
     writes: tuple[int, ...] = ()
+
+
+class ScheduledInstruction(NamedTuple):
+    """An instruction with the values that it reads and writes, ready for register allocation."""
+
+    instruction: Instruction
+    operands: Sequence[int]  # The numbers of the values that it reads.
+    results: Sequence[int]  # The numbers of the values that it writes.
 
 
 class LaneProgram:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarl.compilation.lanes import elementwise
+from benchmarl.compilation.lanes.dense_layers import DenseLayer
 from benchmarl.compilation.lanes.elementwise import Slots, Unfusable
 from benchmarl.compilation.lanes.indexing import (
     MAX_SINGLE_LANE_SIZE,
@@ -184,11 +185,10 @@ class Primitives:
         bias = self.number(0) if bias is None else bias
         weights_view = self.elements.view(weights, FLOAT)
         bias_view = self.elements.view(bias.with_ids(bias.ids.expand(outputs)), FLOAT)
+        detail = DenseLayer(weights_view, bias_view)
         reads, numbers = (weights_view.buffer, bias_view.buffer), []
         for registers in self._registers(x, rows):
-            layer = program.add(
-                Instruction(name, tuple(registers), BATCH, (weights_view, bias_view), reads)
-            )
+            layer = program.add(Instruction(name, tuple(registers), BATCH, detail, reads))
             numbers += [program.add(Instruction("result", (layer,))) for _ in range(outputs)]
         shape = [x.shape[0], outputs]
         return self.elements.in_lanes(numbers, _widen(rows, outputs), shape, FLOAT)

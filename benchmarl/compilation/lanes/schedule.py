@@ -9,17 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarl.compilation.lanes.ir import Instruction, LaneProgram
+from benchmarl.compilation.lanes.dense_layers import simplify_dense_layers
+from benchmarl.compilation.lanes.ir import Instruction, LaneProgram, ScheduledInstruction
 
 _TORCH_CALLS = ("call", "gather")
-
-
-class ScheduledInstruction(NamedTuple):
-    """An instruction with the values that it reads and writes, ready for register allocation."""
-
-    instruction: Instruction
-    operands: Sequence[int]  # The numbers of the values that it reads.
-    results: Sequence[int]  # The numbers of the values that it writes.
 
 
 class FusedLoop(NamedTuple):
@@ -64,7 +57,8 @@ class Schedule:
     def __iter__(self) -> Iterator[FusedLoop | Instruction]:
         for (_, is_loop, domain), numbers in sorted(self._groups.items()):
             if is_loop:
-                yield FusedLoop(self._program.lanes(domain), list(self._order(numbers)))
+                instructions = simplify_dense_layers(list(self._order(numbers)))
+                yield FusedLoop(self._program.lanes(domain), instructions)
             else:
                 yield from (self._program.instructions[number] for number in numbers)
 

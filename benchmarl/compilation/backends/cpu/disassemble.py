@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarl.compilation.backends.cpu.encode import CpuPlan
 from benchmarl.compilation.ir.graph import Graph
+from benchmarl.compilation.lanes.dense_layers import ACTIVATIONS
 from benchmarl.compilation.lanes.ir import BROADCAST, CONTIGUOUS
 from benchmarl.compilation.lanes.library import Library
 
@@ -17,8 +18,8 @@ _ARITY = {
     **dict.fromkeys(("tanh_backward", "sigmoid_backward"), 2),
     **dict.fromkeys(("where", "lerp"), 3),
 }
-# The number of words before the registers in a `Dense` and an `Outer` table of machine.cpp.
-_DENSE_HEADER, _OUTER_HEADER = 9, 3
+# The number of words before the registers in a `Dense` and an `Outer` table of products.h.
+_DENSE_HEADER, _OUTER_HEADER = 10, 4
 
 
 def format_plan(plan: CpuPlan, graph: Graph, library: Library) -> str:
@@ -48,7 +49,7 @@ def format_plan(plan: CpuPlan, graph: Graph, library: Library) -> str:
 def _format_loops(plan: CpuPlan, numbers: range, library: Library) -> Iterator[str]:
     names, tables = list(library.opcodes), plan["tables"].tolist()
     for number in numbers:
-        lanes, first, _, end, is_parallel = plan["loops"][number].tolist()
+        lanes, first, _, end, is_parallel, *_ = plan["loops"][number].tolist()
         threads = "all threads" if is_parallel else "one thread"
         yield f"fused loop {number} (lanes: {lanes}, instructions: {end - first}, {threads})"
         for opcode, *words in plan["code"][first:end].tolist():
@@ -79,11 +80,17 @@ def _format_instruction(name: str, words: list[int], tables: list[int], width: i
         return f"{target} = {name} accumulator{out}"
     if kind == "dense":
         n_inputs, n_outputs, weights = tables[a : a + 3]
-        start = a + _DENSE_HEADER + n_inputs
-        inputs, outputs = tables[start - n_inputs : start], tables[start : start + n_outputs]
-        return f"{_format_registers(outputs)} = {name} {_format_registers(inputs)} @ b{weights}"
+        activation, start = ACTIVATIONS[tables[a + _DENSE_HEADER - 1]], a + _DENSE_HEADER
+        text = f"{name} {_format_registers(tables[start : start + n_inputs])} @ b{weights}"
+        start += n_inputs
+        if activation != "identity":
+            text += f", then {activation}"
+        if activation == "tanh_backward":
+            text += f" {_format_registers(tables[start : start + n_outputs])}"
+            start += n_outputs
+        return f"{_format_registers(tables[start : start + n_outputs])} = {text}"
     if kind == "outer":
-        rows, columns, accumulator = tables[a : a + _OUTER_HEADER]
+        rows, columns, accumulator = tables[a : a + 3]
         start = a + _OUTER_HEADER + rows
         left, right = tables[start - rows : start], tables[start : start + columns]
         operands = f"{_format_registers(left)} {_format_registers(right)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import math
 from collections.abc import Iterator
@@ -10,15 +11,22 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.lanes.ir import Instruction
+from benchmarl.compilation.lanes.dense_layers import ACTIVATIONS
+from benchmarl.compilation.lanes.ir import Instruction, ScheduledInstruction
 from benchmarl.compilation.lanes.library import Library
 from benchmarl.compilation.lanes.lowering import Lowering
 from benchmarl.compilation.lanes.overwrites import Access, find_accesses
-from benchmarl.compilation.lanes.schedule import FusedLoop, Schedule, ScheduledInstruction
+from benchmarl.compilation.lanes.schedule import FusedLoop, Schedule
 
-BLOCK = 4  # The number of vectors in one register, as in machine.cpp.
+# The number of vectors in a register, and the most that a long one has, as in plan.h.
+BLOCK, LONG_BLOCK = 4, 16
+# With more registers than this, long ones would not stay in the L2 cache.
+MAX_LONG_REGISTERS = 384
 # A fused loop is worth running on several threads from about this many vector operations.
 MIN_PARALLEL_COST = 12_000
+# If one block holds all lanes, each thread would decode every instruction. Then only the products
+# get faster, and by less.
+MIN_PARALLEL_PRODUCT_COST = 60_000
 
 
 class CpuPlan(TypedDict):
@@ -32,7 +40,7 @@ class CpuPlan(TypedDict):
     """
 
     steps: list[tuple]
-    loops: Tensor  # One row for each `FusedLoop` struct of machine.cpp.
+    loops: Tensor  # One row for each `FusedLoop` struct of plan.h.
     code: Tensor  # One row for each instruction: its opcode and four arguments.
     tables: Tensor  # Offsets of lanes, and arguments that do not fit in an instruction.
     buffers: list[tuple[int, torch.dtype]]
@@ -100,27 +108,38 @@ class _PlanEncoder:
     def add_loop(self, loop: FusedLoop) -> None:
         """Encode a fused loop. Consecutive loops form one step, and so one call of the machine."""
         self._totals, self._sums = {}, 0
-        first, cost = len(self.code), 0
+        first, n_registers, costs = len(self.code), 1, collections.Counter[str]()
         for instruction, operands, results in _allocate_registers(loop.instructions):
-            cost += self._encode(instruction, operands, results)
-            self.scratch[2] = max(self.scratch[2], (max(results, default=0) + 1) * BLOCK)
+            costs[instruction.name] += self._encode(instruction, operands, results)
+            n_registers = max(n_registers, max(results, default=0) + 1)
         totals = len(self.code)
         self.code += self._totals.values()
-        self._reserve_scratch(sums=self._sums)
-        is_parallel = cost * math.ceil(loop.lanes / self.library.width) >= MIN_PARALLEL_COST
-        self.loops.append([loop.lanes, first, totals, len(self.code), is_parallel])
+        vectors = math.ceil(loop.lanes / self.library.width)
+        product_cost = sum(costs[name] for name in costs if name.startswith(("dense", "outer")))
+        has_products = any(name.startswith(("dense", "outer")) for name in costs)
+        if vectors > BLOCK:
+            is_parallel = costs.total() * vectors >= MIN_PARALLEL_COST
+        else:
+            is_parallel = product_cost * vectors >= MIN_PARALLEL_PRODUCT_COST
+        is_long = not has_products and vectors > BLOCK and n_registers <= MAX_LONG_REGISTERS
+        self._reserve_scratch(self._sums, 0, n_registers * (LONG_BLOCK if is_long else BLOCK))
+        flags = is_parallel, is_long, any(name.endswith("bfloat16") for name in costs)
+        self.loops.append([loop.lanes, first, totals, len(self.code), *flags])
         is_joined = bool(self.steps) and self.steps[-1][0] == "loops"
         since = self.steps.pop()[1] if is_joined else len(self.loops) - 1
         self.steps.append(("loops", since, len(self.loops)))
 
-    def _reserve_scratch(self, sums: int = 0, workspace: int = 0) -> None:
-        self.scratch = list(map(max, self.scratch, (sums, workspace, 0)))
+    def _reserve_scratch(self, sums: int = 0, workspace: int = 0, registers: int = 0) -> None:
+        # Whole cache lines keep each part aligned, so that a row of a panel lies in one line.
+        sizes = (_round_up(size, 4) for size in (sums, workspace, registers))
+        self.scratch = list(map(max, self.scratch, sizes))
 
     def _allocate_total(self, name: str, key: Any, size: int, *words: int) -> int:
         """Return the accumulator of a reduction, whose total is written when the loop ends."""
         if key not in self._totals:
-            self._totals[key] = [self.library.opcodes[name], self._sums, *words]
-            self._sums += size
+            start = self._sums if size == 1 else _round_up(self._sums, 4)
+            self._totals[key] = [self.library.opcodes[name], start, *words]
+            self._sums = start + size
         return self._totals[key][1]
 
     def _encode(self, instruction: Instruction, operands: list[int], results: list[int]) -> int:
@@ -145,24 +164,30 @@ class _PlanEncoder:
             total = instruction.name.replace("reduce", "total")
             words = [self._allocate_total(total, place, 1, *place, 0), *operands]
         elif kind == "dense":
-            words, cost = [0, len(self.tables)], len(operands) * len(results) // 2
-            self.tables += len(operands), len(results)
-            for view in instruction.detail:
+            *views, activation = instruction.detail
+            n_inputs = len(operands) - (activation == "tanh_backward") * len(results)
+            words, cost = [0, len(self.tables)], n_inputs * len(results) // 2
+            self.tables += n_inputs, len(results)
+            for view in views:
                 self.tables += self.buffer(view.buffer), view.offset, *view.stride
-            self.tables += operands + results
-            self._reserve_scratch(workspace=len(operands) // 2 * BLOCK)
+            self.tables += ACTIVATIONS.index(activation), *operands, *results
+            self._reserve_scratch(workspace=_round_up(n_inputs, width) * BLOCK)
         elif kind == "outer":
             (rows, columns), buffer = instruction.detail, self.buffer(instruction.writes[0])
-            sums = self._allocate_total(
-                "total_outer", buffer, rows * math.ceil(columns / width), buffer, rows, columns
-            )
+            is_first, padded_rows = buffer not in self._totals, _round_up(rows, width)
+            size = padded_rows * math.ceil(columns / width)
+            sums = self._allocate_total("total_outer", buffer, size, buffer, rows, columns)
             words, cost = [0, len(self.tables)], rows * columns // 2
-            self.tables += rows, columns, sums, *operands
-            self._reserve_scratch(workspace=BLOCK * BLOCK * width + rows * BLOCK // 2)
+            self.tables += rows, columns, sums, is_first, *operands
+            self._reserve_scratch(workspace=BLOCK * BLOCK * width + padded_rows * BLOCK // 2)
         else:
             words = results + operands
         self.code.append([self.library.opcodes[instruction.name], *words, 0, 0][:5])
         return cost
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def _allocate_registers(
