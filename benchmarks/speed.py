@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [WORKLOAD ...] [--rounds 3] [--device cuda]
 
-Both libraries get the same command line, in alternating processes. Use an idle machine.
+Both libraries get the same settings, in alternating processes. Use an idle machine.
 """
 
 import os
@@ -15,7 +15,9 @@ from statistics import median
 from result_files import ResultWriter, make_parser
 from tables import JAX_ROW
 from timing import COMPILED, Timing, ensure_upstream, ensure_venv, time_training
-from workloads import TIMED_ITERATIONS, WORKLOADS
+from workloads import TIMED_ITERATIONS, UPSTREAM_COMMANDS, WORKLOADS
+
+_NO_EARLY_ENDS = "`late`, with no early ends"
 
 
 def time_jax_loop() -> float:
@@ -55,6 +57,10 @@ def compare(
     variants = {f"`{name}`": overrides}
     if name == "default":
         variants["`default`, bfloat16"] = [*overrides, "experiment.precision=bfloat16"]
+    if name == "late":
+        variants[_NO_EARLY_ENDS] = [*overrides, "+task.end_probability=0"]
+    module, upstream_overrides = UPSTREAM_COMMANDS.get(name, ("benchmarl.run", WORKLOADS[name]))
+    upstream_python = ensure_upstream(upstream_folder)
     with tempfile.TemporaryDirectory() as caches:
 
         def time_variant(label: str, iterations: int) -> Timing:
@@ -64,12 +70,17 @@ def compare(
         cold = {label: time_variant(label, 1) for label in variants}
         upstream, jax_seconds, ours = [], [], []
         for _ in range(rounds):
-            upstream.append(time_training(ensure_upstream(upstream_folder), overrides, iterations))
+            upstream.append(
+                time_training(upstream_python, [*upstream_overrides, *devices], iterations, module)
+            )
             ours.append({label: time_variant(label, iterations) for label in variants})
             if (name, device) == ("small", "cpu"):
                 jax_seconds.append(time_jax_loop())
     for label in variants:
         timings = [each[label] for each in ours]
+        if label == _NO_EARLY_ENDS:  # This is compared with `late`, and not with upstream.
+            results.add(label, seconds=median(timing.seconds for timing in timings))
+            continue
         lacks_bfloat16 = "no fast bfloat16" in timings[0].output
         results.add(
             f"{label}, which this processor lacks" if lacks_bfloat16 else label,

@@ -66,11 +66,16 @@ def ensure_upstream(folder: Path | None = None) -> Path:
     return ensure_venv(name, "benchmarl-1.5.2", dependencies, ["--no-deps", "benchmarl==1.5.2"])
 
 
-def time_training(python: str | Path, overrides: list[str], iterations: int) -> Timing:
+def time_training(
+    python: str | Path, overrides: list[str], iterations: int, module: str = "benchmarl.run"
+) -> Timing:
     """Train in a new process for the warm-up and then `iterations` timed iterations."""
-    command = [python, "-m", "benchmarl.run", *overrides, *TRAINING_ONLY]
+    command = [python, "-m", module, *overrides, *TRAINING_ONLY]
     command.append(f"experiment.max_n_iters={WARM_UP_ITERATIONS + iterations}")
-    environ = {**os.environ, "PYTHONPATH": ""}  # Upstream must not import our package.
+    # Both libraries find the benchmarks' own scenario, and upstream does not find our package.
+    environ = {**os.environ, "PYTHONPATH": str(Path(__file__).absolute().parent)}
+    # An installed package has its bytecode. A checkout gets it in its first run.
+    environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=environ, stdout=log, stderr=log)

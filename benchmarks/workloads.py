@@ -1,4 +1,4 @@
-"""Define the workloads, as Hydra overrides that both this library and BenchMARL 1.5.2 accept."""
+"""Define the workloads, as Hydra overrides that this library and BenchMARL 1.5.2 share."""
 
 _SMALL_NETWORKS = ["model.num_cells=[64,64]", "critic_model.num_cells=[64,64]"]
 
@@ -13,7 +13,14 @@ def make_size_overrides(envs: int, frames: int, epochs: int, minibatch: int) -> 
     ]
 
 
+_LATE = [
+    "algorithm=mappo",
+    *_SMALL_NETWORKS,
+    *make_size_overrides(envs=500, frames=10_000, epochs=4, minibatch=2000),
+]
+
 WORKLOADS = {
+    "late": [*_LATE, "task=vmas/own", "task.scenario=early_ends.EarlyEnds", "task.max_steps=100"],
     "default": ["algorithm=mappo", "task=vmas/balance"],
     "small": [
         "algorithm=ippo",
@@ -39,6 +46,19 @@ WORKLOADS = {
     ],
 }
 
+# Where upstream needs another command: the module that it runs, and its overrides.
+UPSTREAM_COMMANDS = {
+    "late": ("upstream_late", [*_LATE, "task=vmas/simple_spread", "task.max_steps=100"]),
+}
+
 # Each process times this many iterations after its warm-up. `wide` runs long enough for its
 # episodes to stop ending together, which makes resets more expensive.
-TIMED_ITERATIONS = {"default": 3, "small": 25, "wide": 18, "sac": 2, "qmix": 2, "recurrent": 3}
+TIMED_ITERATIONS = {
+    "late": 20,
+    "default": 3,
+    "small": 25,
+    "wide": 18,
+    "sac": 2,
+    "qmix": 2,
+    "recurrent": 3,
+}
