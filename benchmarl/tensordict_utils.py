@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
+from benchmarl.torchrl_internals import get_unchecked_constructor
+
 FlatTensors = dict[NestedKey, torch.Tensor]
+
+_make_tensordict = get_unchecked_constructor(TensorDict)
 
 
 class Minibatch(NamedTuple):
@@ -63,6 +67,54 @@ def unflatten_tensors(
     if steps is not None:
         data.names = [None] * len(env.batch_size) + ["time"]
     return data
+
+
+class TensorDictBuilder:
+    """Builds TensorDicts of the same form as `example`, many times as fast as the constructor."""
+
+    def __init__(self, example: TensorDictBase):
+        self._form = _describe_tensors(dict(example.items(True, True)))
+        self._root = _describe_nesting(example, ())
+
+    def fits(self, tensors: FlatTensors) -> bool:
+        """Return whether `tensors` have the keys, shapes and devices of the example's."""
+        return _describe_tensors(tensors) == self._form
+
+    def build(self, tensors: FlatTensors) -> TensorDictBase:
+        """Return a TensorDict that holds `tensors`. It is not checked whether they fit."""
+        return _build_nested(self._root, tensors)
+
+
+class _Nesting(NamedTuple):
+    """A TensorDict without its tensors. Each entry is the whole key of a tensor, or nested."""
+
+    entries: dict[str, NestedKey | _Nesting]
+    batch_size: torch.Size
+    device: torch.device | None
+    names: list[str | None]
+
+
+def _describe_tensors(tensors: FlatTensors) -> dict[NestedKey, Any]:
+    return {key: (tensor.shape, tensor.device) for key, tensor in tensors.items()}
+
+
+def _describe_nesting(data: TensorDictBase, path: tuple[str, ...]) -> _Nesting:
+    entries: dict[str, NestedKey | _Nesting] = {}
+    for name, value in data.items():
+        if isinstance(value, TensorDictBase):
+            entries[name] = _describe_nesting(value, (*path, name))
+        else:
+            entries[name] = (*path, name) if path else name
+    return _Nesting(entries, data.batch_size, data.device, data.names if any(data.names) else [])
+
+
+def _build_nested(nesting: _Nesting, tensors: FlatTensors) -> TensorDictBase:
+    entries, batch_size, device, names = nesting
+    values = {
+        name: _build_nested(entry, tensors) if isinstance(entry, _Nesting) else tensors[entry]
+        for name, entry in entries.items()
+    }
+    return _make_tensordict(values, batch_size, device, names.copy() or None, nested=False)
 
 
 def replace_tensors(template: TensorDictBase, tensors: FlatTensors) -> TensorDictBase:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensordict import TensorDictBase
-    from torchrl.data import ReplayBuffer, TensorStorage
+    from tensordict import TensorDict, TensorDictBase
+    from torchrl.data import ReplayBuffer, Sampler, TensorStorage
     from torchrl.envs import EnvBase, Transform
 
     EnvMethod = Callable[..., TensorDictBase]
@@ -82,3 +82,13 @@ def has_own_generator(buffer: ReplayBuffer) -> bool:
 def get_stored_data(storage: TensorStorage) -> TensorDictBase:
     """Return all of a storage's memory, filled or not, without the cost of making a view."""
     return storage._storage
+
+
+def restart_sampler(sampler: Sampler) -> None:
+    """Make a sampler forget its epoch, as emptying its buffer does."""
+    sampler._empty()
+
+
+def get_unchecked_constructor(cls: type[TensorDict]) -> Callable[..., TensorDict]:
+    """Return a constructor that checks nothing. With `nested=False`, it takes a dict as it is."""
+    return cls._new_unsafe

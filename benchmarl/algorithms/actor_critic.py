@@ -16,6 +16,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives.value import GAE
 
 from benchmarl.algorithms.common import SIGNALS, Algorithm, expand_team_signals
 from benchmarl.algorithms.components.recurrent import (
@@ -26,8 +27,10 @@ from benchmarl.algorithms.components.recurrent import (
 from benchmarl.algorithms.components.running_stats import standardize
 from benchmarl.algorithms.loss_utils import list_parameters
 from benchmarl.algorithms.networks import build_stochastic_actor
+from benchmarl.compilation.scan import Tensors, scan
 from benchmarl.models import ModelConfig
 from benchmarl.models.recurrent import stored_key
+from benchmarl.torch_internals import get_module_hooks
 from benchmarl.utils import interpolate_schedule
 
 # The critic evaluates a batch in chunks of about this many frames, which bounds its memory.
@@ -108,13 +111,13 @@ class ActorCritic(Algorithm):
         """
         batch = expand_team_signals(batch, group)
         loss, _ = self.get_loss_and_updater(group)
-        self._add_values(group, batch, loss)
-
-        # TorchRL's GAE evaluates the recursion above. Without a network it uses our values.
-        gae = copy.copy(loss.value_estimator)
-        gae.value_network = None
         present = batch[group, "mask"] if self.is_intermittent(group) else None
-        batch = gae(batch) if present is None else _run_gae_skipping_absences(gae, batch, group)
+        has_advantages = self._run_critic(group, batch, loss)
+        if not has_advantages:
+            # Without a network, TorchRL's estimator uses the values that are in the batch.
+            gae = copy.copy(loss.value_estimator)
+            gae.value_network = None
+            batch = gae(batch) if present is None else _run_gae_skipping_absences(gae, batch, group)
 
         agents = batch[group]
         if self.normalize_advantages:
@@ -170,43 +173,105 @@ class ActorCritic(Algorithm):
         """Each group's `_CriticPass`. It is kept because a compiled pass belongs to one module."""
         return {}
 
-    def _add_values(self, group: str, batch: TensorDictBase, loss: LossModule) -> None:
-        """Write V(s_t) and V(s_t+1) into `batch`.
+    def _run_critic(self, group: str, batch: TensorDictBase, loss: LossModule) -> bool:
+        """Write V(s_t) and V(s_t+1) into `batch`, and return whether A and R are written too.
+
+        They are, unless agents may be absent or the loss's value estimator has been customized.
 
         The critic does not run during collection, so the hidden states of a recurrent one are
         also stored here, and carried from one batch to the next.
         """
         if group not in self._values:
-            self._values[group] = _CriticPass(loss.critic_network, loss.tensor_keys.value)
+            self._values[group] = _CriticPass(loss.critic_network, loss.tensor_keys.value, group)
         critic, carried = self._values[group], self._critic_states[group]
         # A state does not fit if the number of environments has changed on a resume.
         initial = {key: state for key, state in carried.items() if len(state) == len(batch)}
         for key, state in initial.items():
             batch[stored_key(key)] = state.unsqueeze(1).expand(*batch.shape, *state.shape[1:])
-        n_envs = loss.value_estimator.value_chunk_size or math.ceil(FRAMES_AT_ONCE / batch.shape[1])
-        for key, output in self.predict(group, critic, batch, n_envs).items():
+        estimator = loss.value_estimator
+        is_plain = _is_plain_gae(estimator, group, batch) and not self.is_intermittent(group)
+        critic.use_gae(estimator if is_plain else None)
+        n_envs = estimator.value_chunk_size or math.ceil(FRAMES_AT_ONCE / batch.shape[1])
+        outputs = self.predict(group, critic, batch, n_envs)
+        for key, output in outputs.items():
             if key in critic.state_keys:
                 batch[stored_key(key)] = shift_states_forward(output, initial.get(key))
                 carried[key] = output[:, -1].clone()
             else:
-                batch[key] = output
+                batch.set(key, output)
+        return (group, "advantage") in outputs
 
 
 class _CriticPass(nn.Module):
-    """Computes V(s_t), V(s_t+1) and a recurrent critic's hidden state after each step."""
+    """Computes V(s_t), V(s_t+1), GAE, and a recurrent critic's hidden state after each step."""
 
-    def __init__(self, critic: TensorDictModule, key: tuple[str, ...]):
+    def __init__(self, critic: TensorDictModule, key: tuple[str, ...], group: str):
         super().__init__()
         self.critic, self.key, self.rnn = critic, key, _find_recurrent_wrapper(critic)
         self.state_keys = self.rnn.state_keys if self.rnn else []
+        self.group = group
+        self.gae_factors: tuple[Tensor, Tensor] | None = None  # These are gamma and lambda.
+
+    def use_gae(self, estimator: GAE | None) -> None:
+        """Compute GAE with the current gamma and lambda of `estimator`, or not at all."""
+        if estimator is None:
+            self.gae_factors = None
+        elif self.gae_factors is None:
+            self.gae_factors = estimator.gamma.clone(), estimator.lmbda.clone()
+        else:  # A compiled pass keeps reading the same tensors, even if a schedule assigns others.
+            self.gae_factors[0].copy_(estimator.gamma)
+            self.gae_factors[1].copy_(estimator.lmbda)
 
     def forward(self, batch: TensorDictBase) -> dict[NestedKey, Tensor]:
         next_step = (add_history(batch.copy()) if self.rnn else batch.copy())["next"]
-        return {
-            **(self.rnn.compute_hidden_states(batch) if self.rnn else {}),
-            self.key: self.critic(batch.copy())[self.key],
-            ("next", *self.key): self.critic(next_step)[self.key],
-        }
+        outputs = self.rnn.compute_hidden_states(batch) if self.rnn else {}
+        value, next_value = self.critic(batch.copy())[self.key], self.critic(next_step)[self.key]
+        outputs |= {self.key: value, ("next", *self.key): next_value}
+        signals = [batch["next", self.group, name] for name in SIGNALS]
+        if self.gae_factors is not None and all(each.shape == value.shape for each in signals):
+            advantage = compute_gae(value, next_value, *signals, *self.gae_factors)
+            outputs[self.group, "advantage"] = advantage
+            outputs[self.group, "value_target"] = advantage + value
+        return outputs
+
+
+def compute_gae(
+    value: Tensor,
+    next_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    gamma: Tensor,
+    lmbda: Tensor,
+) -> Tensor:
+    """Return the advantages. All but `gamma` and `lmbda` are shaped [n_envs, time, ...]."""
+
+    def step_back(later: Tensors, now: Tensors, _: Any) -> Tensors:
+        (next_advantage,), (delta, decay) = later, now
+        return [delta + decay * next_advantage]
+
+    deltas = reward + gamma * ~terminated * next_value - value
+    decays = gamma * lmbda * ~done
+    backwards = [each.transpose(0, 1).flip(0) for each in (deltas, decays)]
+    (advantages,) = scan(step_back, [torch.zeros_like(deltas[:, 0])], backwards)
+    return advantages.flip(0).transpose(0, 1).to(value.dtype)
+
+
+def _is_plain_gae(estimator: Any, group: str, batch: TensorDictBase) -> bool:
+    """Return whether TorchRL's `estimator` would compute what `compute_gae` does."""
+    if type(estimator) is not GAE or any(get_module_hooks(estimator)):
+        return False
+    keys = estimator.tensor_keys
+    used = keys.reward, keys.done, keys.terminated, keys.value, keys.advantage, keys.value_target
+    names = *SIGNALS, "state_value", "advantage", "value_target"
+    return (
+        used == tuple((group, name) for name in names)
+        and not (estimator.average_gae or estimator.auto_reset_env or estimator.skip_existing)
+        and estimator.time_dim is None
+        and keys.valid is None
+        and batch.get(keys.steps_to_next_obs, None) is None
+        and estimator.gamma.ndim == estimator.lmbda.ndim == 0
+    )
 
 
 def _run_gae_skipping_absences(gae: nn.Module, batch: TensorDictBase, group: str) -> TensorDictBase:

@@ -525,6 +525,8 @@ class Algorithm(abc.ABC):
         chunks = list(torch.arange(len(batch)).split(envs_at_once))
         with torch.no_grad():
             results = self.predictors.get(group, _predict_eagerly)(network, batch, chunks)
+        if len(results) == 1:
+            return {key: output.contiguous() for key, output in results[0].items()}
         return {key: torch.cat([result[key] for result in results]) for key in results[0]}
 
     def _make_transition_storage(self, group: str, size: int) -> TransitionStorage:

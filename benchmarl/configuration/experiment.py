@@ -703,8 +703,9 @@ class ExperimentConfig(TracksExplicitFields):
 
     def copy_edits_to(self, group_config: Self, group: str) -> None:
         """Update a result of `of_group` with the fields that were assigned here since then."""
-        overrides = self.group_overrides.get(group, {})
-        vars(group_config).update({k: v for k, v in vars(self).items() if k not in overrides})
+        if group_config is not self:
+            overrides = self.group_overrides.get(group, {})
+            vars(group_config).update({k: v for k, v in vars(self).items() if k not in overrides})
 
     def algorithm_of_group(self, group: str, algorithm: ConfigT) -> ConfigT:
         """Return the config `algorithm` with a group's overrides of its fields applied."""

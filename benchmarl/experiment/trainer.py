@@ -43,7 +43,7 @@ class Trainer:
         # Update each group's networks.
         with parts.random_streams["training"].active():
             for group in list(progress.train_group_map):
-                metrics |= self._train_group(group, batch.detach())
+                metrics |= self._train_group(group, _detach(batch))
         if parts.opponents.pools and self.has_crossed(config.self_play_interval, frames_before):
             parts.opponents.add_snapshots()
         trained = time.perf_counter()
@@ -117,7 +117,7 @@ class Trainer:
         parts = self._parts
         self._count_frames(batch, is_counted)
         if is_counted:
-            self._collection_metrics = self._summarize_episodes(batch.detach())
+            self._collection_metrics = self._summarize_episodes(_detach(batch))
         if parts.hooks.callbacks:
             with parts.random_streams["callbacks"].active():
                 parts.hooks.call_episode_hooks(batch, parts.collector.episode_starts)
@@ -133,14 +133,14 @@ class Trainer:
         frozen = self._list_snapshot_groups()
         groups = [group for group in self._parts.policies.by_group if group not in frozen]
         returns = episode_metrics.get_finished_returns(batch, groups)
-        if returns:
-            self._progress.mean_return = episode_metrics.average_over_groups(returns).mean().item()
-            means = {group: values.mean().item() for group, values in returns.items()}
-            self._parts.logger.add_curve_point("collection", self._progress.total_frames, means)
         metrics = episode_metrics.summarize_batch(batch, groups)
         metrics |= episode_metrics.summarize_returns("collection", returns)
+        if returns:
+            self._progress.mean_return = metrics["collection/reward/episode_reward_mean"]
+            means = {g: metrics[f"collection/{g}/reward/episode_reward_mean"] for g in returns}
+            self._parts.logger.add_curve_point("collection", self._progress.total_frames, means)
         if self._task.log_info is not TaskClass.log_info:
-            metrics |= self._task.log_info(batch)
+            metrics |= self._task.log_info(batch.copy())
         return metrics
 
     def _list_snapshot_groups(self) -> list[str]:
@@ -172,6 +172,11 @@ class Trainer:
             with parts.random_streams["training"].active():
                 for processor in short:
                     processor.store(batch.detach())
+
+
+def _detach(batch: TensorDictBase) -> TensorDictBase:
+    """Return `batch` without its autograd graph. Few batches have one, and detaching is slow."""
+    return batch.detach() if batch.requires_grad else batch
 
 
 class _ObservedSource:

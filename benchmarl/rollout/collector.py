@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
@@ -19,7 +20,12 @@ from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream
 from benchmarl.rollout.policy_holder import PolicyHolder
 from benchmarl.rollout.stepper import Rollout, Stepper
-from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, unflatten_tensors
+from benchmarl.tensordict_utils import (
+    FlatTensors,
+    TensorDictBuilder,
+    flatten_tensors,
+    unflatten_tensors,
+)
 
 
 class Collector:
@@ -74,8 +80,9 @@ class Collector:
 
         self._frames = self._iterations = 0
         self._current: TensorDictBase | None = None  # The input of the next step.
-        self._episode_ids = torch.arange(self.env.batch_size[0])
-        self._is_episode_start = torch.ones(self.env.batch_size, dtype=torch.bool)
+        self._episode_ids = np.arange(self.env.batch_size[0])
+        self._is_episode_start = np.ones(self.env.batch_size[0], dtype=bool)
+        self._batch_builder: TensorDictBuilder | None = None
 
         all_policies = torch.nn.ModuleList([self.policies.current, self._opponents])
         self.stepper = Stepper(simulator, all_policies, self._act, compiler, _rename_hidden_states)
@@ -129,8 +136,7 @@ class Collector:
                 self._simulator.detach_state()
             self._current = rollout.current.detach()
 
-        batch = unflatten_tensors(_concatenate(chunks), self.env, steps=self._steps)
-        self._label_episodes(batch)
+        batch = self._assemble_batch(chunks)
         if is_counted:
             self._frames += batch.numel()
             self._iterations += 1
@@ -153,16 +159,28 @@ class Collector:
             with_actions = random_actions(with_actions)
         return self._opponents(with_actions)
 
-    def _label_episodes(self, batch: TensorDictBase) -> None:
-        """Add each step's episode number to `batch`, and update `episode_starts`."""
-        done = batch["next", "done"].squeeze(-1).cpu()
+    def _assemble_batch(self, chunks: list[FlatTensors]) -> TensorDictBase:
+        """Copy the chunks into a new batch, which a callback may keep."""
+        tensors = _concatenate(chunks)
+        tensors["collector", "traj_ids"] = self._number_episodes(tensors["next", "done"])
+        if self._batch_builder is not None and self._batch_builder.fits(tensors):
+            return self._batch_builder.build(tensors)
+        batch = unflatten_tensors(tensors, self.env, steps=self._steps)
+        self._batch_builder = TensorDictBuilder(batch)
+        return batch
+
+    def _number_episodes(self, done: torch.Tensor) -> torch.Tensor:
+        """Return each step's episode number, given `done`, and update `episode_starts`."""
+        # NumPy is several times as fast as torch on so few values. Both arrays get one more step,
+        # which is the first of the next batch.
+        starts = np.hstack([self._is_episode_start[:, None], done.numpy(force=True)[..., 0]])
         # Environment i of n has the episodes i, i + n, i + 2n and so on.
-        increments = done.long() * len(self._episode_ids)
-        ids = self._episode_ids.unsqueeze(1) + increments.cumsum(1) - increments
-        batch["collector"] = TensorDict(traj_ids=ids, batch_size=batch.shape)
-        self._episode_ids = self._episode_ids + increments.sum(1)
-        self.episode_starts = torch.cat([self._is_episode_start.unsqueeze(1), done[:, :-1]], dim=1)
-        self._is_episode_start = done[:, -1].clone()
+        ids = len(starts) * starts.astype(np.int64)
+        ids[:, 0] = self._episode_ids
+        ids = ids.cumsum(1)
+        self._episode_ids, self._is_episode_start = ids[:, -1], starts[:, -1]
+        self.episode_starts = torch.from_numpy(starts[:, :-1].copy())
+        return torch.from_numpy(ids[:, :-1].copy()).to(done.device)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the policy's weights and all that the running episodes need to continue."""
@@ -172,8 +190,8 @@ class Collector:
             "frames": self._frames,
             "iter": self._iterations,
             "current": None if self._current is None else flatten_tensors(self._current.clone()),
-            "episode_ids": self._episode_ids,
-            "is_new": self._is_episode_start,
+            "episode_ids": torch.tensor(self._episode_ids),
+            "is_new": torch.tensor(self._is_episode_start),
             "stream": self._stream.state_dict(),
             **self.stepper.state_dict(),
         }
@@ -192,12 +210,12 @@ class Collector:
         if same_environments:
             self._simulator.load_state_dict(state["env_state_dict"])
         if not same_environments or self._simulator.why_unrestored:
-            first_unused = state["episode_ids"].max().cpu() + 1
-            self._episode_ids = torch.arange(len(self._episode_ids)) + first_unused
-            self._is_episode_start = torch.ones_like(self._is_episode_start)
+            first_unused = int(state["episode_ids"].max()) + 1
+            self._episode_ids = np.arange(len(self._episode_ids)) + first_unused
+            self._is_episode_start = np.ones_like(self._is_episode_start)
             return False
-        self._episode_ids = state["episode_ids"].cpu()
-        self._is_episode_start = state["is_new"].cpu()
+        self._episode_ids = np.array(state["episode_ids"].tolist())
+        self._is_episode_start = np.array(state["is_new"].tolist())
         if state["current"] is not None:
             self._current = unflatten_tensors(state["current"], self.env).clone()
             self._current = conform_saved_input(self._current, self.env)
@@ -221,7 +239,9 @@ class _DefaultResetter:
 
 
 def _concatenate(chunks: list[FlatTensors]) -> FlatTensors:
-    """Join chunks shaped [envs, time, ...] along time."""
+    """Join chunks shaped [envs, time, ...] along time, in new memory."""
+    if len(chunks) == 1:
+        return {key: t.clone(memory_format=torch.contiguous_format) for key, t in chunks[0].items()}
     return {key: torch.cat([chunk[key] for chunk in chunks], 1).contiguous() for key in chunks[0]}
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+
+from benchmarl.tensordict_utils import FlatTensors
 
 Metrics = dict[str, float]
 
@@ -22,7 +25,8 @@ def get_group_reward(data: TensorDictBase, group: str, name: str = "reward") -> 
 
 def average_over_groups(values: Mapping[str, Tensor]) -> Tensor:
     """Return the elementwise mean of the groups' values. Each group has the same weight."""
-    return torch.stack(list(values.values())).mean(0)
+    tensors = list(values.values())
+    return tensors[0] if len(tensors) == 1 else torch.stack(tensors).mean(0)
 
 
 def get_finished_returns(batch: TensorDictBase, groups: Iterable[str]) -> dict[str, Tensor]:
@@ -37,16 +41,18 @@ def summarize_returns(prefix: str, returns: Mapping[str, Tensor]) -> Metrics:
     """Return the minimum, mean and maximum return, over all groups and for each group."""
     if not returns:
         return {}
-    metrics = _summarize(f"{prefix}/reward/episode_reward", average_over_groups(returns))
+    overall = _summarize(average_over_groups(returns))
+    metrics = _name_statistics(f"{prefix}/reward/episode_reward", overall)
     for group, values in returns.items():
-        metrics |= _summarize(f"{prefix}/{group}/reward/episode_reward", values)
+        statistics = overall if len(returns) == 1 else _summarize(values)
+        metrics |= _name_statistics(f"{prefix}/{group}/reward/episode_reward", statistics)
     return metrics
 
 
 def summarize_batch(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
     """Return statistics of a collected batch's rewards, and the mean of each of its infos."""
     rewards = {group: get_group_reward(batch, group) for group in groups}
-    metrics = _summarize("collection/reward/reward", average_over_groups(rewards))
+    metrics = _name_statistics("collection/reward/reward", _summarize(average_over_groups(rewards)))
     for key in [*((group, "info") for group in groups), ("info",)]:
         info = batch.get(("next", *key), None)
         if info is not None:
@@ -82,15 +88,20 @@ def measure_episodes(
     return metrics
 
 
-def average_metrics(prefix: str, values: TensorDictBase) -> Metrics:
+def average_metrics(prefix: str, values: TensorDictBase | FlatTensors) -> Metrics:
     """Return the mean of each entry, ignoring NaN, under the name `prefix/key`."""
-    flat = values.flatten_keys("/")
-    return {f"{prefix}/{key}": value.float().nanmean().item() for key, value in flat.items()}
+    metrics = {}
+    for key, value in values.items() if isinstance(values, dict) else values.items(True, True):
+        name = key if isinstance(key, str) else "/".join(key)
+        mean = value.float().mean().item()  # This is several times as fast as `nanmean`.
+        metrics[f"{prefix}/{name}"] = value.float().nanmean().item() if math.isnan(mean) else mean
+    return metrics
 
 
-def _summarize(name: str, values: Tensor) -> Metrics:
-    return {
-        f"{name}_min": values.min().item(),
-        f"{name}_mean": values.mean().item(),
-        f"{name}_max": values.max().item(),
-    }
+def _summarize(values: Tensor) -> dict[str, float]:
+    low, high = values.aminmax()
+    return {"min": low.item(), "mean": values.mean().item(), "max": high.item()}
+
+
+def _name_statistics(name: str, statistics: dict[str, float]) -> Metrics:
+    return {f"{name}_{statistic}": value for statistic, value in statistics.items()}

@@ -19,6 +19,7 @@ from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.data.replay.n_step import STEPS
+from benchmarl.data.replay.on_policy import BatchOverwriter
 from benchmarl.data.replay.prioritized import PriorityTreeSampler
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.data.replay.turn_based import TurnBasedTransitions
@@ -73,13 +74,15 @@ class BatchProcessor:
         self.normalizers = [part for part in (self.observations, self.rewards) if part is not None]
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
+        self._overwriter = BatchOverwriter(self.buffer)
         self._refill_to = 0
         self._is_restored = False
 
     @property
     def needs_refill(self) -> bool:
         """Whether the buffer is smaller than it was at a checkpoint that left it out."""
-        return len(self.buffer) < min(self._refill_to, self.buffer.storage.max_size)
+        target = self._refill_to
+        return target > 0 and len(self.buffer) < min(target, self.buffer.storage.max_size)
 
     def store(self, batch: TensorDictBase) -> None:
         """Process a batch shaped [envs, time], and add its frames or sequences to the buffer."""
@@ -87,16 +90,21 @@ class BatchProcessor:
         batch = algorithm.hook_owner.process_batch(self._group, self._prepare(batch))
         if batch is None:
             raise ConfigError(f"{type(algorithm).__name__}.process_batch must return the batch.")
-        items = batch.reshape(-1) if sequences is None else sequences.cut(batch)
+        items = batch if sequences is None else sequences.cut(batch)
         if self._turns is not None:
             mask = items[self._group, "mask"]
             mask = mask & items[STEP_MASK].unsqueeze(-1) if STEP_MASK in items else mask.clone()
             items[self._group, AGENT_MASK] = mask
         if algorithm.on_policy:
-            self.buffer.empty()
+            self._overwriter.write(items, item_dims=items.ndim if sequences is None else 1)
+        else:
+            self._extend_replay(items, are_frames=sequences is None)
+
+    def _extend_replay(self, items: TensorDictBase, *, are_frames: bool) -> None:
         if self._is_restored:
-            self._fit_restored_replay(items)
-        self.buffer.extend(self._select_keys(self.stored_keys, items))
+            self._fit_restored_replay(items.reshape(-1) if are_frames else items)
+        items = self._select_keys(self.stored_keys, items)
+        self.buffer.extend(items.reshape(-1) if are_frames else items)
         if not self.needs_refill:
             self._refill_to = 0
 
@@ -143,7 +151,8 @@ class BatchProcessor:
         if self.rewards is not None:
             self.rewards.update(batch, None if self._turns is None else batch[group, "mask"])
         # On-policy, the networks must see the observations as the policy saw them when it acted.
-        prepared = self.normalize(batch.copy()) if algorithm.on_policy else batch
+        is_normalized = algorithm.on_policy and self.normalizers
+        prepared = self.normalize(batch.copy()) if is_normalized else batch
         if self.observations is not None:
             self.observations.update(batch)
         return prepared

@@ -3,11 +3,14 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torchrl.objectives import ValueEstimators
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from benchmarl.algorithms import (
     IppoConfig,
     MappoConfig,
 )
+from benchmarl.algorithms.actor_critic import compute_gae
 from benchmarl.errors import DivergedError
 from benchmarl.experiment import Callback
 from benchmarl.models import MlpConfig
@@ -62,6 +65,33 @@ def test_advantages_and_losses_equal_the_formulas(in_chunks):
     result = run.algorithm.process_loss_vals("agents", loss(batch.reshape(-1)))
     torch.testing.assert_close(result["loss_objective"], -gain - 0.1 * entropy)
     torch.testing.assert_close(result["loss_critic"], 0.5 * advantages.square().mean())
+
+
+def test_gae_equals_torchrls_exactly():
+    torch.manual_seed(0)
+    value, next_value, reward, ends = torch.randn(4, 3, 20, 2, 1)
+    signals, factors = (reward, ends > 0.5, ends > 1), (torch.tensor(0.9), torch.tensor(0.8))
+    expected, _ = generalized_advantage_estimate(*factors, value, next_value, *signals, time_dim=1)
+    assert torch.equal(compute_gae(value, next_value, *signals, *factors), expected)
+
+
+@pytest.mark.parametrize("compile", ["never", pytest.param("always", marks=pytest.mark.slow)])
+def test_changes_to_the_value_estimator_take_effect(compile):
+    run = tiny("simple_spread", task_config={"max_steps": 4}, compile=compile)
+    loss, collected = run.losses["agents"], run.collector.collect()
+    for change in (
+        lambda: None,
+        lambda: loss.value_estimator.gamma.fill_(0.5),
+        lambda: setattr(loss.value_estimator, "lmbda", torch.tensor(0.1)),
+        lambda: setattr(loss.value_estimator, "average_gae", True),
+        lambda: loss.make_value_estimator(ValueEstimators.TD0, gamma=0.7, deactivate_vmap=True),
+    ):
+        change()
+        batch = run.algorithm.process_batch("agents", collected.clone())
+        expected = loss.value_estimator(batch.clone())
+        for key in ("advantage", "value_target"):
+            assert_close(batch["agents", key], expected["agents", key])
+    assert run.learners["agents"].value_pass.compiler.calls == (5 if compile == "always" else 0)
 
 
 @pytest.mark.parametrize(("algorithm", "sees_others"), [("mappo", True), ("ippo", False)])

@@ -24,6 +24,22 @@ def test_episodes_continue_across_batches_and_are_numbered():
     assert (state["frames"], state["iter"]) == (12, 1)
 
 
+def test_later_batches_have_the_form_of_the_first_and_share_nothing_with_earlier_ones():
+    def describe(batch):
+        nested = (each for each in (batch, *batch.values(True)) if not torch.is_tensor(each))
+        return [(list(each.keys()), each.batch_size, each.names, each.device) for each in nested]
+
+    collector = tiny("games/memory", compile="always").collector
+    first, second = collector.collect(), collector.collect()
+    form = describe(first)
+    assert describe(second) == form
+    second["agents", "added"] = second["agents", "observation"].zero_()
+    second.names = "a", "b"
+    kept = second.clone()
+    assert describe(collector.collect()) == form
+    assert (second == kept).all()
+
+
 def test_a_loaded_state_continues_its_episodes_or_restarts_them_with_new_numbers():
     collector = tiny("games/memory", model=GRU).collector
     collector.collect()
