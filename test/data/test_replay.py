@@ -67,6 +67,14 @@ def test_what_is_read_is_what_was_written(seed, tmp_path):
         assert_same(buffer[:].to_dict(), expected.to_dict())
 
 
+def test_the_observations_at_the_ends_of_overwritten_episodes_make_room():
+    storage = TransitionStorage(20, device="cpu", observed=[("g", "x")])
+    buffer, generator = TensorDictReplayBuffer(storage=storage), torch.Generator().manual_seed(0)
+    for _ in range(30):
+        buffer.extend(random_batch(generator, 1, 7).reshape(-1))
+    assert len(storage.state_dict()["ends"]["g", "x"]) <= 20
+
+
 def test_each_step_enters_the_loss_of_exactly_one_sequence():
     batch = TensorDict(time=torch.arange(7).expand(2, 7), batch_size=[2, 7])
     sequences = Sequences(steps=7, length=3, burn_in=1).cut(batch)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import expand_right, unravel_key
@@ -15,7 +16,7 @@ from torch import Tensor
 from torchrl.data.replay_buffers import Storage
 
 from benchmarl.data.replay.n_step import STEPS
-from benchmarl.tensordict_utils import Column
+from benchmarl.tensordict_utils import Column, FlatTensors
 
 # This column holds the index of the frame whose observation is each frame's next observation.
 # A value of -1 - k means that the next observation is `_ends[k]`.
@@ -67,6 +68,8 @@ class TransitionStorage(Storage):
         self._nested_shapes: dict[NestedKey, list[int]] = {}
         self._columns: dict[NestedKey, Tensor] = {}
         self._ends: dict[NestedKey, Tensor] = {}
+        # Whether a frame links to each row of `_ends`. None means that the links have to be read.
+        self._is_end_taken: np.ndarray | None = None
         # A loaded state is not copied until the first write, so evaluating a run needs no copy.
         self._shares_loaded_state = False
 
@@ -101,19 +104,28 @@ class TransitionStorage(Storage):
             )
         if isinstance(cursor, int):
             cursor, data = torch.tensor([cursor]), data.unsqueeze(0)
-        indices = cursor[-self.max_size :].to(self.device)
-        data = data[-self.max_size :].detach().to(self.device)
+        if len(data) > self.max_size:
+            cursor, data = cursor[-self.max_size :], data[-self.max_size :]
         if not self._columns:
             self._allocate_columns(data)
-        elif self._shares_loaded_state:
+        tensors = {key: tensor.detach().to(self.device) for key, tensor in data.items(True, True)}
+        if self._shares_loaded_state:
             # An earlier release stored a task's values without casting them to their specs.
             for stored in (self._columns, self._ends):
                 stored.update({k: v.to(data[k].dtype) for k, v in stored.items() if k in data})
             self._copy_loaded_state()
+        # NumPy is several times as fast as torch at the few sums and comparisons of indices.
+        indices = cursor.numpy(force=True)
+        is_range = (np.diff(indices) == 1).all()
+        rows = slice(indices[0], indices[-1] + 1) if is_range else cursor.to(self.device)
+        self._unlink_items(indices[indices < self._length])
+        self._length = max(self._length, int(indices.max()) + 1)
+        links = self._link_frames(indices, tensors)
         for key, column in self._columns.items():
-            if key not in (_LINKS, _STACK_LINKS):
-                column[indices] = self._select_stored_part(key, data[key])
-        self._write_links(indices, data)
+            if key in (_LINKS, _STACK_LINKS):
+                column[rows] = links.get(key, 0)
+            else:
+                column[rows] = self._select_stored_part(key, tensors[key])
 
     def get(self, index: Any) -> TensorDictBase:
         """Return the items at `index`, with their next observations and whole frame stacks."""
@@ -178,7 +190,7 @@ class TransitionStorage(Storage):
     def _select_stored_part(self, key: NestedKey, tensor: Tensor) -> Tensor:
         if key in self._first_only:
             return tensor[:, :1]
-        return tensor[..., :1] if key in self._stack_keys else tensor
+        return tensor[..., :1] if is_stack(key) and key in self._ends else tensor
 
     def _read_observations(self, key: NestedKey, frames: Tensor) -> Tensor:
         """Return the observations of these frames, assembling a stack by following its links."""
@@ -226,58 +238,69 @@ class TransitionStorage(Storage):
                 self.max_size, self._select_stored_part(key, tensor)
             )
 
-    def _write_links(self, indices: Tensor, data: TensorDictBase) -> None:
-        """Link each new frame to a later one, or else store its observation in `_ends`."""
-        frames, frames_per_item = data.reshape(-1), math.prod(self._item_shape)
-        steps = frames[STEPS].squeeze(-1) if STEPS in frames else 1
-        for name in self._columns.keys() & {_LINKS, _STACK_LINKS}:
-            self._columns[name][indices] = 0
-        # The length grows first, so that the second pass sees the slots that the first has taken.
-        self._length = max(self._length, int(indices.max()) + 1)
+    def _link_frames(self, indices: np.ndarray, tensors: FlatTensors) -> FlatTensors:
+        """Return the new items' links. An observation that has none is stored in `_ends`."""
+        shape, per_item = (len(indices), *self._item_shape), math.prod(self._item_shape)
+        positions = (indices[:, None] * per_item + np.arange(per_item)).ravel()
 
-        def link(
-            name: str,
-            steps: Tensor | int,
-            compare: Callable[[Tensor], Iterator[Tensor]],
-            source: TensorDictBase,
-        ) -> None:
-            frame_index = torch.arange(len(frames), device=self.device)
-            later = (frame_index + steps).clamp(max=len(frames) - 1)
-            is_end = torch.zeros_like(later, dtype=torch.bool)
-            for mismatch in compare(later):
-                is_end |= mismatch.reshape(len(frames), -1).any(-1)
+        def get_frames(*key: NestedKey) -> Tensor:
+            return tensors[unravel_key(key)].flatten(0, len(shape) - 1)
+
+        def link(steps: Any, pairs: list[tuple[Tensor, Tensor]], unlinked: FlatTensors) -> Tensor:
+            """Link each frame whose first tensor of all `pairs` equals a later frame's second."""
+            later = np.minimum(np.arange(len(positions)) + steps, len(positions) - 1)
+            is_end = np.zeros(len(later), dtype=bool)
+            for wanted, offered in pairs:
+                mismatch = wanted != offered.index_select(0, self._to_tensor(later))
+                is_end |= mismatch.numpy(force=True).reshape(len(later), -1).any(-1)
             # A link never dangles: its target was written later, and so is overwritten later.
-            links = indices[later // frames_per_item] * frames_per_item + later % frames_per_item
-            if is_end.any():
-                slots = self._reserve_end_slots(int(is_end.sum()))
-                links[is_end] = -1 - slots
+            links = positions[later].astype(np.int32)
+            if len(ending := np.flatnonzero(is_end)):
+                slots = self._reserve_end_slots(len(ending))
+                links[ending] = -1 - slots
                 for key, ends in self._ends.items():
-                    ends[slots] = source[key][is_end]
-            self._columns[name][indices] = links.view(data.shape).int()
+                    values = unlinked[key].index_select(0, self._to_tensor(ending))
+                    ends.index_copy_(0, self._to_tensor(slots), values)
+            return self._to_tensor(links.reshape(shape))
 
-        def compare_next_observations(later: Tensor) -> Iterator[Tensor]:
-            return (frames["next", key] != frames[key][later] for key in self._ends)
+        now = {key: get_frames(key) for key in self._ends}
+        following = {key: get_frames("next", key) for key in self._ends}
+        steps = get_frames(STEPS).numpy(force=True).ravel() if STEPS in tensors else 1
+        links: FlatTensors = {_LINKS: link(steps, [(following[k], now[k]) for k in now], following)}
+        if stacks := [now[key] for key in self._stack_keys]:
+            links[_STACK_LINKS] = link(1, [(s[..., 1:], s[..., :-1]) for s in stacks], now)
+        return links
 
-        def compare_shifted_stacks(later: Tensor) -> Iterator[Tensor]:
-            return (
-                frames[key][..., 1:] != frames[key][later, ..., :-1] for key in self._stack_keys
-            )
+    def _unlink_items(self, indices: np.ndarray) -> None:
+        """Free the rows of `_ends` that these items link to, since they are overwritten."""
+        if not self._ends:
+            return
+        if self._is_end_taken is None:
+            self._is_end_taken = np.zeros(len(next(iter(self._ends.values()))), dtype=bool)
+            self._is_end_taken[self._find_end_slots(np.arange(self._length))] = True
+        if len(indices):
+            self._is_end_taken[self._find_end_slots(indices)] = False
 
-        link(_LINKS, steps, compare_next_observations, frames.get("next", frames))
-        if self._stack_keys:
-            link(_STACK_LINKS, 1, compare_shifted_stacks, frames)
+    def _find_end_slots(self, indices: np.ndarray) -> np.ndarray:
+        """Return the rows of `_ends` that these items link to."""
+        rows, names = self._to_tensor(indices), self._columns.keys() & {_LINKS, _STACK_LINKS}
+        links = np.stack([self._columns[n].index_select(0, rows).numpy(force=True) for n in names])
+        return -1 - links[links < 0]
 
-    def _reserve_end_slots(self, count: int) -> Tensor:
-        """Return `count` indices of `_ends` that no frame links to, growing the table if needed."""
-        names = self._columns.keys() & {_LINKS, _STACK_LINKS}
-        links = torch.cat([self._columns[name][: self._length] for name in names])
-        taken = -1 - links[links < 0].long()
-        size = len(next(iter(self._ends.values())))
-        if size < len(taken) + count:
-            size = max(len(taken) + count, size + size // 4)
+    def _reserve_end_slots(self, count: int) -> np.ndarray:
+        """Return `count` rows of `_ends` that no frame links to, growing the table if needed."""
+        assert self._is_end_taken is not None
+        size, needed = len(self._is_end_taken), np.count_nonzero(self._is_end_taken) + count
+        if size < needed:
+            size = max(int(needed), size + size // 4)
             self._ends = {key: self._resize(ends, size) for key, ends in self._ends.items()}
-        is_free = torch.ones(size, dtype=torch.bool, device=self.device)
-        return is_free.index_fill_(0, taken, False).nonzero().squeeze(-1)[:count]
+            self._is_end_taken = np.pad(self._is_end_taken, (0, size - len(self._is_end_taken)))
+        slots = np.flatnonzero(~self._is_end_taken)[:count]
+        self._is_end_taken[slots] = True
+        return slots
+
+    def _to_tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def _copy_loaded_state(self) -> None:
         """Copy a loaded state into columns of full capacity, which this storage may write to."""
@@ -327,7 +350,7 @@ class TransitionStorage(Storage):
         self._length, self._item_shape = state_dict["length"], state_dict["item_shape"]
         self._nested_shapes = state_dict["nested_shapes"]
         self._columns, self._ends = dict(state_dict["columns"]), dict(state_dict["ends"])
-        self._shares_loaded_state = bool(self._columns)
+        self._shares_loaded_state, self._is_end_taken = bool(self._columns), None
 
 
 def is_stack(key: NestedKey) -> bool:
