@@ -69,7 +69,8 @@ def test_what_is_read_is_what_was_written(seed, tmp_path):
 
 def test_the_observations_at_the_ends_of_overwritten_episodes_make_room():
     storage = TransitionStorage(20, device="cpu", observed=[("g", "x")])
-    buffer, generator = TensorDictReplayBuffer(storage=storage), torch.Generator().manual_seed(0)
+    buffer = TensorDictReplayBuffer(storage=storage, collate_fn=lambda sample: sample)
+    generator = torch.Generator().manual_seed(0)
     for _ in range(30):
         buffer.extend(random_batch(generator, 1, 7).reshape(-1))
     assert len(storage.state_dict()["ends"]["g", "x"]) <= 20
