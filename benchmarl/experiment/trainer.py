@@ -17,6 +17,7 @@ from benchmarl.rollout.offline_mixer import OfflineSource
 from benchmarl.rollout.opponents import SelfPlaySource
 from benchmarl.rollout.recorder import RecordingSource
 from benchmarl.run_spec import RunSpec
+from benchmarl.subnormals import flush_subnormals
 
 
 class Trainer:
@@ -101,12 +102,14 @@ class Trainer:
             return {}
 
         def after_update(minibatch: TensorDictBase) -> list[TensorDictBase | None]:
-            return hooks.call("on_train_step", minibatch, group)
+            with flush_subnormals(False):
+                return hooks.call("on_train_step", minibatch, group)
 
         self._config.copy_edits_to(learner.algorithm.experiment_config, group)
         learner.follow_schedules(self._progress.total_frames - batch.numel(), self._first_budget)
         has_step_hook = bool(hooks.callbacks) and hooks.has_hook("on_train_step")
-        values = learner.train(batch, after_update if has_step_hook else None)
+        with flush_subnormals():
+            values = learner.train(batch, after_update if has_step_hook else None)
         metrics = episode_metrics.average_metrics(f"train/{group}", values)
         if hooks.callbacks:
             hooks.call("on_train_end", values, group)

@@ -20,7 +20,7 @@ from benchmarl.compilation.ir.graph import BackendUnavailable
 
 _SOURCE = Path(__file__).with_name("machine.cpp")
 _IS_X86 = platform.machine() == "x86_64"
-_FLAGS = [
+FLAGS = [
     *("-std=c++20", "-O3", "-shared", "-fPIC"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
     *(("-march=native", "-mprefer-vector-width=512") if _IS_X86 else ()),
@@ -81,7 +81,7 @@ def _library_in(_: Path, compiler: _CxxCompiler) -> Library | str:
     try:
         build = functools.partial(_build, compiler)
         sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
-        return load_or_build((sources, _FLAGS), build, Library, builder=builder)
+        return load_or_build((sources, FLAGS), build, Library, builder=builder)
     except Unloadable as error:
         return str(error)
 
@@ -142,7 +142,7 @@ def _build(compiler: _CxxCompiler, path: Path) -> None:
     link_flags = [f"-L{Path(torch.__file__).with_name('lib')}", "-ltorch_cpu"]
     # A compiler that outlives a killed run must not write into the next run's file.
     temporary = path.with_name(f"{path.name}{os.getpid()}")
-    result = _run([*compiler.command, *_FLAGS, str(_SOURCE), *link_flags, "-o", str(temporary)])
+    result = _run([*compiler.command, *FLAGS, str(_SOURCE), *link_flags, "-o", str(temporary)])
     if result.returncode == 0 and temporary.exists():
         temporary.replace(path)
         return

@@ -136,59 +136,74 @@ __attribute__((noinline)) void move_run(const Block& block, const Instruction& a
   }
 }
 
+// How many multiply-adds this thread has done in matrix products, for benchmarks/arithmetic.py.
+thread_local int64_t multiply_adds = 0;
+
+// Runs a matrix product. Its table starts with the two sides of the weight matrix.
+template <class Header>
+INLINE void run_product(void product(const Block&, const Header&), const Block& block, int start) {
+  const int32_t* table = block.plan.tables + start;
+  multiply_adds += int64_t(table[0]) * table[1] * block.count;
+  product(block, *reinterpret_cast<const Header*>(table));
+}
+
+// Saves a register for a later loop in slot b of c, or fetches it from there.
+template <int V, bool SAVES>
+INLINE void move_spilled(const Block& block, const Instruction& at) {
+  Vector* spilled = static_cast<Vector*>(block.plan.buffers[at.a]) + at.b;
+  Vector *there = spilled + int64_t(block.start / WIDTH) * at.c, *here = block.registers + at.out * V;
+  for (int64_t v = 0, stride = at.c; v < V; v++) {
+    SAVES ? there[v * stride] = here[v] : here[v] = there[v * stride];
+  }
+}
+
 // Runs a fused loop on one block of V vectors. Returns false if a `require` instruction failed.
 template <int V>
 bool run_block(const Block& block, const FusedLoop& loop) {
-  Vector* registers = block.registers;
-  auto of = [&](int64_t number) { return registers + number * V; };
+  auto of = [registers = block.registers](int64_t number) { return registers + number * V; };
   Bits failed{}, is_last_real = first_lanes(block.count - (V - 1) * WIDTH);
-  const int32_t* tables = block.plan.tables;
-  const Instruction* end = block.plan.code + loop.totals;
-  for (const Instruction* next = block.plan.code + loop.first; next < end; next++) {
-    const Instruction at = *next;
-    switch (at.operation) {
-#define X(name, formula)                                                                \
-  case op_##name:                                                                       \
-    _Pragma("GCC unroll 4") for (int v = 0; v < V; v++) {                               \
-      [[maybe_unused]] Vector a = of(at.a)[v], b = of(at.b)[v], c = of(at.c)[v];        \
-      of(at.out)[v] = formula;                                                          \
-    }                                                                                   \
+  const Instruction *next = block.plan.code + loop.first, *end = block.plan.code + loop.totals;
+  while (next < end) {
+    switch (next->operation) {
+// A tensor's elements give a run of the same operation. The processor predicts the branch that
+// repeats it far better than the jump of the switch.
+#define CASE(name, ...)                                      \
+  case op_##name:                                            \
+    do {                                                     \
+      const Instruction at = *next;                          \
+      __VA_ARGS__;                                           \
+    } while (++next < end && next->operation == op_##name); \
     break;
+#define X(name, formula)                                                       \
+  CASE(name, _Pragma("GCC unroll 4") for (int v = 0; v < V; v++) {             \
+    [[maybe_unused]] Vector a = of(at.a)[v], b = of(at.b)[v], c = of(at.c)[v]; \
+    of(at.out)[v] = formula;                                                   \
+  })
       ARITHMETIC(X)
 #undef X
-#define X(name, type)                                   \
-  case op_load_##name: load<V, type>(block, at); break; \
-  case op_store_##name: store<V, type>(block, at); break;
+#define X(name, type)                         \
+  CASE(load_##name, load<V, type>(block, at)) \
+  CASE(store_##name, store<V, type>(block, at))
       TYPES(X)
 #undef X
-#define X(name, neutral, formula)                               \
-  case op_reduce_##name: {                                      \
-    const Vector* lanes = registers + at.a * V;                 \
-    Vector a = is_last_real ? lanes[V - 1] : splat(neutral), b; \
-    for (int v = 0; v < V - 1; v++) b = lanes[v], a = formula;  \
-    b = block.sums[at.out], block.sums[at.out] = formula;       \
-    break;                                                      \
-  }
+#define X(name, neutral, formula)                                 \
+  CASE(reduce_##name, {                                           \
+    Vector a = is_last_real ? of(at.a)[V - 1] : splat(neutral), b; \
+    for (int v = 0; v < V - 1; v++) b = of(at.a)[v], a = formula; \
+    b = block.sums[at.out], block.sums[at.out] = formula;         \
+  })
       REDUCTIONS(X)
 #undef X
-      case op_load_run: move_run<true>(block, at); break;
-      case op_store_run: move_run<false>(block, at); break;
-      case op_spill:  // Saves a register for a later loop, in slot b of c.
-      case op_reload:
-        for (int64_t v = 0; v < V; v++) {
-          Vector* spilled = static_cast<Vector*>(block.plan.buffers[at.a]) + at.b;
-          Vector& there = spilled[(block.start / WIDTH + v) * at.c];
-          Vector& here = registers[at.out * V + v];
-          at.operation == op_spill ? there = here : here = there;
-        }
-        break;
-      case op_constant:
-        for (int v = 0; v < V; v++) registers[at.out * V + v] = (Vector)(Bits{} + at.a);
-        break;
-      case op_dense: dense<false>(block, *(const Dense*)(tables + at.a)); break;
-      case op_outer: outer<false>(block, *(const Outer*)(tables + at.a)); break;
-      case op_dense_bfloat16: dense_bfloat16(block, *(const Dense*)(tables + at.a)); break;
-      case op_outer_bfloat16: outer_bfloat16(block, *(const Outer*)(tables + at.a)); break;
+      CASE(load_run, move_run<true>(block, at))
+      CASE(store_run, move_run<false>(block, at))
+      CASE(spill, move_spilled<V, true>(block, at))
+      CASE(reload, move_spilled<V, false>(block, at))
+      CASE(constant, for (int v = 0; v < V; v++) of(at.out)[v] = (Vector)(Bits{} + at.a))
+      CASE(dense, run_product(dense<false>, block, at.a))
+      CASE(outer, run_product(outer<false>, block, at.a))
+      CASE(dense_bfloat16, run_product(dense_bfloat16, block, at.a))
+      CASE(outer_bfloat16, run_product(outer_bfloat16, block, at.a))
+#undef CASE
       default: __builtin_unreachable();
     }
   }
@@ -281,6 +296,15 @@ bool has_bfloat16() {
 #else
   return false;
 #endif
+}
+
+// Sets `count[1]` to the multiply-adds of the first `count[0]` threads together.
+bool count_multiply_adds(int64_t* count) {
+  int64_t total = 0;
+#pragma omp parallel num_threads(count[0]) reduction(+ : total)
+  total += multiply_adds;
+  count[1] = total;
+  return true;
 }
 
 #define OPERATION(name) #name " "

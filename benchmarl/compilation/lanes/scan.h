@@ -77,6 +77,7 @@ struct Scan {
 };
 
 bool run_share(const Scan& scan, int share) {
+  const FlushSubnormals flushed;
   for (int64_t i = scan.bounds[share]; i < scan.bounds[share + 1]; i++) {
     const Passes& at = scan.passes[i];
     for (int64_t n = 0; n < at.count; n++)
@@ -106,7 +107,9 @@ bool pack_row_product(const RowProduct* product) {
 }
 
 bool run_row_product(const RowProduct* product) {
+  const FlushSubnormals flushed;
   const RowProduct at = *product;
+  multiply_adds += at.rows * at.depth * at.columns;
   visit_panels(at, [&](int64_t column, const Vector* panel, int vectors) {
     if (vectors == 3) multiply_rows<3>(at, 0, column, panel);
     if (vectors == 2) multiply_rows<2>(at, 0, column, panel);
