@@ -10,6 +10,8 @@ Worker processes use this module, so it imports torch only inside the functions 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import hashlib
 import random
 import sys
@@ -131,20 +133,84 @@ class RandomStream:
 
 
 class _AllGlobalRngs:
-    """The global generators on every device, with a state that a checkpoint can hold."""
+    """The global generators on every device, with a state that a checkpoint can hold.
 
-    def __init__(self) -> None:
-        from torchrl.checkpoint import GlobalRNGState
-
-        self._globals = GlobalRNGState()
+    The state is that of TorchRL's `GlobalRNGState`. Without an accelerator, the same is read and
+    written here in a fraction of the time.
+    """
 
     def get_state(self) -> dict[str, Any]:
-        return self._globals.state_dict()
+        import torch
+
+        if not _uses_only_usual_rngs():
+            return _make_torchrl_rngs().state_dict()
+        key, *position = _get_numpy_state()
+        return {
+            "python": random.getstate(),
+            "torch_cpu": torch.default_generator.get_state(),
+            "numpy": ("MT19937", torch.from_numpy(key), *position),
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        # NumPy reads its key number by number, which is ten times as fast from a list.
-        algorithm, key, *position = state["numpy"]
-        self._globals.load_state_dict({**state, "numpy": (algorithm, key.tolist(), *position)})
+        import torch
+
+        if "torch_cuda" in state or not _uses_only_usual_rngs():
+            _make_torchrl_rngs().load_state_dict(state)
+            return
+        _, key, *position = state["numpy"]
+        random.setstate(state["python"])
+        _set_numpy_state(key.numpy(), *position)
+        torch.default_generator.set_state(state["torch_cpu"])
+
+
+def _uses_only_usual_rngs() -> bool:
+    """Return whether no accelerator is in use, and NumPy has its default kind of generator."""
+    import torch
+
+    is_cpu_only = _get_accelerator_type() in (None, "cuda") and not torch.cuda.is_initialized()
+    return is_cpu_only and type(mtrand.get_bit_generator()) is np.random.MT19937
+
+
+@functools.cache
+def _get_accelerator_type() -> str | None:
+    """Return the kind of device that torch was built for. This initializes none."""
+    import torch
+
+    return getattr(torch.accelerator.current_accelerator(), "type", None)
+
+
+def _make_torchrl_rngs() -> Any:
+    from torchrl.checkpoint import GlobalRNGState
+
+    return GlobalRNGState()
+
+
+@functools.lru_cache(maxsize=1)  # The cache also keeps the generator, and so its memory, alive.
+def _view_twister(generator: np.random.BitGenerator) -> np.ndarray:
+    """Return the memory of a Mersenne Twister: the 624 words of its key, and its position."""
+    address = generator.ctypes.state_address
+    return np.ctypeslib.as_array((ctypes.c_uint32 * 625).from_address(address))
+
+
+def _get_numpy_state() -> tuple[np.ndarray, int, int, float]:
+    """Return `np.random.get_state()[1:]`, which NumPy itself copies slowly, number by number."""
+    words = _view_twister(mtrand.get_bit_generator())
+    key, position = words[:-1].astype(np.int64), int(words[-1])
+    # NumPy makes normal numbers in pairs. If it holds a spare one, it returns that and stays put.
+    normal = mtrand.standard_normal()
+    state = (key, position, 1, normal) if words[-1] == position else (key, position, 0, 0.0)
+    _set_numpy_state(*state)
+    return state
+
+
+def _set_numpy_state(key: np.ndarray, position: int, has_spare: int, spare: float) -> None:
+    if has_spare:
+        mtrand.set_state(("MT19937", key.tolist(), position, has_spare, spare))
+        return
+    generator = mtrand.get_bit_generator()
+    mtrand.set_bit_generator(generator)  # This discards any spare normal number.
+    words = _view_twister(generator)
+    words[:-1], words[-1] = key, position
 
 
 class CpuRngState(NamedTuple):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torchrl.checkpoint import GlobalRNGState
 
 from benchmarl.rng import (
     CpuRngs,
@@ -86,3 +87,26 @@ def test_cpu_rngs_seed_and_restore_the_generators_that_they_cover(only_numpy):
             inner.append(draw())
     assert np.equal(*inner).tolist() == covered
     assert np.equal(draw(), outer).tolist() == covered
+
+
+@pytest.mark.parametrize("n_normals", [0, 1, 2, 1001])
+def test_a_state_is_torchrls_and_reading_it_changes_nothing(n_normals):
+    def list_numbers(state):
+        _, key, *position = state["numpy"]
+        return state["python"], state["torch_cpu"].tolist(), key.tolist(), key.dtype, position
+
+    stream = RandomStream(0)
+    with stream.active():
+        np.random.standard_normal(n_normals)  # An odd count leaves a spare number.
+        expected = GlobalRNGState().state_dict()
+        with local_seed():
+            following = np.random.standard_normal(3).tolist()
+    assert stream.state_dict().keys() == expected.keys()
+    assert list_numbers(stream.state_dict()) == list_numbers(expected)
+    with local_seed():
+        np.random.seed(1)
+        np.random.standard_normal()  # The caller's spare number must not reach the stream.
+        outer = list_numbers(GlobalRNGState().state_dict())
+        with stream.active():
+            assert np.random.standard_normal(3).tolist() == following
+        assert list_numbers(GlobalRNGState().state_dict()) == outer

@@ -13,6 +13,8 @@ from benchmarl.tensordict_utils import FlatTensors
 
 Metrics = dict[str, float]
 
+MAX_VALUES_IN_PYTHON = 256
+
 
 def get_group_reward(data: TensorDictBase, group: str, name: str = "reward") -> Tensor:
     """Return a group's "reward" or "episode_reward" at each step, shaped like `data`.
@@ -93,9 +95,19 @@ def average_metrics(prefix: str, values: TensorDictBase | FlatTensors) -> Metric
     metrics = {}
     for key, value in values.items() if isinstance(values, dict) else values.items(True, True):
         name = key if isinstance(key, str) else "/".join(key)
-        mean = value.float().mean().item()  # This is several times as fast as `nanmean`.
-        metrics[f"{prefix}/{name}"] = value.float().nanmean().item() if math.isnan(mean) else mean
+        metrics[f"{prefix}/{name}"] = _average_numbers(value.float())
     return metrics
+
+
+def _average_numbers(values: Tensor) -> float:
+    """Return the mean of the values that are not NaN."""
+    # On a few values, each call to torch takes as long as all of this.
+    if 0 < values.numel() <= MAX_VALUES_IN_PYTHON:
+        numbers = values.tolist() if values.ndim == 1 else values.flatten().tolist()
+        mean = sum(numbers) / len(numbers)
+    else:
+        mean = values.mean().item()
+    return values.nanmean().item() if math.isnan(mean) else mean
 
 
 def _summarize(values: Tensor) -> dict[str, float]:
