@@ -6,7 +6,9 @@ not wait for torch.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import re
@@ -29,7 +31,7 @@ from benchmarl.configuration.overrides import (
 from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import LOGGERS, SIMULATORS, list_choices, list_registered
 from benchmarl.errors import BenchmarlError, ConfigError, install_command, one_line_warnings
-from benchmarl.startup import preload
+from benchmarl.startup import pause_garbage_collection, preload
 
 if TYPE_CHECKING:
     from benchmarl.experiment import Experiment
@@ -306,8 +308,11 @@ def _import_user_modules(modules: list[str]) -> None:
     for module in modules:
         if module.endswith(".py") or not all(map(str.isidentifier, module.split("."))):
             raise ConfigError(f"--import takes a name such as my_package.models, not {module!r}.")
+        # Objects that are exempt from collection are not finalized, such as a user's open file.
+        atexit.register(gc.unfreeze)
         try:
-            importlib.import_module(module)
+            with pause_garbage_collection():
+                importlib.import_module(module)
         except ImportError as error:
             raise ConfigError(f"--import {module} failed: {error}. Check PYTHONPATH.") from error
 

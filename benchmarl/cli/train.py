@@ -1,7 +1,7 @@
 """The `benchmarl run` command, which Hydra parses and launches.
 
 Going through `@hydra.main` gives users Hydra's own flags, `--multirun`, and its launcher and
-sweeper plugins. torch is imported only after Hydra has accepted the arguments.
+sweeper plugins. torch is imported only when Hydra reads a schema, after parsing the arguments.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from omegaconf import DictConfig
 from benchmarl.configuration.composition import FILE_ERRORS, compose_chosen_files, compose_config
 from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import MULTIRUN_FLAGS, expand_overrides, normalize_overrides
+from benchmarl.configuration.registry import preload_schemas
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.startup import preload
 from benchmarl.storage.status_files import Status
@@ -47,7 +48,7 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
     }
     with _set_command_line(["run", *flags, *arguments], variables):
         try:
-            with translate_hydra_errors(arguments, config_dir):
+            with translate_hydra_errors(arguments, config_dir), preload_schemas():
                 check_sweep(arguments, config_dir)
                 hydra_experiment()
         except BenchmarlError:
@@ -92,7 +93,7 @@ def hydra_experiment(cfg: DictConfig) -> float | None:
 
 
 def _train(cfg: DictConfig) -> float | None:
-    preload("benchmarl.hydra_config")  # Imports torch.
+    preload("benchmarl.hydra_config")
     from benchmarl.hydra_config import load_callbacks_from_hydra, load_experiment_from_hydra
 
     for module in os.environ.get(_IMPORTS_VARIABLE, "").split():
@@ -126,6 +127,7 @@ def check_sweep(arguments: Sequence[str], config_dir: Path | None) -> None:
     flags = {argument for argument in arguments if argument.startswith("-")}
     if not flags or not flags <= MULTIRUN_FLAGS:
         return
+    preload("benchmarl.hydra_config")
     from benchmarl.experiment.validation import check_configs
     from benchmarl.hydra_config import load_experiment_arguments, resolve_callbacks
 

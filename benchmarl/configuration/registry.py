@@ -6,14 +6,18 @@ one, so that `benchmarl --help` and `benchmarl list` start quickly.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigNode, ConfigStore
 from omegaconf import OmegaConf
+
+from benchmarl.startup import preload
 
 _SUFFIX = "_config.yaml"
 # For each Hydra group: its module, the registry of its choices, and the registry of their schemas.
@@ -74,6 +78,8 @@ def _get_registry_keys(module: str, registry: str) -> list[str]:
 class _LazySchema(ConfigNode):
     """A schema whose dataclass is imported when Hydra first reads it."""
 
+    preloads = False
+
     def __init__(self, group: str, key: str, module: str, attribute: str, is_registry: bool):
         self.name, self.group = f"{key}{_SUFFIX}", group
         self.package, self.provider = None, "benchmarl"
@@ -83,6 +89,8 @@ class _LazySchema(ConfigNode):
         if name != "node":
             raise AttributeError(name)
         module, attribute, key = self._source
+        if self.preloads:
+            preload(f"benchmarl.{module}")
         value = getattr(importlib.import_module(f"benchmarl.{module}"), attribute)
         return OmegaConf.structured(value if key is None else value[key])
 
@@ -105,6 +113,16 @@ class _SchemaGroup(dict):
     def __missing__(self, name: str) -> ConfigNode:
         key = name.removesuffix(_SUFFIX)
         return _LazySchema(self._group, key, self._module, self._registry, True)
+
+
+@contextlib.contextmanager
+def preload_schemas() -> Iterator[None]:
+    """Import the schemas that Hydra reads in the block with `preload`. The first imports torch."""
+    _LazySchema.preloads = True
+    try:
+        yield
+    finally:
+        _LazySchema.preloads = False
 
 
 def register_schemas() -> None:

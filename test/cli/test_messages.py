@@ -1,15 +1,11 @@
 """The helpers that word errors, warnings and numbers."""
 
-import gc
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 
 from benchmarl import formatting
 from benchmarl.errors import install_command, one_line_warnings, suggest_nearest
-from benchmarl.startup import preload
 
 
 def test_numbers_are_formatted_for_reading():
@@ -43,12 +39,3 @@ def test_warnings_take_one_line_only_within_the_block():
     with one_line_warnings():
         assert warnings.formatwarning("Careful.", UserWarning, "a.py", 1) == "Warning: Careful.\n"
     assert warnings.formatwarning is original
-
-
-def test_preload_pauses_the_garbage_collector_only_during_the_import(monkeypatch):
-    Path("preloaded.py").write_text("import gc; was_collecting = gc.isenabled()")
-    monkeypatch.syspath_prepend(".")
-    monkeypatch.setattr(gc, "freeze", lambda: None)
-    preload("preloaded")
-    assert not sys.modules.pop("preloaded").was_collecting
-    assert gc.isenabled()
