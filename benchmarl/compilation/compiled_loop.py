@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -395,7 +396,10 @@ class CompiledLoop:
                     has_run = loop.run(before, memory)
                     restore_rng()
                     failures += not has_run
-                    outputs, inputs, should_stop = observer.run(target.step, inputs)
+                    # If the guards held, the step only repeats the trace of trusted code.
+                    is_repeat = step and has_run and not guards.saw_user_code
+                    run = operator.call if is_repeat else observer.run
+                    outputs, inputs, should_stop = run(target.step, inputs)
                     objects, next_signature = self._describe(inputs)
                     if has_run:
                         counter.add_outputs(loop.unpack_outputs(memory[0]), outputs)

@@ -44,6 +44,7 @@ from benchmarl.compilation.trace.fixed_point import trace_to_fixed_point
 from benchmarl.compilation.trace.observer import Observer, dry_run
 from benchmarl.compilation.trace.python_guards import Guards
 from benchmarl.compilation.trace.tracer import trace
+from benchmarl.torch_internals import FastDispatchMode
 from support.compiling import (
     find_source_line,
 )
@@ -477,6 +478,36 @@ def test_a_debugger_gets_its_hooks_back():
         assert sys.gettrace() is sys.getprofile() is hook
     finally:
         sys.settrace(others[0]), sys.setprofile(others[1])
+
+
+def test_code_that_runs_inside_a_debuggers_hook_is_observed(capsys):
+    errors = []
+
+    def at_the_prompt(*_):
+        try:
+            trace_guards(lambda x: print("twice") or x)
+        except GraphBreak as error:
+            errors.append(str(error))
+
+    other = sys.gettrace()
+    sys.settrace(at_the_prompt)
+    try:
+        (lambda: None)()
+    finally:
+        sys.settrace(other)
+    assert "print" in errors[0] and not capsys.readouterr().out
+
+
+def test_a_users_dispatch_mode_around_the_trace_is_observed(capsys):
+    class Announces(FastDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.cos.default:
+                print("cos")
+            return func(*args, **(kwargs or {}))
+
+    with Announces(), pytest.raises(GraphBreak, match="print"):
+        trace_guards(lambda x: x.cos())
+    assert not capsys.readouterr().out
 
 
 def test_guards_see_a_switch_between_tensors_that_they_know():

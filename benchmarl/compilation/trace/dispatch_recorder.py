@@ -29,8 +29,14 @@ from benchmarl.compilation.ir.graph import (
     find_instances,
     replace_instances,
 )
+from benchmarl.compilation.trace.unobserved import unobserved
 from benchmarl.rng import RngState
-from benchmarl.torch_internals import FastDispatchMode, get_schema, get_version
+from benchmarl.torch_internals import (
+    FastDispatchMode,
+    get_current_dispatch_mode,
+    get_schema,
+    get_version,
+)
 
 aten = torch.ops.aten
 Scalar = bool | int | float
@@ -61,6 +67,7 @@ def locate_caller() -> str:
     return _locate_frame(sys._getframe(1))
 
 
+@unobserved
 def _locate_frame(frame: FrameType) -> str:
     """Name the innermost line outside torch and the tracer, and the user's line before it."""
     locations = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
@@ -111,8 +118,13 @@ class DispatchRecorder(FastDispatchMode):
         self.arguments = [self._assign_value(tensor) for tensor in arguments]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A tensor subclass or another mode may run the user's code, which has to be observed.
+        if types or get_current_dispatch_mode() is not None:
+            return self._record(func, args, kwargs or {})
+        return self._record_unobserved(func, args, kwargs or {})
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Record one operation. Under a converted `if`, mask its writes with the conditions."""
-        kwargs = kwargs or {}
         if len(self.operations) > MAX_OPERATIONS:
             raise GraphBreak(f"it has more than {MAX_OPERATIONS:,} operations")
         if func is aten._local_scalar_dense.default:
@@ -143,6 +155,8 @@ class DispatchRecorder(FastDispatchMode):
             kept = self.call(aten.where.self, condition, args[0], before)
             self.call(aten.copy_.default, args[0], kept)
         return result
+
+    _record_unobserved = unobserved(_record)
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Run and record one operation. The recorder must not be the active mode meanwhile."""

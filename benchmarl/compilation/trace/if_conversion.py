@@ -15,6 +15,8 @@ from types import FrameType
 
 from torch import Tensor
 
+from benchmarl.compilation.trace.unobserved import unobserved
+
 _parse = functools.lru_cache(maxsize=2)(ast.parse)
 
 
@@ -35,6 +37,7 @@ class Branch:
         return frame is not None and frame.f_lineno in self.lines
 
 
+@unobserved
 def find_maskable_body(frame: FrameType) -> range | None:
     """Return the lines of the `if` body that `frame` is testing, if it can be converted."""
     instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]

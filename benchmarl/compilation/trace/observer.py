@@ -96,8 +96,8 @@ class Observer:
         try:
             # On a GPU, the backward pass would otherwise run in a thread that has no hooks.
             with torch.autograd.set_multithreading_enabled(False), _suspend_other_hooks():
-                sys.setprofile(self._on_event)
-                result = function(*arguments)
+                # Inside another hook, as at a debugger's prompt, a plain call would fire no hooks.
+                result = sys.call_tracing(self._run_with_hooks, (function, arguments))
         except (_StopObservedCode, Exception):
             if self._effect is None:
                 raise
@@ -105,6 +105,13 @@ class Observer:
             raise SideEffect(self._effect)
         self._watch_imports()
         return result
+
+    def _run_with_hooks(self, function: Callable[..., Result], arguments: Iterable[Any]) -> Result:
+        sys.setprofile(self._on_event)
+        try:
+            return function(*arguments)
+        finally:
+            sys.setprofile(None)
 
     def has_changed(self) -> bool:
         """Return whether the calls so far changed a Python value or drew from a generator."""
@@ -380,7 +387,7 @@ def _locate(frame: FrameType, event: str = "line") -> str:
     start = frame.f_back if event == "return" and frame.f_back else frame
     locations = []
     for each, line in traceback.walk_stack(start):
-        if each.f_code is Observer.run.__code__:
+        if each.f_code is Observer._run_with_hooks.__code__:
             break
         origin = purity.origin_of_code(each.f_code, each.f_globals)
         rank = (origin is not Origin.USER) + (not _is_user_frame(origin, each))
