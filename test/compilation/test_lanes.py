@@ -216,6 +216,45 @@ def test_a_networks_gradients_for_any_number_of_rows_and_threads(rows, threads):
         torch.set_num_threads(1)
 
 
+def test_a_layers_own_tanh_is_precise_and_bounded():
+    sizes = torch.cat([torch.logspace(-20, 30, 2000), torch.linspace(0, 12, 5000)])
+    x = torch.cat([sizes, -sizes, EDGES]).unsqueeze(1)
+    weight = torch.ones(1, 1)
+    backend = check(lambda x: (x @ weight).tanh(), lambda: [x], rtol=5e-7, atol=0)
+    assert "then tanh" in backend.describe()
+    (y,) = run_backend(backend, [x])
+    assert not (y.abs() > 1).any() and (y[x > 10] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("use", "is_merged"),
+    [
+        (lambda h, x: h[:, 3:9].tanh(), True),
+        (lambda h, x: h[:, ::2].tanh(), False),
+        (lambda h, x: h.tanh() + h, False),
+        (lambda h, x: h.tanh() + h[:, :1].mean(), False),
+        (lambda h, x: torch.cat([h[:, :5].tanh(), h[:, 5:].sin()], dim=1), False),
+        (lambda h, x: torch.ops.aten.tanh_backward(h, x), True),
+        (lambda h, x: torch.ops.aten.tanh_backward(x, h), False),
+        (lambda h, x: torch.ops.aten.tanh_backward(h, h), False),
+        (lambda h, x: torch.ops.aten.tanh_backward(h, x.sin()), False),
+    ],
+)
+def test_a_layer_takes_over_an_activation_only_if_nothing_else_reads_its_outputs(use, is_merged):
+    layer = torch.nn.Linear(12, 12).requires_grad_(False)
+    backend = check(lambda x: use(layer(x), x), lambda: [torch.randn(21, 12)], atol=1e-5)
+    assert ("then tanh" in backend.describe()) == is_merged
+
+
+@pytest.mark.parametrize("rows", [128, 129, 293, 1000])
+def test_long_blocks_and_the_short_ones_after_them_match_torch(rows):
+    def function(x, n):
+        y = (x * n).sin()
+        return y - y.mean(0), y.amax(), n + 1, (x > 0).sum(), x.flip(0)
+
+    check(function, lambda: [torch.randn(rows, 19), torch.randint(5, (rows, 1))])
+
+
 def test_a_large_integer_constant_is_not_rounded():
     x = torch.ones(3, 2, dtype=torch.int64)
     backend = compile_function(lambda x: torch.cat([x, torch.full_like(x, 2**24 + 1)], dim=1), [x])
