@@ -31,7 +31,7 @@ from benchmarl.policies.normalization import (
     RewardNormalizer,
     get_reward_keys,
 )
-from benchmarl.tensordict_utils import FlatTensors, Minibatch
+from benchmarl.tensordict_utils import FlatTensors, Minibatch, TensorDictBuilder
 from benchmarl.torchrl_internals import (
     BUFFER_BATCH_SIZE,
     BUFFER_SAMPLER,
@@ -75,6 +75,7 @@ class BatchProcessor:
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
         self._overwriter = BatchOverwriter(self.buffer)
+        self._frame_builder: TensorDictBuilder | None = None
         self._refill_to = 0
         self._is_restored = False
 
@@ -103,10 +104,24 @@ class BatchProcessor:
     def _extend_replay(self, items: TensorDictBase, *, are_frames: bool) -> None:
         if self._is_restored:
             self._fit_restored_replay(items.reshape(-1) if are_frames else items)
-        items = self._select_keys(self.stored_keys, items)
-        self.buffer.extend(items.reshape(-1) if are_frames else items)
+        if are_frames:
+            self.buffer.extend(self._list_frames(items))
+        else:
+            self.buffer.extend(self._select_keys(self.stored_keys, items))
         if not self.needs_refill:
             self._refill_to = 0
+
+    def _list_frames(self, batch: TensorDictBase) -> TensorDictBase:
+        """Return the keys of `batch` that are stored, in one dimension of frames."""
+        if self.stored_keys is None:
+            return batch.reshape(-1)
+        kept = self._add_markers(self.stored_keys)
+        tensors = {k: t.flatten(0, batch.ndim - 1) for k, t in batch.items(True, True) if k in kept}
+        if self._frame_builder is None or not self._frame_builder.fits(tensors):
+            frames = self._select_keys(self.stored_keys, batch).reshape(-1)
+            self._frame_builder = TensorDictBuilder(frames)
+            return frames
+        return self._frame_builder.build(tensors)
 
     def skip_batch(self) -> None:
         """Drop the pending turn-based transitions, whose next states are in the skipped batch."""
@@ -116,8 +131,11 @@ class BatchProcessor:
     def _select_keys(self, keys: set[NestedKey] | None, items: TensorDictBase) -> TensorDictBase:
         if keys is None:
             return items
-        kept = keys | _MARKERS | {(self._group, STEPS), (self._group, AGENT_MASK)}
+        kept = self._add_markers(keys)
         return items.select(*(key for key in items.keys(True, True) if key in kept))
+
+    def _add_markers(self, keys: set[NestedKey]) -> set[NestedKey]:
+        return keys | _MARKERS | {(self._group, STEPS), (self._group, AGENT_MASK)}
 
     def _prepare(self, batch: TensorDictBase) -> TensorDictBase:
         """Drop the other groups' keys, join turns into transitions, and clip and normalize."""

@@ -115,7 +115,7 @@ class AnnealedExploration(RandomActions):
 
     def step(self, frames: int = 1) -> None:
         """Advance the schedule by this many collected frames."""
-        self.frames += frames
+        self.frames.add_(frames)
         progress = min(int(self.frames) / self.anneal_frames, 1)
         self.eps.fill_(self.eps_init + (self.eps_end - self.eps_init) * progress)
 
