@@ -24,15 +24,3 @@ def hide_routine_torchrl_messages() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(message_filter)
-
-
-@contextlib.contextmanager
-def hide_font_messages() -> Iterator[None]:
-    """Hide Matplotlib's messages about its font cache, which Hydra's logging would print."""
-    logger = logging.getLogger("matplotlib.font_manager")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -69,7 +69,7 @@ def note(phase, _):
 
 gc.callbacks.append(note)
 main(sys.argv[1:])
-print("loaded:", [name for name in ("ray", "mujoco", "pandas", "scipy") if name in sys.modules])
+print("loaded:", list(sys.modules.keys() & {"matplotlib", "mujoco", "pandas", "ray", "scipy"}))
 """
     overrides = ["algorithm=iql", "task=games/bandit", "experiment.max_n_iters=1"]
     overrides += ["experiment.off_policy_collected_frames_per_batch=10", "experiment.loggers=[]"]

@@ -9,7 +9,6 @@ import torch
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.experiment.logger import Logger
 from benchmarl.monitoring import csv_logger
-from benchmarl.monitoring.plots import draw_curve
 from support.helpers import scalars
 
 
@@ -98,9 +97,3 @@ def test_routine_torchrl_messages_are_hidden_only_while_a_run_writes(monkeypatch
     assert is_shown("Something went wrong")
     second.finish()
     assert is_shown(routine)
-
-
-def test_drawing_a_curve_without_points_works_and_leaves_matplotlibs_logger_unchanged():
-    draw_curve({"collection": {}, "evaluation": {}}, "$title", Path("curve.png"))
-    assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
-    assert logging.getLogger("matplotlib.font_manager").level == logging.NOTSET

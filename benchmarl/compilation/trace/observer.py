@@ -55,6 +55,10 @@ class _Mode(enum.Enum):
     UNRELATED = enum.auto()
 
 
+# The hooks read these for every call, and a global is several times as fast as an enum's member.
+_STRICT, _CHECKED, _TRUSTED, _SHIPPED = _Mode.STRICT, _Mode.CHECKED, _Mode.TRUSTED, Origin.SHIPPED
+
+
 class Observer:
     """Runs calls, and keeps a `Snapshot` of what they can reach. It takes a snapshot's arguments.
 
@@ -74,7 +78,8 @@ class Observer:
         self.saw_user_code = False
         self.library_code: list[tuple[CodeType, dict[str, Any]]] = []
         self._origins: dict[int, tuple[Origin, CodeType]] = {}  # Keyed by a code object's id.
-        self._named: set[int] = set()
+        self._named: dict[int, Origin] = {}  # The code whose names the snapshot follows.
+        self._harmless_built_ins: dict[Hashable, type] = {}
         self._lines: dict[tuple[int, int], list[Hashable]] = {}
         self._modes: dict[FrameType | None, _Mode] = {}
         self._strict_depth = 0
@@ -149,24 +154,41 @@ class Observer:
         """Handle an event of the profiling hook, which fires about 100,000 times in a trace."""
         try:
             if event == "call":
-                self._on_call(frame)
+                key, caller = id(frame.f_code), self._modes.get(frame.f_back, _TRUSTED)
+                origin = self._named.get(key) if caller is _TRUSTED or caller is _CHECKED else None
+                if origin is None or key in self._unrelated:
+                    self._on_call(frame, caller)
+                else:  # Most calls are these, between trusted functions that have run before.
+                    self._trust(frame, origin)
             elif event == "return":
-                self._strict_depth -= self._modes.pop(frame, None) is _Mode.STRICT
+                self._strict_depth -= self._modes.pop(frame, None) is _STRICT
                 # `importlib.import_module` gives a module that no name leads to.
-                if type(argument) is ModuleType and self._modes.get(frame.f_back) is _Mode.STRICT:
+                if type(argument) is ModuleType and self._modes.get(frame.f_back) is _STRICT:
                     self.snapshot.add(argument)
             elif event == "c_call":
                 mode = self._modes.get(frame)
-                if mode is _Mode.STRICT:
-                    self._stop_if(purity.find_possible_effect(argument), frame)
-                elif mode is _Mode.CHECKED:
-                    self._stop_if(purity.find_known_effect(argument), frame)
+                if mode is _STRICT or mode is _CHECKED:
+                    self._check_built_in(argument, frame, mode is _STRICT)
         except Exception as error:  # The observed code might swallow it, and go on unobserved.
             self._stop(f"cannot be observed ({error!r})", frame)
 
-    def _on_call(self, frame: FrameType) -> None:
+    def _check_built_in(self, function: Any, frame: FrameType, is_strict: bool) -> None:
+        """Stop before a built-in function that has an effect, or in strict mode may have one."""
+        owner = function.__self__
+        cls = owner if issubclass(type(owner), type) else type(owner)
+        key = function.__module__, id(cls), cls is owner, function.__name__, is_strict
+        if key not in self._harmless_built_ins:
+            find_effect = purity.find_possible_effect if is_strict else purity.find_known_effect
+            self._stop_if(find_effect(function), frame)
+            self._harmless_built_ins[key] = cls  # An id is unique only while its class lives.
+
+    def _trust(self, frame: FrameType, origin: Origin) -> None:
+        """Let a frame of this package or of a library run without observing its lines."""
+        self._modes[frame] = _CHECKED if self._strict_depth or origin is _SHIPPED else _TRUSTED
+
+    def _on_call(self, frame: FrameType, caller: _Mode) -> None:
         """Decide how closely to observe a new frame, from its origin and its caller's mode."""
-        code, caller = frame.f_code, self._modes.get(frame.f_back, _Mode.TRUSTED)
+        code = frame.f_code
         is_new = id(code) not in self._origins
         if is_new:
             self._origins[id(code)] = purity.origin_of_code(code, frame.f_globals), code
@@ -180,10 +202,9 @@ class Observer:
         elif origin is Origin.USER or (origin is Origin.STDLIB and caller is _Mode.STRICT):
             self._enter_strict(frame, is_new and origin is Origin.USER)
         else:
-            is_checked = origin is Origin.SHIPPED or self._strict_depth
-            self._modes[frame] = _Mode.CHECKED if is_checked else _Mode.TRUSTED
+            self._trust(frame, origin)
             if id(code) not in self._named:
-                self._named.add(id(code))
+                self._named[id(code)] = origin
                 self._note_names(code, frame.f_globals, origin)
             if caller is _Mode.STRICT and origin is Origin.LIBRARY:
                 self._enter_library(frame)
