@@ -29,6 +29,11 @@ OpOverload = torch._ops.OpOverload
 VariableFunctions = torch._C._VariableFunctions
 # `copy_tensors(targets, sources)` copies a whole list in one call.
 copy_tensors = torch._foreach_copy_
+# The operators with which a TensorDict changes all its tensors, and their forms for one tensor.
+LIST_OPERATORS: dict[Callable, Callable] = {
+    torch._foreach_copy_: Tensor.copy_,
+    torch._foreach_lerp_: Tensor.lerp_,
+}
 # Return an `OpOverload`'s schema: its arguments, its results, and whether it mutates.
 get_schema: Callable[[Any], torch.FunctionSchema] = operator.attrgetter("_schema")
 # Return the C++ function behind an `OpOverload`, which saves one Python frame per call.

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensordict import TensorDict, TensorDictBase
+    from torch import Tensor
     from torchrl.data import ReplayBuffer, Sampler, TensorStorage
     from torchrl.envs import EnvBase, Transform
+    from torchrl.objectives.utils import TargetNetUpdater
 
     EnvMethod = Callable[..., TensorDictBase]
 
@@ -92,3 +94,13 @@ def restart_sampler(sampler: Sampler) -> None:
 def get_unchecked_constructor(cls: type[TensorDict]) -> Callable[..., TensorDict]:
     """Return a constructor that checks nothing. With `nested=False`, it takes a dict as it is."""
     return cls._new_unsafe
+
+
+def list_updated_tensors(updater: TargetNetUpdater) -> list[Tensor]:
+    """Return the parameters that a target updater reads, and the targets that it writes."""
+    return [*updater._sources.values(True, True), *updater._targets.values(True, True)]
+
+
+def get_step_methods(updater: TargetNetUpdater) -> list[Callable]:
+    """Return the methods in which a target updater does its work."""
+    return [updater.step, updater._step]

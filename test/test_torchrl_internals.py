@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import Compose, EnvBase, SerialEnv, VmasEnv, VmasWrapper
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
 from vmas.simulator.environment import Environment
 
 from benchmarl import torchrl_internals as internals
@@ -46,6 +49,13 @@ def test_an_override_of_reset_is_noticed():
     env = make_env()
     assert internals.overrides_reset(env, EnvBase)
     assert not internals.overrides_reset(env, VmasWrapper)
+
+
+def test_a_target_updater_has_its_tensors_and_methods_where_we_look_for_them():
+    loss = DQNLoss(QValueActor(nn.Linear(2, 2), action_space="one-hot"), action_space="one-hot")
+    updater = SoftUpdate(loss, tau=0.1)
+    assert len({tensor.data_ptr() for tensor in internals.list_updated_tensors(updater)}) == 4
+    assert all(map(callable, internals.get_step_methods(updater)))
 
 
 def test_a_buffers_transform_and_state_have_the_expected_names():

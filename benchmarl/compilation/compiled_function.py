@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from benchmarl.compilation.api import Compiler
-from benchmarl.compilation.ir.graph import Graph, GuardFailure, PythonStateChange
+from benchmarl.compilation.ir.graph import Graph, GuardFailure, Layout, PythonStateChange
 from benchmarl.compilation.runtime.program import Program
 from benchmarl.compilation.trace.fixed_point import add_source_line
 from benchmarl.compilation.trace.observer import Observer
@@ -21,7 +21,7 @@ from benchmarl.compilation.trace_and_verify import (
     eager_dry_run,
     trace_and_verify,
 )
-from benchmarl.tensordict_utils import Minibatch, flatten_tensors, replace_tensors
+from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, replace_tensors
 from benchmarl.torch_internals import copy_tensors, pytree
 
 # The largest error of a compiled result, relative to its norm. Rounding alone gives about 1e-6, but
@@ -48,7 +48,7 @@ class MinibatchFunction(Protocol):
         """Return the tensors of `result` in which compiled and eager calls have to agree."""
 
 
-class _Specialization(NamedTuple):
+class Specialization(NamedTuple):
     """The function compiled for one minibatch size. It is valid while `guards` hold."""
 
     program: Program
@@ -82,10 +82,13 @@ class CompiledFunction:
     def __init__(self, function: MinibatchFunction, compiler: Compiler):
         self._function, self._compiler = function, compiler
         # There is one for each minibatch size, because an epoch's last minibatch may be smaller.
-        self._specializations: dict[int, _Specialization] = {}
+        self._specializations: dict[int, Specialization] = {}
         self._data: TensorDictBase | None = None
         self._columns: list[Tensor] = []
-        self._signature: list[Hashable] = []
+        self._signature: list[tuple[NestedKey, torch.Size, torch.dtype]] = []
+        # All specializations share the results that are alike, so that code which reads those, such
+        # as a compiled optimizer step, stays valid.
+        self._results: dict[tuple[int, Layout], Tensor] = {}
         self.checks_each_call = True
         # An eager call may take a branch that changes Python values.
         self._last_call_was_eager = False
@@ -100,7 +103,7 @@ class CompiledFunction:
         if minibatch.data is not self._data:
             self._set_data(minibatch.data)
         size = len(minibatch.rows)
-        if self._find_valid(size) is None and self._compiler.active:
+        if self.find(size) is None and self._compiler.active:
             try:
                 with self._compiler.catch_graph_break():
                     self._specializations[size] = self._compile(minibatch)
@@ -122,13 +125,39 @@ class CompiledFunction:
         The columns must have the keys, shapes and dtypes of the last call's. `as_minibatch` returns
         the same data for the slower path.
         """
-        if not self._compiler.active or (compiled := self._find_valid(len(columns[0]))) is None:
+        if not self._compiler.active or (compiled := self.find(len(columns[0]))) is None:
             return self(as_minibatch())
         if self._compiler.is_recheck_due:
             return self(as_minibatch())
         result = compiled.run_on_all_rows(columns)
         self._record_calls(result is not None, compiled.program.failure)
         return self._function(as_minibatch().gather()) if result is None else result
+
+    def has_returned(self, result: Any) -> bool:
+        """Return whether `result` comes from the compiled code, and not from an eager call."""
+        return any(result is compiled.result for compiled in self._specializations.values())
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether any of the compiled code has random inputs."""
+        return any(each.program.graph.random_inputs for each in self._specializations.values())
+
+    def match(
+        self, program: Program, columns: dict[NestedKey, Column]
+    ) -> list[tuple[Tensor, Column]] | None:
+        """Pair each argument that `program` reads with its column, if they are like the traced."""
+        signature = {
+            (key, torch.Size(), torch.int64) if source is None else _describe(key, source)
+            for key, (source, _) in columns.items()
+        }
+        if signature != set(self._signature):
+            return None
+        return [(program.arguments[i], columns[self._signature[i][0]]) for i in program.reads]
+
+    def record_repeats(self, calls: int) -> None:
+        """Count the calls that a routine has made of what `find` returned."""
+        if calls:
+            self._record_calls(calls, "")
 
     def check_guards(self) -> None:
         """Discard the compiled code if a Python value or library function in it has changed."""
@@ -143,7 +172,7 @@ class CompiledFunction:
     def _set_data(self, data: TensorDictBase) -> None:
         tensors = flatten_tensors(data)
         self._data, self._columns = data, [tensor.detach() for tensor in tensors.values()]
-        signature: list[Hashable] = [(key, t.shape[1:], t.dtype) for key, t in tensors.items()]
+        signature = [_describe(key, tensor) for key, tensor in tensors.items()]
         if signature != self._signature:
             self._specializations, self._signature = {}, signature
 
@@ -155,7 +184,7 @@ class CompiledFunction:
     def _guards_hold(self, guards: Guards) -> bool:
         return self._compiler.guards_hold(guards, *self._function.guarded_objects())
 
-    def _find_valid(self, size: int) -> _Specialization | None:
+    def find(self, size: int) -> Specialization | None:
         """Return the compiled code for `size`, unless a value that user code reads has changed."""
         compiled = self._specializations.get(size)
         if compiled is None or not compiled.guards.saw_user_code:
@@ -165,7 +194,7 @@ class CompiledFunction:
             self._specializations.clear()
         return self._specializations.get(size)
 
-    def _compile(self, minibatch: Minibatch) -> _Specialization:
+    def _compile(self, minibatch: Minibatch) -> Specialization:
         """Trace, compile and verify the function for minibatches of this size."""
         function, compiler = self._function, self._compiler
         sample = minibatch.gather()
@@ -182,13 +211,16 @@ class CompiledFunction:
             graph.is_mixed_precision = function.is_mixed_precision
             return graph, _list_tensors(traced_result)
 
-        def build(graph: Graph, guards: Guards) -> _Specialization:
+        def build(graph: Graph, guards: Guards) -> Specialization:
             compiler.mark_current(guards)
             changed_value = "a Python value of the loss, a model or the gradient clipping"
-            program = Program(compiler.build_backend(graph, changed_value))
+            backend = compiler.build_backend(graph, changed_value)
+            places = [(i, graph.layouts[value]) for i, value in enumerate(graph.results[:-1])]
+            self._results |= {each: each[1].zeros() for each in places if each not in self._results}
+            program = Program(backend, results=[self._results[each] for each in places])
             outputs = iter(program.results)
             result = pytree.tree_map_only(Tensor, lambda _: next(outputs), traced_result)
-            return _Specialization(program, result, guards)
+            return Specialization(program, result, guards)
 
         try:
             return trace_and_verify(
@@ -204,7 +236,7 @@ class CompiledFunction:
                 line = observer.find_changing_line(function, sample)
             raise add_source_line(error, line) from None
 
-    def _recheck(self, compiled: _Specialization, minibatch: Minibatch) -> None:
+    def _recheck(self, compiled: Specialization, minibatch: Minibatch) -> None:
         """Compare the next call with eager execution, and report the outcome to the compiler.
 
         Rounding can move one sample across a clipping edge. That sample is in only one half of the
@@ -221,7 +253,7 @@ class CompiledFunction:
             return  # The recheck stays due, so the next call gets it.
         self._compiler.record_recheck(mismatch)
 
-    def _find_mismatch(self, compiled: _Specialization, minibatch: Minibatch) -> str | None:
+    def _find_mismatch(self, compiled: Specialization, minibatch: Minibatch) -> str | None:
         """Say how `compiled` differs from eager execution, or raise `GuardFailure`."""
 
         def run_compiled() -> Any:
@@ -247,6 +279,10 @@ class CompiledFunction:
             or not expected.isfinite().all()
             for actual, expected in pairs
         )
+
+
+def _describe(key: NestedKey, column: Tensor) -> tuple[NestedKey, torch.Size, torch.dtype]:
+    return key, column.shape[1:], column.dtype
 
 
 def _list_tensors(result: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from benchmarl.environments import TaskClass
 from benchmarl.experiment.parts import RunParts
@@ -112,7 +112,8 @@ class Trainer:
             values = learner.train(batch, after_update if has_step_hook else None)
         metrics = episode_metrics.average_metrics(f"train/{group}", values)
         if hooks.callbacks:
-            hooks.call("on_train_end", values, group)
+            n_updates = len(next(iter(values.values())))
+            hooks.call("on_train_end", TensorDict(values, n_updates), group)
         learner.anneal_exploration(batch.numel())
         return metrics
 

@@ -18,14 +18,17 @@ from benchmarl.policies.normalization import NormalizedPolicy
 from benchmarl.provenance import is_shipped, is_user_code
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.batch_processor import BatchProcessor, ValuePass
-from benchmarl.training.minibatches import Minibatches, choose_minibatches
+from benchmarl.training.compiled_updates import CompiledUpdates
+from benchmarl.training.minibatches import Minibatches, PredictableMinibatches, choose_minibatches
 from benchmarl.training.update import Update, UpdateResult
+from benchmarl.training.update_log import UpdateLog, concatenate_rounds
 from benchmarl.utils import interpolate_schedule
 
 # A function that is called with each minibatch after its update, and returns more values to log.
 AfterUpdate = Callable[[TensorDictBase], Iterable[TensorDictBase | None]]
 
 _is_user_definition = functools.lru_cache(maxsize=256)(is_user_code)
+_is_shipped_definition = functools.lru_cache(maxsize=256)(is_shipped)
 
 
 class Learner:
@@ -44,6 +47,7 @@ class Learner:
             for name, parameters in algorithm.get_parameters(group).items()
         }
         self.update = Update(group, algorithm, self.optimizers, compiler)
+        self.compiled_updates = CompiledUpdates(group, algorithm, self.update)
         self.value_pass = algorithm.predictors[group] = ValuePass(
             compiler.for_part(f"The critic's pass over a batch of {group}")
         )
@@ -57,7 +61,7 @@ class Learner:
         has_user_updater = is_user_code(type(self.target_updater))
         self._has_user_hooks = has_user_updater or not all(map(is_shipped, hooks))
 
-    def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> TensorDictBase:
+    def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> FlatTensors:
         """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates]."""
         self.store(batch)
         # Most algorithms have one round of updates. HAPPO has one for each agent.
@@ -65,7 +69,7 @@ class Learner:
             self._run_updates(after_update, is_first_round=number == 0)
             for number, _ in enumerate(self.algorithm.update_rounds(self.group, self.buffer))
         ]
-        return rounds[0] if len(rounds) == 1 else _concatenate_rounds(rounds)
+        return concatenate_rounds(rounds)
 
     def store(self, batch: TensorDictBase) -> None:
         """Put a batch into the buffer, and start sampling `minibatches` from that."""
@@ -77,31 +81,56 @@ class Learner:
         normalize = self.batches.normalize if self.batches.normalizers else None
         return choose_minibatches(self.group, self.buffer, self.algorithm, normalize, last)
 
-    def _run_updates(
-        self, after_update: AfterUpdate | None, *, is_first_round: bool
-    ) -> TensorDictBase:
+    def _run_updates(self, after_update: AfterUpdate | None, *, is_first_round: bool) -> UpdateLog:
         """Apply one update for each minibatch of each epoch."""
-        n_updates = self._config.updates_per_iteration(self.algorithm.on_policy)
-        logged: FlatTensors = {}
+        log = UpdateLog(self._config.updates_per_iteration(self.algorithm.on_policy))
+        minibatches = self.minibatches
+        minibatches.start_round()
         self.update.check_guards()
         self.update.compute_gradients.checks_each_call = self._runs_user_code_between_updates()
-        self.minibatches.start_round()
-        for number in range(n_updates):
-            minibatch = next(self.minibatches)
-            result = self.update(minibatch)
+        while log.count < log.n_updates:
+            # Compiled, this does all the updates. It leaves any that is unusual to the code below.
+            gradients = None
+            if self._can_run_in_one_call(after_update):
+                assert isinstance(minibatches, PredictableMinibatches)
+                gradients = self.compiled_updates.run(minibatches, log)
+                if log.count == log.n_updates:
+                    break
+
+            minibatch = next(minibatches)
+            result = self.update(minibatch, gradients)
             if result.is_applied:
                 self._finish_update(minibatch, result, after_update)
-            _store_values(logged, result.values, number, n_updates)
+            log.add(result.values)
             if not result.is_applied:
-                if is_first_round and number == 0:
+                if is_first_round and log.count == 1:
                     warnings.warn(
                         f"The algorithm stopped training {self.group} before its first update of "
                         "the iteration. If target_kl is set, either it is too low, or the actor "
                         "has dropout or batch norm.",
                         stacklevel=1,
                     )
-                return TensorDict(logged, n_updates)[: number + 1]
-        return TensorDict(logged, n_updates)
+                break
+        return log
+
+    def _can_run_in_one_call(self, after_update: AfterUpdate | None) -> bool:
+        """Return whether no Python code has to run between updates, and note why if some has."""
+        if not self.compiler.active:
+            return False
+        algorithm, obstacle = self.algorithm, None
+        hooks = algorithm.resting_parameters, algorithm.count_updates
+        if after_update is not None:
+            obstacle = "a callback defines on_train_step"
+        elif self.batches.is_prioritized:
+            obstacle = "prioritized replay samples by the last update's errors"
+        elif not isinstance(self.minibatches, PredictableMinibatches):
+            obstacle = "the buffer has a transform, or a sampler of its own"
+        elif not all(_is_shipped_definition(getattr(hook, "__func__", hook)) for hook in hooks):
+            obstacle = "the algorithm has its own resting_parameters or count_updates"
+        obstacle = self.compiler.extra_state["obstacle"] = (
+            obstacle or self.update.step.find_obstacle()
+        )
+        return obstacle is None
 
     def _finish_update(
         self, minibatch: Minibatch, result: UpdateResult, after_update: AfterUpdate | None
@@ -119,7 +148,7 @@ class Learner:
     def _runs_user_code_between_updates(self) -> bool:
         """Return whether sampling or stepping could change a value that the graph depends on."""
         algorithm, buffer = self.algorithm, self.buffer
-        hooks = algorithm.resting_parameters, algorithm.td_errors
+        hooks = algorithm.resting_parameters, algorithm.count_updates, algorithm.td_errors
         objects = self.target_updater, buffer, buffer.sampler, buffer.storage
         definitions = [*(getattr(hook, "__func__", hook) for hook in hooks), *map(type, objects)]
         return bool(
@@ -171,6 +200,12 @@ class Learner:
     def report(self) -> list[str]:
         """Return one line for each part that has run, which says whether it is compiled."""
         lines = [self.compiler.report()]
+        if self.compiler.active and self.compiler.has_run:
+            obstacle = self.compiler.extra_state.get("obstacle") or self.update.find_graph_break()
+            way = (
+                f"one by one, because {obstacle}" if obstacle else "in one call, with the optimizer"
+            )
+            lines.append(f"An iteration's updates of {self.group}: {way}.")
         if self.value_pass.compiler.has_run:
             lines.append(self.value_pass.compiler.report())
         return lines
@@ -183,6 +218,7 @@ class Learner:
             "target_updater": self.target_updater and self.target_updater.state_dict(),
             "as_configured": self._configured_hyperparameters,
             "compiler": self.compiler.state_dict(),
+            "step_compilers": {k: each.state_dict() for k, each in self.update.compilers.items()},
             "predictor": self.value_pass.compiler.state_dict(),
             "experience": self.batches.state_dict(),
             "algorithm": self.algorithm.group_state(self.group),
@@ -210,6 +246,8 @@ class Learner:
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
         self.compiler.load_state_dict(state["compiler"])
+        for name, compiler in self.update.compilers.items():
+            compiler.load_state_dict(state.get("step_compilers", {}).get(name))
         self.value_pass.compiler.load_state_dict(state["predictor"])
         self.batches.load_state_dict(state["experience"], state["buffer"], changed_fields)
         self.algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))
@@ -234,24 +272,6 @@ class Learner:
             "loss": {name: b.item() for name, b in self.loss.named_buffers() if b.ndim == 0},
             "optimizer": dict(next(iter(self.optimizers.values())).defaults),
         }
-
-
-def _store_values(logged: FlatTensors, values: FlatTensors, number: int, n_updates: int) -> None:
-    """Copy one update's values into row `number`. Keeping its tensors would fragment the heap."""
-    for key, value in values.items():
-        if key not in logged:  # NaN stays where a callback returns nothing.
-            logged[key] = torch.full((n_updates, *value.shape), torch.nan, device=value.device)
-        # A value for each frame has another shape in a short minibatch.
-        fits = value.shape == logged[key].shape[1:]
-        logged[key][number] = value if fits else value.float().mean()
-
-
-def _concatenate_rounds(rounds: list[TensorDictBase]) -> TensorDictBase:
-    columns = {key: leaf for values in rounds for key, leaf in flatten_tensors(values).items()}
-    for key, column in columns.items():
-        for values in rounds:  # A callback may have returned nothing in a whole round.
-            values.setdefault(key, column.new_full((len(values), *column.shape[1:]), torch.nan))
-    return torch.cat(rounds)
 
 
 def _count_parameters(parameter_groups: list[dict[str, Any]]) -> list[int]:

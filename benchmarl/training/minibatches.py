@@ -242,7 +242,8 @@ class UniformReplay(PredictableMinibatches):
 
     def _spans_blocks(self) -> bool:
         storage = self._buffer.storage
-        return self._normalize is None and type(storage) is TransitionStorage and storage.is_plain
+        is_plain = type(storage) is TransitionStorage and storage.is_plain
+        return is_plain and self._normalize is None and storage.device.type == "cpu"
 
     def _locate(self, indices: Tensor) -> Upcoming:
         if self._spans_blocks():  # The items can be gathered straight from the storage.

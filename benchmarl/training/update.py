@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -16,13 +14,17 @@ from torchrl.objectives import SoftUpdate
 from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
-from benchmarl.compilation.runtime.kernel_replay import KernelReplay
-from benchmarl.compilation.trace.purity import Origin, origin_of
 from benchmarl.errors import DivergedError
 from benchmarl.models.precision import autocast_models
-from benchmarl.provenance import is_user_code
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
-from benchmarl.torch_internals import has_step_hooks
+from benchmarl.training.compiled_hooks import CompiledHook
+from benchmarl.training.compiled_step import CompiledStep
+from benchmarl.training.optimizers import (
+    ReplayedStep,
+    is_standard,
+    list_trained_parameters,
+    step_optimizers,
+)
 
 
 class Gradients(NamedTuple):
@@ -43,52 +45,64 @@ class UpdateResult(NamedTuple):
 
 
 class Update:
-    """Applies one gradient update to a group's networks."""
+    """Applies one gradient update to a group's networks.
+
+    The gradients, the step and the algorithm's two hooks each run as a compiled graph if they can.
+    `CompiledUpdates` repeats those same graphs, so that it gives the same bits.
+    """
 
     def __init__(
         self, group: str, algorithm: Algorithm, optimizers: dict[str, Optimizer], compiler: Compiler
     ):
         self._group, self._algorithm, self._optimizers = group, algorithm, optimizers
+        self._compiler = compiler
         _, self._target_updater = algorithm.get_loss_and_updater(group)
         self._has_new_storage = False
         self.eager_gradients = LossGradients(group, algorithm, optimizers)
         self.compute_gradients = CompiledFunction(self.eager_gradients, compiler)
+        # The keys are part of the checkpoint format.
+        self.compilers = {
+            name: compiler.for_part(f"{compiler.part} ({name})")
+            for name in ("stops_updating", "optimizer step", "after_update")
+        }
+        self.step = CompiledStep(optimizers, self._target_updater, self.compilers["optimizer step"])
+        self.stops_updating, self.after_update = (
+            CompiledHook(name, group, algorithm, self.compilers[name])
+            for name in ("stops_updating", "after_update")
+        )
+        self._procedures = [
+            p.procedure for p in (self.stops_updating, self.step, self.after_update)
+        ]
         self.optimizer_replay, self._target_replay = ReplayedStep(), ReplayedStep()
 
-    def __call__(self, minibatch: Minibatch) -> UpdateResult:
+    def __call__(self, minibatch: Minibatch, result: Gradients | None = None) -> UpdateResult:
+        """Update on `minibatch`. `result` has its gradients, if they are computed already."""
         algorithm, group = self._algorithm, self._group
 
         # Loss, backward pass and clipping. This runs `LossGradients`, or its compiled graph.
-        result: Gradients = self.compute_gradients(minibatch)
+        result = result or self.compute_gradients(minibatch)
         values = dict(result.values)
         td_errors = {key: errors.clone() for key, errors in result.td_errors.items()}
-        if algorithm.stops_updating(group, values):
+        may_compile = self.compute_gradients.has_returned(result) and self.step.can_compile()
+        if self.stops_updating(values, may_compile=may_compile):
             return UpdateResult(values, td_errors, is_applied=False)
         self._require_finite(result)
 
-        # Optimizer step.
+        # Optimizer step and target networks. One graph does both, or else torch and TorchRL do.
         frozen = set(map(id, algorithm.resting_parameters(group)))
-        settings = [*self._read_settings(), frozen]
-        step = functools.partial(self._step_optimizers, result.gradients, frozen)
-        self.optimizer_replay.run(step, result.gradients, settings, self.has_standard_optimizers)
-        if self._has_new_storage:  # As after `p.data = ...`. Compiled code reads the old storage.
-            self._has_new_storage = False
-            self.check_guards()
-
-        # Target networks. Only Polyak averaging can be replayed: others count steps in Python.
-        updater: Any = self._target_updater
-        if type(updater) is SoftUpdate:
-            self._target_replay.run(updater.step, result.gradients, [updater.eps], lambda: True)
-        elif updater is not None:
-            updater.step()
+        if not (may_compile and self.step.run(result.gradients, frozen)):
+            self._step_optimizers(result.gradients, frozen)
+            self._update_targets(result.gradients)
 
         algorithm.count_updates(group, 1)
-        algorithm.after_update(group)
+        self.after_update(may_compile=may_compile)
         return UpdateResult(values, td_errors, is_applied=True)
 
     def check_guards(self) -> None:
         """Check whether other code, such as a callback, has invalidated the compiled update."""
         self.compute_gradients.check_guards()
+        for procedure in self._procedures:  # They check their other guards whenever they are used.
+            procedure.check_libraries()
         self.discard_replays()
 
     def discard_replays(self) -> None:
@@ -97,26 +111,54 @@ class Update:
 
     def has_standard_optimizers(self) -> bool:
         """Return whether every optimizer is a library's, with no hook and no patched `step`."""
-        return all(
-            "step" not in vars(optimizer)
-            and _is_library_optimizer(cast(Hashable, type(optimizer)), type(optimizer).step)
-            and not has_step_hooks(optimizer)
-            for optimizer in self._optimizers.values()
-        )
+        return all(map(is_standard, self._optimizers.values()))
+
+    def find_graph_break(self) -> str | None:
+        """Say which of the step and the hooks has fallen back to eager, and why, if one has."""
+        for name, compiler in self.compilers.items():
+            if compiler.graph_break_reason is not None:
+                return f"its {name} cannot be compiled: {compiler.graph_break_reason}"
+        return None
+
+    def can_repeat(self) -> bool:
+        """Return whether the graphs that are compiled may be run by other code than `__call__`."""
+        if not self._compiler.active or self._compiler.is_recheck_due:
+            return False
+        return all(p.compiler.active and not p.is_recheck_due for p in self._procedures)
+
+    def record_repeats(self, n_gradients: int, n_steps: int, *, needs_hook: bool) -> None:
+        """Count what a routine has done. `needs_hook` says that its last `after_update` failed."""
+        self.compute_gradients.record_repeats(n_gradients)
+        self.step.count_steps(n_steps)
+        self.step.procedure.record_calls(n_steps)
+        self._algorithm.count_updates(self._group, n_steps)
+        for hook, calls in (
+            (self.stops_updating, n_steps),
+            (self.after_update, n_steps - needs_hook),
+        ):
+            if hook.is_defined:
+                hook.procedure.record_calls(calls)
+        if needs_hook:
+            self.after_update(may_compile=False)
+            self.check_guards()
 
     def _step_optimizers(self, gradients: list[Tensor | None], frozen: set[int]) -> None:
-        remaining = iter(gradients)
-        for optimizer in self._optimizers.values():
-            parameters = _list_trained_parameters(optimizer)
-            for parameter in parameters:
-                gradient = next(remaining)
-                parameter.grad = None if id(parameter) in frozen else gradient
-            addresses = [parameter.data_ptr() for parameter in parameters]
-            optimizer.step()
-            if addresses != [parameter.data_ptr() for parameter in parameters]:
-                self._has_new_storage = True
-            for parameter in parameters:
-                parameter.grad = None
+        def step() -> None:
+            self._has_new_storage = step_optimizers(self._optimizers.values(), gradients, frozen)
+
+        settings = [*self._read_settings(), frozen]
+        self.optimizer_replay.run(step, gradients, settings, self.has_standard_optimizers)
+        if self._has_new_storage:  # As after `p.data = ...`. Compiled code reads the old storage.
+            self._has_new_storage = False
+            self.check_guards()
+
+    def _update_targets(self, gradients: list[Tensor | None]) -> None:
+        updater: Any = self._target_updater
+        # Only Polyak averaging can be replayed: others count steps in Python.
+        if type(updater) is SoftUpdate:
+            self._target_replay.run(updater.step, gradients, [updater.eps], lambda: True)
+        elif updater is not None:
+            updater.step()
 
     def _read_settings(self) -> list[Any]:
         """Return the optimizers' hyperparameters, such as the learning rate, for comparison."""
@@ -163,7 +205,7 @@ class LossGradients:
         is_finite = []
         for name, optimizer in self._optimizers.items():
             # Backward pass.
-            parameters = _list_trained_parameters(optimizer)
+            parameters = list_trained_parameters(optimizer)
             gradients = parameters and list(
                 torch.autograd.grad(losses[name], parameters, retain_graph=True, allow_unused=True)
             )
@@ -195,48 +237,7 @@ class LossGradients:
     def guarded_objects(self) -> tuple[list[Any], list[Any]]:
         # The optimizers' hyperparameters are not part of a trace, but their parameter lists are.
         trained = tuple(
-            (name, *_list_trained_parameters(optimizer))
+            (name, *list_trained_parameters(optimizer))
             for name, optimizer in self._optimizers.items()
         )
         return [self, trained], []
-
-
-class ReplayedStep:
-    """Runs a step that changes tensors in place, and later replays its kernels without Python.
-
-    A compiled update writes its gradients to the same buffers each time, so the kernels of an
-    optimizer step are the same from one update to the next. Replaying them gives the same bits.
-    """
-
-    def __init__(self) -> None:
-        self.kernels: KernelReplay | None = None
-        self._buffers: object = None
-        self._settings: list[Any] = []
-
-    def run(
-        self,
-        step: Callable[[], object],
-        buffers: object,
-        settings: list[Any],
-        can_replay: Callable[[], bool],
-    ) -> None:
-        """Run `step`, or replay it if `buffers` is the same object and `settings` are equal."""
-        if buffers is not self._buffers or settings != self._settings:
-            self._buffers, self._settings, self.kernels = buffers, settings, None
-            step()  # Not recorded, since a first step creates the optimizer's state.
-        elif self.kernels is None and can_replay():
-            with KernelReplay() as self.kernels:
-                step()
-        elif self.kernels is not None and self.kernels.is_complete:
-            self.kernels()
-        else:
-            step()
-
-
-def _list_trained_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-
-
-@functools.lru_cache(maxsize=64)
-def _is_library_optimizer(cls: type, step: Callable) -> bool:
-    return origin_of(cls) is Origin.LIBRARY and not is_user_code(step)

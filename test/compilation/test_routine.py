@@ -47,6 +47,16 @@ def test_a_gather_equals_indexing(make_routine, width, count):
     assert torch.equal(written, source[indices])
 
 
+def test_a_negative_index_reads_the_overflow(make_routine):
+    source, overflow, target = torch.arange(4.0), torch.tensor([7.0, 8.0]), torch.zeros(3)
+    indices = torch.tensor([[3, -2, -1], [0, -3, 0]])
+    routine = make_routine([Gather(target, source, indices, overflow)])
+    routine.run(0, 1)
+    assert target.tolist() == [3, 8, 7]
+    with pytest.raises(IndexError):
+        routine.run(1, 2)
+
+
 @pytest.mark.parametrize("index", [-1, 4])
 def test_an_index_out_of_range_is_an_error(make_routine, index):
     routine = make_routine([Gather(torch.zeros(1, 2), torch.ones(4, 2), torch.tensor([[index]]))])

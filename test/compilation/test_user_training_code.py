@@ -224,8 +224,8 @@ def test_rechecks_change_no_bit(task, monkeypatch):
     monkeypatch.setattr(api.Compiler, "record_recheck", record_and_note)
     often = run()
     assert_same(weights(rarely), weights(often))
-    # Three parts are rechecked in each of four iterations, and so is each of three evaluations.
-    assert mismatches == [None] * (4 * 3 + (3 if often.config.evaluation else 0))
+    # Five parts are rechecked in each of four iterations, and so is each of three evaluations.
+    assert mismatches == [None] * (4 * 5 + (3 if often.config.evaluation else 0))
     if often.config.evaluation:
         assert_same(outcome(rarely.folder_name), outcome(often.folder_name))
 

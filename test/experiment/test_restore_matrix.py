@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarl.algorithms import algorithm_config_registry
+from benchmarl.algorithms import MappoConfig, MasacConfig, algorithm_config_registry
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
 from support.restore_cases import MODELS, TASKS, stateful_settings
@@ -101,6 +101,18 @@ def test_a_compiled_run_equals_an_eager_one_and_restores(algorithm, model):
     assert compiled.collector.compiler.active
     eager = trained(**stateful_settings(algorithm, model, 0), compile="never", **settings)
     torch.testing.assert_close(weights(compiled), weights(eager), rtol=1e-4, atol=1e-5)
+
+
+@slow
+def test_compiled_hooks_and_optimizer_steps_restore():
+    hard = {"soft_target_update": False, "hard_target_update_frequency": 3}
+    cases = {
+        "stops_updating": {"task": "games/bandit", "algorithm": MappoConfig(target_kl=1e-3)},
+        "after_update": {"task": "games/bandit", "algorithm": MasacConfig(min_alpha=0.97)},
+        "kinds of steps": {"task": "games/meeting", "algorithm": "matd3", **hard},
+    }
+    settings = {"compile": "always", "lr_schedule": "linear"}
+    check_split_equals_straight({name: case | settings for name, case in cases.items()})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from benchmarl.training.update import ReplayedStep
+from benchmarl.training.optimizers import ReplayedStep
 from support.helpers import tiny, weights
 
 
@@ -47,7 +47,7 @@ def test_an_update_descends_along_the_clipped_gradient_and_then_moves_the_target
 def test_an_iteration_has_one_update_for_each_minibatch_of_each_epoch():
     run = tiny("games/bandit", on_policy_minibatch_size=4, on_policy_n_minibatch_iters=5)
     values = run.learners["agents"].train(run.collector.collect(), None)
-    assert values.shape == (15,)
+    assert {len(value) for value in values.values()} == {15}
     for optimizer in run.optimizers["agents"].values():
         assert {state["step"].item() for state in optimizer.state.values()} == {15}
 

@@ -20,6 +20,8 @@ struct Command {
   const int64_t* indices;
   int64_t count;  // Of the indices in a pass, or of the commands to skip. RUN: the end of the loops.
   int64_t limit;  // The number of rows in the source.
+  const char* overflow;  // The rows that a gather's negative indices stand for, and their number.
+  int64_t overflow_limit;
 };
 
 struct Position {
@@ -37,12 +39,16 @@ constexpr std::chrono::milliseconds LONGEST_CALL{100};
 template <int SIZE>
 void gather_rows(const Command& at, const int64_t* indices, int64_t first, int64_t end) {
   const int64_t size = SIZE ? SIZE : at.size;
+  const char *source = at.source, *overflow = at.overflow;
+  char* target = at.target;
+  auto row = [=, stride = at.source_stride](int64_t index) {
+    return index < 0 ? overflow + (-1 - index) * size : source + index * stride;
+  };
   for (int64_t i = first; i < end; i++) {
-    const int64_t ahead = std::min(i + PREFETCH_DISTANCE, end - 1);
-    const char* later = at.source + indices[ahead] * at.source_stride;
+    const char* later = row(indices[std::min(i + PREFETCH_DISTANCE, end - 1)]);
     for (int64_t line = 0; line < std::min<int64_t>(size, 512); line += 64)
       __builtin_prefetch(later + line);
-    memcpy(at.target + i * size, at.source + indices[i] * at.source_stride, size);
+    memcpy(target + i * size, row(indices[i]), size);
   }
 }
 
@@ -50,9 +56,11 @@ void gather_rows(const Command& at, const int64_t* indices, int64_t first, int64
 bool gather(const Command& at, int64_t pass, int threads) {
   const int64_t* indices = at.indices + pass * at.count;
   bool is_in_range = true;
-  for (int64_t i = 0; i < at.count; i++) is_in_range &= uint64_t(indices[i]) < uint64_t(at.limit);
+  for (int64_t i = 0; i < at.count; i++)
+    is_in_range &= (-at.overflow_limit <= indices[i]) & (indices[i] < at.limit);
   if (!is_in_range) return false;
-  const auto copy = at.size == 4    ? gather_rows<4>
+  const auto copy = at.size == 1    ? gather_rows<1>
+                    : at.size == 4  ? gather_rows<4>
                     : at.size == 8  ? gather_rows<8>
                     : at.size == 12 ? gather_rows<12>
                     : at.size == 16 ? gather_rows<16>

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 # A kernel reads its inputs and writes its outputs. It returns False if it fails on this data.
@@ -41,12 +40,14 @@ class WriteRow(NamedTuple):
 class Gather(NamedTuple):
     """In pass `i`, copies `source[indices[i]]` into `target`. `indices` is an int64 matrix.
 
-    An index outside `range(len(source))` raises `IndexError`.
+    If there is an `overflow`, an index of `-1 - k` stands for `overflow[k]`. Any other index
+    outside `range(len(source))` raises `IndexError`.
     """
 
     target: Tensor
     source: Tensor
     indices: Tensor
+    overflow: Tensor | None = None
 
 
 class Run(NamedTuple):
@@ -108,8 +109,12 @@ def perform(action: Action, pass_number: int) -> Action | None:
             target.copy_(rows[pass_number % len(rows)])
         case WriteRow(rows, source):
             rows[pass_number].copy_(source)
-        case Gather(target, source, indices):
-            target.copy_(torch.index_select(source, 0, indices[pass_number].to(source.device)))
+        case Gather(target, source, indices, overflow):
+            rows = indices[pass_number].to(source.device)
+            selected = source.index_select(0, rows if overflow is None else rows.clamp(min=0))
+            if overflow is not None:
+                selected[rows < 0] = overflow.index_select(0, -1 - rows[rows < 0])
+            target.copy_(selected)
         case Run(kernel) if not kernel():
             return action
         case StopUnless(flags) if not flags.all():

@@ -57,6 +57,8 @@ class _Command(NamedTuple):
     indices: int = 0
     count_or_end: int = 0
     limit: int = 1
+    overflow: int = 0
+    overflow_limit: int = 0
 
 
 class NativeRoutine(Routine):
@@ -115,9 +117,9 @@ class NativeRoutine(Routine):
                 self._max_passes = min(self._max_passes, len(rows))
                 copy = _make_copy(rows, source, source.nbytes)
                 commands = [copy._replace(target_stride=_get_row_stride(rows))]
-            case Gather(target, source, indices) if _can_gather(target, source, indices):
+            case Gather(target, source, indices, overflow) if _can_gather(*action):
                 self._max_passes = min(self._max_passes, len(indices))
-                commands = [_make_gather(target, source, indices)]
+                commands = [_make_gather(target, source, indices, overflow)]
             case Run(CpuKernel(steps)) if all(isinstance(step, _NativeStep) for step in steps):
                 commands = [_make_run(step) for step in steps if isinstance(step, _NativeStep)]
             case StopUnless(flags) if _are_flags(flags):
@@ -146,7 +148,7 @@ def _are_flags(flags: Tensor) -> bool:
     return flags.dtype == torch.bool and flags.is_cpu and flags.is_contiguous()
 
 
-def _can_gather(target: Tensor, source: Tensor, indices: Tensor) -> bool:
+def _can_gather(target: Tensor, source: Tensor, indices: Tensor, overflow: Tensor | None) -> bool:
     return (
         indices.dtype == torch.int64
         and indices.is_cpu
@@ -155,6 +157,7 @@ def _can_gather(target: Tensor, source: Tensor, indices: Tensor) -> bool:
         and min(len(target), len(source)) > 0
         and target.is_contiguous()
         and _match(source[0], target[0])
+        and (overflow is None or (_has_rows_like(overflow, target[0]) and overflow.is_contiguous()))
     )
 
 
@@ -166,7 +169,9 @@ def _make_copy(target: Tensor, source: Tensor, size: int) -> _Command:
     return _Command(_Kind.COPY, target.data_ptr(), source.data_ptr(), size)
 
 
-def _make_gather(target: Tensor, source: Tensor, indices: Tensor) -> _Command:
+def _make_gather(
+    target: Tensor, source: Tensor, indices: Tensor, overflow: Tensor | None
+) -> _Command:
     return _Command(
         _Kind.GATHER,
         target.data_ptr(),
@@ -176,6 +181,8 @@ def _make_gather(target: Tensor, source: Tensor, indices: Tensor) -> _Command:
         indices=indices.data_ptr(),
         count_or_end=len(target),
         limit=len(source),
+        overflow=0 if overflow is None else overflow.data_ptr(),
+        overflow_limit=0 if overflow is None else len(overflow),
     )
 
 
