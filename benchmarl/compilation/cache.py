@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +19,7 @@ from benchmarl.storage.lock import make_lock
 Loaded = TypeVar("Loaded")
 
 DEFAULT_MEGABYTES = 1000
-_ENTRIES = "[0-9a-f]" * 64 + ".*"
+_ENTRY = re.compile(r"[0-9a-f]{64}\.")
 _BUILDER_DIGITS = 16
 
 
@@ -65,14 +66,14 @@ def load_or_build(
     system = torch.__version__, describe_processor(), platform.libc_ver(), platform.mac_ver()[0]
     stem = _digest(repr((identity, *system)).encode())[:-_BUILDER_DIGITS]
     key = stem + _digest(repr(builder).encode())[:_BUILDER_DIGITS]
-    pattern = f"{stem}*.*" if builder is None else f"{key}.*"
+    prefix = stem if builder is None else f"{key}."
     folder, limit = cache_folder(), _read_size_limit()
     try:
-        for loaded in _load_existing(folder, pattern, read):
+        for loaded in _load_existing(folder, prefix, read):
             return loaded
         folder.mkdir(parents=True, exist_ok=True)
         with make_lock(folder / f"{key[:2]}.lock"):
-            for loaded in _load_existing(folder, pattern, read):
+            for loaded in _load_existing(folder, prefix, read):
                 return loaded
             path = _add(folder / f"{key}.partial", write)
             try:
@@ -103,10 +104,18 @@ def _read_size_limit() -> float:
         ) from error
 
 
-def _load_existing(folder: Path, pattern: str, read: Callable[[Path], Loaded]) -> Iterator[Loaded]:
+def _list_names(folder: Path) -> list[str]:
+    """List a folder that may not exist. `Path.glob` is slow on thousands of files."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _load_existing(folder: Path, prefix: str, read: Callable[[Path], Loaded]) -> Iterator[Loaded]:
     """Yield the loaded contents of the intact files, starting with the most recently used."""
     intact = []
-    for path in folder.glob(pattern):
+    for path in (folder / name for name in _list_names(folder) if name.startswith(prefix)):
         with contextlib.suppress(FileNotFoundError):
             if path.suffix[1:] == _digest(path.read_bytes())[:16]:
                 intact.append((path.stat().st_mtime, path))
@@ -130,10 +139,10 @@ def _add(partial: Path, write: Callable[[Path], None]) -> Path:
 def _prune(folder: Path, limit: float, keep: Path) -> None:
     """Delete the least recently used files until the cache fits in `limit` bytes."""
     entries = []
-    for path in folder.glob(_ENTRIES):
+    for name in filter(_ENTRY.match, _list_names(folder)):
         with contextlib.suppress(FileNotFoundError):  # Another process may be pruning too.
-            entries.append((path.stat(), path))
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            entries.append((os.stat(os.path.join(folder, name)), name))
+    for status, name in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         limit -= status.st_size
-        if limit < 0 and path != keep:
-            path.unlink(missing_ok=True)
+        if limit < 0 and name != keep.name:
+            (folder / name).unlink(missing_ok=True)

@@ -66,6 +66,7 @@ class MismatchCounter:
 
     def _add(self, name: str | int, compiled: Tensor, eager: Tensor, atol: float) -> None:
         rtol, atol = self._scale * RTOL, self._scale * atol
-        is_close = torch.isclose(compiled, eager, rtol, atol, equal_nan=True)
-        self._mismatched[name] += int((~is_close).sum())
+        if not torch.equal(compiled, eager):  # Most of a state is, and `isclose` is slow.
+            is_close = torch.isclose(compiled, eager, rtol, atol, equal_nan=True)
+            self._mismatched[name] += is_close.numel() - int(is_close.count_nonzero())
         self._compared[name] += eager.numel()
