@@ -19,22 +19,21 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import GAE
 
 from benchmarl.algorithms.common import SIGNALS, Algorithm, expand_team_signals
-from benchmarl.algorithms.components.recurrent import (
-    RecurrentWrapper,
-    add_history,
-    shift_states_forward,
-)
+from benchmarl.algorithms.components.recurrent import RecurrentWrapper, shift_states_forward
 from benchmarl.algorithms.components.running_stats import standardize
 from benchmarl.algorithms.loss_utils import list_parameters
 from benchmarl.algorithms.networks import build_stochastic_actor
 from benchmarl.compilation.scan import Tensors, scan
 from benchmarl.models import ModelConfig
-from benchmarl.models.recurrent import stored_key
+from benchmarl.models.recurrent import KEEP_STATES, stored_key
 from benchmarl.torch_internals import get_module_hooks
 from benchmarl.utils import interpolate_schedule
 
 # The critic evaluates a batch in chunks of about this many frames, which bounds its memory.
 FRAMES_AT_ONCE = 8192
+# A recurrent critic keeps its gates for all frames, so its chunks are only as large as this, or as
+# a minibatch.
+RECURRENT_FRAMES_AT_ONCE = 2048
 
 
 class ActorCritic(Algorithm):
@@ -158,7 +157,7 @@ class ActorCritic(Algorithm):
             ValueEstimators.GAE,
             gamma=config.gamma,
             lmbda=self.lmbda,
-            value_network=None if _find_recurrent_wrapper(critic) else critic,
+            value_network=None if _find_state_shapes(critic) else critic,
             value_chunk_size=envs_per_chunk if self.minibatch_advantage else None,
             deactivate_vmap=True,  # Batch norm cannot run under vmap.
         )
@@ -184,22 +183,41 @@ class ActorCritic(Algorithm):
         if group not in self._values:
             self._values[group] = _CriticPass(loss.critic_network, loss.tensor_keys.value, group)
         critic, carried = self._values[group], self._critic_states[group]
+        shapes = critic.state_shapes.items()
+        initial = {key: torch.zeros(len(batch), *size, device=self.device) for key, size in shapes}
         # A state does not fit if the number of environments has changed on a resume.
-        initial = {key: state for key, state in carried.items() if len(state) == len(batch)}
+        initial |= {key: state for key, state in carried.items() if len(state) == len(batch)}
         for key, state in initial.items():
             batch[stored_key(key)] = state.unsqueeze(1).expand(*batch.shape, *state.shape[1:])
         estimator = loss.value_estimator
         is_plain = _is_plain_gae(estimator, group, batch) and not self.is_intermittent(group)
         critic.use_gae(estimator if is_plain else None)
-        n_envs = estimator.value_chunk_size or math.ceil(FRAMES_AT_ONCE / batch.shape[1])
-        outputs = self.predict(group, critic, batch, n_envs)
+        n_envs = estimator.value_chunk_size or self._count_envs_at_once(batch, critic)
+        outputs = self.predict(group, critic, self._drop_actor_states(group, batch, critic), n_envs)
         for key, output in outputs.items():
-            if key in critic.state_keys:
-                batch[stored_key(key)] = shift_states_forward(output, initial.get(key))
+            if key in initial:
+                batch[stored_key(key)] = shift_states_forward(output, initial[key])
                 carried[key] = output[:, -1].clone()
             else:
                 batch.set(key, output)
         return (group, "advantage") in outputs
+
+    def _count_envs_at_once(self, batch: TensorDictBase, critic: "_CriticPass") -> int:
+        """Return how many environments of the batch the critic evaluates in one chunk."""
+        n_envs, n_steps = batch.shape
+        if not critic.state_shapes:
+            return math.ceil(FRAMES_AT_ONCE / n_steps)
+        frames = max(RECURRENT_FRAMES_AT_ONCE, self.experiment_config.on_policy_minibatch_size)
+        most = math.ceil(min(frames, FRAMES_AT_ONCE) / n_steps)
+        # Chunks of equal size share one compiled graph.
+        return next((n for n in range(most, (most - 1) // 3, -1) if n_envs % n == 0), most)
+
+    def _drop_actor_states(
+        self, group: str, batch: TensorDictBase, critic: "_CriticPass"
+    ) -> TensorDictBase:
+        """Leave out a recurrent actor's hidden states, which are most of a batch's memory."""
+        keys = [key for key in self.stored_state_keys(group) if key not in critic.critic.in_keys]
+        return batch.exclude(*keys, *(("next", key) for key in keys)) if keys else batch
 
 
 class _CriticPass(nn.Module):
@@ -207,9 +225,8 @@ class _CriticPass(nn.Module):
 
     def __init__(self, critic: TensorDictModule, key: tuple[str, ...], group: str):
         super().__init__()
-        self.critic, self.key, self.rnn = critic, key, _find_recurrent_wrapper(critic)
-        self.state_keys = self.rnn.state_keys if self.rnn else []
-        self.group = group
+        self.critic, self.key, self.group = critic, key, group
+        self.state_shapes = _find_state_shapes(critic)
         self.gae_factors: tuple[Tensor, Tensor] | None = None  # These are gamma and lambda.
 
     def use_gae(self, estimator: GAE | None) -> None:
@@ -223,9 +240,14 @@ class _CriticPass(nn.Module):
             self.gae_factors[1].copy_(estimator.lmbda)
 
     def forward(self, batch: TensorDictBase) -> dict[NestedKey, Tensor]:
-        next_step = (add_history(batch.copy()) if self.rnn else batch.copy())["next"]
-        outputs = self.rnn.compute_hidden_states(batch) if self.rnn else {}
-        value, next_value = self.critic(batch.copy())[self.key], self.critic(next_step)[self.key]
+        now, next_step = batch.copy(), batch["next"].copy()
+        if self.state_shapes:
+            now.set(KEEP_STATES, batch["is_init"])
+            next_step.set("is_init", torch.zeros_like(batch["is_init"]))
+        now = self.critic(now)
+        # A recurrent critic takes one step from each hidden state that it has reached.
+        outputs = {key: now["next", key] for key in self.state_shapes}
+        value, next_value = now[self.key], self.critic(next_step.update(outputs))[self.key]
         outputs |= {self.key: value, ("next", *self.key): next_value}
         signals = [batch["next", self.group, name] for name in SIGNALS]
         if self.gae_factors is not None and all(each.shape == value.shape for each in signals):
@@ -290,5 +312,7 @@ def _run_gae_skipping_absences(gae: nn.Module, batch: TensorDictBase, group: str
     return batch
 
 
-def _find_recurrent_wrapper(critic: TensorDictModule) -> RecurrentWrapper | None:
-    return next((part for part in critic.modules() if isinstance(part, RecurrentWrapper)), None)
+def _find_state_shapes(critic: TensorDictModule) -> dict[NestedKey, tuple[int, ...]]:
+    """Return the shape of each hidden state of a recurrent critic, for one environment."""
+    wrappers = (part for part in critic.modules() if isinstance(part, RecurrentWrapper))
+    return {key: shape for wrapper in wrappers for key, shape in wrapper.state_shapes.items()}

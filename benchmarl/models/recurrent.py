@@ -135,8 +135,9 @@ class Recurrent(Model):
     It concatenates its inputs, and those of all agents if it is centralized.
 
     Attributes:
-        state_keys: The keys of the hidden state, shaped [..., n_agents, n_layers, hidden_size]. A
-            shared centralized model has no agent dimension.
+        state_keys: The keys of the hidden state.
+        state_shape: The shape of each of them after the batch dimensions: [n_agents, n_layers,
+            hidden_size]. A shared centralized model has no agent dimension.
     """
 
     layers_class: ClassVar[type[RecurrentLayers]]
@@ -170,6 +171,7 @@ class Recurrent(Model):
             unravel_key((*parent, f"{prefix}{name}_{self.model_index}"))
             for name in self.layers_class.state_names
         ]
+        self.state_shape = (*[self.n_agents] * len(parent), n_layers, hidden_size)
         self.in_keys += ["is_init", STEP_MASK, *self.state_keys, *map(stored_key, self.state_keys)]
         # If the task lists the mask among its observations, it is a feature and not an agent mask.
         self._mask_key = None if (key := (self.agent_group, "mask")) in self.in_keys else key

@@ -54,13 +54,13 @@ class RecurrentWrapper(TensorDictModuleBase):
         self.in_keys = [*network.in_keys, *history_keys]
         self.out_keys = list(network.out_keys)
         models = (module for module in network.modules() if isinstance(module, Recurrent))
-        self.state_keys = [key for model in models for key in model.state_keys]
+        self.state_shapes = {key: each.state_shape for each in models for key in each.state_keys}
 
     def compute_hidden_states(self, sequences: TensorDictBase) -> dict[NestedKey, Tensor]:
         """Return the hidden states after each step of `sequences`, shaped [batch, time, ...]."""
         data = sequences.select(*self.network.in_keys, strict=False)
         data = self.network(data.set(KEEP_STATES, sequences["is_init"]))
-        return {key: data["next", key] for key in self.state_keys}
+        return {key: data["next", key] for key in self.state_shapes}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if NEXT_HISTORY in tensordict:  # The input is the "next" of a minibatch.

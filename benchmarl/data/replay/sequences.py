@@ -40,12 +40,15 @@ class Sequences:
         return min(self.length + self.burn_in, self.steps)
 
     def cut(self, batch: TensorDictBase) -> TensorDictBase:
-        """Cut a batch shaped [envs, time] into sequences shaped [envs * per_env, width]."""
+        """Cut a batch shaped [envs, time] into sequences shaped [envs * per_env, width].
+
+        If each environment gives one sequence, the result shares the batch's tensors.
+        """
         loss_starts = torch.arange(0, self.steps, self.length, device=batch.device).unsqueeze(1)
         starts = (loss_starts - self.burn_in).clamp(0, self.steps - self.width)
         times = starts + torch.arange(self.width, device=batch.device)
         windows = batch.apply(
-            lambda tensor: tensor[:, times].flatten(0, 1),
+            lambda tensor: tensor if self.per_env == 1 else tensor[:, times].flatten(0, 1),
             batch_size=[len(batch) * self.per_env, self.width],
             names=None,
         )
