@@ -211,11 +211,18 @@ class ElementTracker:
     def view_contiguous(self, symbol: SymbolicTensor) -> BufferView:
         """Return `symbol` as a contiguous view of memory of its own dtype."""
         view = self.view(symbol, symbol.dtype)
-        is_contiguous = torch.empty_strided(view.shape, view.stride, device="meta").is_contiguous()
-        return view if is_contiguous else self._store_once(symbol, symbol.dtype)
+        return view if _is_contiguous(view) else self._store_once(symbol, symbol.dtype)
+
+    def find_whole_buffer(self, symbol: SymbolicTensor, dtype: torch.dtype) -> int | None:
+        """Return a buffer that holds `symbol` contiguously and nothing else, if there is one."""
+        view = self._as_view(symbol) or self._stored.get(_identify(symbol, dtype))
+        if view is None or not _is_contiguous(view):
+            return None
+        is_whole = self.program.instructions[view.buffer].detail == (symbol.ids.numel(), dtype)
+        return view.buffer if is_whole else None
 
     def _store_once(self, symbol: SymbolicTensor, dtype: torch.dtype) -> BufferView:
-        key = hashlib.sha256(symbol.flat().data).digest(), symbol.shape, dtype
+        key = _identify(symbol, dtype)
         if key not in self._stored:
             if symbol.is_constant:
                 buffer = self.program.add_constant_buffer(self.content(symbol).to(dtype))
@@ -325,6 +332,15 @@ class ElementTracker:
                 offsets = torch.arange(len(indices))
             reads = source, *map(add_constant_buffer, (offsets, torch.from_numpy(indices)))
             self.program.add(Instruction("gather", reads=reads, writes=(buffer,)))
+
+
+def _identify(symbol: SymbolicTensor, dtype: torch.dtype) -> tuple:
+    """Return a key for the stored form of `symbol`, which is much smaller than its ids."""
+    return hashlib.sha256(symbol.flat().data).digest(), symbol.shape, dtype
+
+
+def _is_contiguous(view: BufferView) -> bool:
+    return torch.empty_strided(view.shape, view.stride, device="meta").is_contiguous()
 
 
 def _arrange_rows(lanes: np.ndarray, rows: int) -> Arrangement | None:

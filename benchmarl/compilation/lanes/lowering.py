@@ -77,11 +77,15 @@ class Lowering:
             self._lower(position, graph.operations[position])
             for value in unneeded:
                 del self._symbols[value]
-        self.outputs = []
+        self.outputs: list[int] = []
         for value in graph.results:
-            shape, _, dtype, _ = graph.layouts[value]
-            self.outputs.append(self.program.add_buffer(math.prod(shape), dtype))
-            elements.store(self._symbols[value], self.outputs[-1])
+            symbol, dtype = self._symbols[value], graph.layouts[value].dtype
+            # A recurrent step returns its products' operands and results, which need no copy.
+            buffer = elements.find_whole_buffer(symbol, dtype) if n_units else None
+            if buffer is None or buffer in (*self.inputs, *self.outputs, *self.program.contents):
+                buffer = self.program.add_buffer(symbol.ids.numel(), dtype)
+                elements.store(symbol, buffer)
+            self.outputs.append(buffer)
 
     def _dtype(self, value: Value) -> torch.dtype:
         """Return the dtype to compute `value` in. Mixed precision keeps activations in float32."""

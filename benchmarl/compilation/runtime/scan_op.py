@@ -8,7 +8,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from benchmarl.compilation.runtime.program import Backend
-from benchmarl.compilation.runtime.routine import Action, Copy, Kernel, ReadRow, Run, WriteRow
+from benchmarl.compilation.runtime.routine import (
+    Action,
+    Copy,
+    Kernel,
+    ReadRow,
+    Routine,
+    Run,
+    WriteRow,
+)
 
 
 class Chunk(NamedTuple):
@@ -52,53 +60,33 @@ class ScanOp:
 
     def bind(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Kernel:
         """Return a kernel that runs the loop on these contiguous tensors."""
-        steps = {body: BoundStep(self, body, operands, results) for body in self.bodies}
-        routines = [
-            (
-                body.make_routine(steps[body].start(rows)),
-                body.make_routine(steps[body].advance(rows)),
-            )
-            for rows, body in self.chunks
-        ]
+        steps = {body: BoundStep(self, body, operands) for body in self.bodies}
+        loops: list[tuple[Routine, Routine]] = []
+        for rows, body in self.chunks:
+            step = steps[body]
+            start = list(map(Copy, step.state, (initial[rows] for initial in operands)))
+            advance: list[Action] = [
+                *map(ReadRow, step.inputs, (each[:, rows] for each in operands[self.n_parts :])),
+                Run(step.kernel),
+                *map(WriteRow, (each[:, rows] for each in results), step.outputs),
+                *map(Copy, step.state, step.next_state),
+            ]
+            loops.append((body.make_routine(start), body.make_routine(advance)))
         return lambda: (
             not any(
                 start.run(0, 1) or any(advance.run(time, time + 1) for time in self.times)
-                for start, advance in routines
+                for start, advance in loops
             )
         )
 
 
 class BoundStep:
-    """A scan's step with tensors of its own, which can take one chunk of rows after another.
+    """A scan's step, bound to the scan's weights and otherwise to tensors of its own."""
 
-    Attributes:
-        weights: Those of the scan's operands that every step receives.
-        kernel: Takes one step.
-    """
-
-    def __init__(
-        self, scan: ScanOp, body: Backend, operands: Sequence[Tensor], results: Sequence[Tensor]
-    ):
+    def __init__(self, scan: ScanOp, body: Backend, operands: Sequence[Tensor]):
         graph, n_parts, n_per_step = body.graph, scan.n_parts, scan.n_parts + scan.n_inputs
         arguments = [graph.layouts[value].zeros() for value in graph.arguments[:n_per_step]]
-        returned = [graph.layouts[value].zeros() for value in graph.results]
-        self.weights = operands[n_per_step:]
-        self.kernel = body.bind([*arguments, *self.weights], returned)
-        self._state, self._next_state = arguments[:n_parts], returned[:n_parts]
-        self._initial = operands[:n_parts]
-        read = (i for i in body.reads if n_parts <= i < n_per_step)
-        self._inputs = [(arguments[i], operands[i]) for i in read]
-        self._outputs = list(zip(results, returned[n_parts:-1], strict=True))
-
-    def start(self, rows: slice) -> list[Action]:
-        """Return the actions that load the initial state of these rows."""
-        return list(map(Copy, self._state, (part[rows] for part in self._initial)))
-
-    def advance(self, rows: slice) -> list[Action]:
-        """Return the actions of one time step, whose number is that of the pass."""
-        return [
-            *(ReadRow(now, always[:, rows]) for now, always in self._inputs),
-            Run(self.kernel),
-            *(WriteRow(always[:, rows], now) for always, now in self._outputs),
-            *map(Copy, self._state, self._next_state),
-        ]
+        results = [graph.layouts[value].zeros() for value in graph.results]
+        self.kernel = body.bind([*arguments, *operands[n_per_step:]], results)
+        self.state, self.inputs = arguments[:n_parts], arguments[n_parts:]
+        self.next_state, self.outputs = results[:n_parts], results[n_parts:-1]

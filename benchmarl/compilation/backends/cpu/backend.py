@@ -14,10 +14,11 @@ from torch import Tensor
 from benchmarl.compilation.backends.cpu.disassemble import format_plan
 from benchmarl.compilation.backends.cpu.encode import CpuPlan, make_plan
 from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange
+from benchmarl.compilation.backends.cpu.product import bind_row_product
 from benchmarl.compilation.backends.cpu.routine import NativeRoutine
-from benchmarl.compilation.backends.cpu.scan import bind_row_product
 from benchmarl.compilation.cache import load_or_build
 from benchmarl.compilation.ir.graph import Graph, Operation, Value, find_instances
+from benchmarl.compilation.lanes.ir import BufferView
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.lanes.lowering import Lowering, find_mutated_arguments
 from benchmarl.compilation.lanes.overwrites import is_safe_to_overwrite
@@ -85,8 +86,11 @@ class CpuBackend:
         plan, threads = self._plan, 1 if self._is_recurrent_step else torch.get_num_threads()
         bound = {buffer: inputs[index] for index, buffer in plan["inputs"].items()}
         bound |= dict(zip(plan["outputs"], outputs, strict=True)) | plan["contents"]
+        shared = torch.zeros(plan["shared_bytes"], dtype=torch.uint8)
         buffers = [
-            bound[i].as_strided([size], [1]) if i in bound else torch.zeros(size, dtype=dtype)
+            bound[i].as_strided([size], [1])
+            if i in bound
+            else shared[plan["offsets"][i] :][: size * dtype.itemsize].view(dtype)
             for i, (size, dtype) in enumerate(plan["buffers"])
         ]
         scratch = self._get_scratch(threads)
@@ -101,12 +105,9 @@ class CpuBackend:
                 steps.append(functools.partial(_gather, *(buffers[i] for i in detail)))
             else:
                 index, *sides = detail
-                operation = self.graph.operations[index]
-                operands, results = (
-                    [_make_view(buffers, *view) for view in side] for side in sides
-                )
-                steps += self._bind_call(operation, operands, results)
-        return CpuKernel(steps, alive=(parts, buffers))
+                views = ([BufferView(*view) for view in side] for side in sides)
+                steps += self._bind_call(self.graph.operations[index], buffers, addresses, *views)
+        return CpuKernel(steps, addresses, plan["inputs"], plan["outputs"], alive=(parts, buffers))
 
     def _get_scratch(self, threads: int) -> Tensor:
         """Return the scratch memory that the kernels of this graph share, if they take turns.
@@ -119,16 +120,26 @@ class CpuBackend:
         return self._last_scratch
 
     def _bind_call(
-        self, operation: Operation, operands: list[Tensor], results: list[Tensor]
+        self,
+        operation: Operation,
+        buffers: list[Tensor],
+        addresses: Tensor,
+        operand_views: list[BufferView],
+        result_views: list[BufferView],
     ) -> Sequence[Callable[[], object]]:
         """Return the steps of an operation that is not part of a fused loop."""
-        function, values = operation.function, [*operation.operands, *operation.results]
+        operands, results = (
+            [_make_view(buffers, *view) for view in side] for side in (operand_views, result_views)
+        )
+        function, dtypes = operation.function, [each.dtype for each in (*operands, *results)]
         if isinstance(function, ScanOp):
-            dtypes = [self.graph.layouts[value].dtype for value in values]
-            if dtypes == [tensor.dtype for tensor in (*operands, *results)]:
+            values = *operation.operands, *operation.results
+            if dtypes == [self.graph.layouts[value].dtype for value in values]:
                 return [function.bind(operands, results)]
-        is_product = self._is_recurrent_step and function in _PRODUCTS and not operation.kwargs
-        steps = bind_row_product(operands, results[0]) if is_product else None
+        is_product = function in _PRODUCTS and not operation.kwargs and {*dtypes} == {torch.float32}
+        steps = None
+        if self._is_recurrent_step and is_product and results[0].is_contiguous():
+            steps = bind_row_product(addresses, operand_views, result_views[0])
         return steps or [self._bind_torch_call(operation, operands, results)]
 
     def _bind_torch_call(

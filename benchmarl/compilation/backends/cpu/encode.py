@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from benchmarl.compilation.backends.cpu.memory import find_lifetimes, place_buffers
 from benchmarl.compilation.lanes.dense_layers import ACTIVATIONS
 from benchmarl.compilation.lanes.ir import Instruction, ScheduledInstruction
 from benchmarl.compilation.lanes.library import Library
@@ -44,6 +45,9 @@ class CpuPlan(TypedDict):
     code: Tensor  # One row for each instruction: its opcode and four arguments.
     tables: Tensor  # Offsets of lanes, and arguments that do not fit in an instruction.
     buffers: list[tuple[int, torch.dtype]]
+    # The temporary buffers share one block of memory, in which each starts at this byte.
+    offsets: dict[int, int]
+    shared_bytes: int
     contents: dict[int, Tensor]  # The values of the constant buffers.
     inputs: dict[int, int]  # Maps the index of each input that is read to its buffer.
     outputs: list[int]
@@ -63,12 +67,19 @@ def make_plan(lowering: Lowering, library: Library) -> CpuPlan:
             encoder.add_torch_call(step)
     outputs = list(map(encoder.buffer, lowering.outputs))
     used = encoder.buffers
+    temporary = used.keys() - {*lowering.inputs, *lowering.outputs, *program.contents}
+    sizes = {
+        n: program.instructions[n].detail[0] * program.dtype(n).itemsize for n in sorted(temporary)
+    }
+    places = place_buffers(sizes, find_lifetimes(steps))
     return CpuPlan(
         steps=encoder.steps,
         loops=torch.tensor(encoder.loops, dtype=torch.int32),
         code=torch.tensor(encoder.code, dtype=torch.int32),
         tables=torch.tensor(encoder.tables, dtype=torch.int32),
         buffers=[program.instructions[number].detail for number in used],
+        offsets={used[n]: place.start for n, place in places.items()},
+        shared_bytes=max((place.stop for place in places.values()), default=0),
         contents={used[n]: content for n, content in program.contents.items() if n in used},
         inputs={place: used[n] for place, n in enumerate(lowering.inputs) if n in used},
         outputs=outputs,

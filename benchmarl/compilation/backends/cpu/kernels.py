@@ -16,6 +16,9 @@ class CpuKernel:
     """A sequence of steps. The call fails as soon as one of them returns False or raises."""
 
     steps: list[Callable[[], object]]
+    addresses: Tensor  # Where each buffer is. The native steps read this in every call.
+    inputs: dict[int, int]  # Maps the index of each input that is read to its buffer.
+    outputs: list[int]  # The buffer of each result.
     alive: object  # Keeps alive the memory that the machine holds raw pointers to.
 
     def __call__(self) -> bool:
