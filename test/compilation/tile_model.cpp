@@ -1,6 +1,6 @@
 // Runs the machine's AMX code on a software model of the tile instructions, and compares it with
-// plain loops. All numbers are small integers, so the results must be exact. Each array has the size
-// that encode.py reserves, so that the address sanitizer notices an access beyond it.
+// plain loops. All numbers are small integers, so the results must be exact. Each array has the
+// size that encode.py reserves, so that the address sanitizer notices an access beyond it.
 
 #define TILE_MODEL
 #include <cstdio>
@@ -52,11 +52,12 @@ float unpack(const float& pair, int half) {
 template <int SUMS, int LEFT, int RIGHT>
 void add_tile_product() {
   static_assert(SUMS != LEFT && SUMS != RIGHT && LEFT != RIGHT);
+  auto &sums = tile<SUMS>(), &left = tile<LEFT>(), &right = tile<RIGHT>();
   for (int m = 0; m < 16; m++)
     for (int k = 0; k < 16; k++)
       for (int n = 0; n < 16; n++)
         for (int half : {0, 1})
-          tile<SUMS>()[m][n] += unpack(tile<LEFT>()[m][k], half) * unpack(tile<RIGHT>()[k][n], half);
+          sums[m][n] += unpack(left[m][k], half) * unpack(right[k][n], half);
 }
 
 }  // namespace
@@ -114,7 +115,8 @@ void check_outer(int rows, int columns, int lanes) {
   auto workspace = allocate(BLOCK * BLOCK * 16 + pad(rows) * BLOCK / 2);
   const Plan plan{};
   for (bool is_first : {true, false}) {
-    const Block block{plan, sums.data(), workspace.data(), registers.memory.data(), 0, lanes, is_first};
+    Vector* memory = registers.memory.data();
+    const Block block{plan, sums.data(), workspace.data(), memory, 0, lanes, is_first};
     outer_bfloat16(block, *(const Outer*)table.data());
   }
   for (int r = 0; r < rows; r++) {

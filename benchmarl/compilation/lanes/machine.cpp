@@ -151,7 +151,8 @@ INLINE void run_product(void product(const Block&, const Header&), const Block& 
 template <int V, bool SAVES>
 INLINE void move_spilled(const Block& block, const Instruction& at) {
   Vector* spilled = static_cast<Vector*>(block.plan.buffers[at.a]) + at.b;
-  Vector *there = spilled + int64_t(block.start / WIDTH) * at.c, *here = block.registers + at.out * V;
+  Vector* there = spilled + int64_t(block.start / WIDTH) * at.c;
+  Vector* here = block.registers + at.out * V;
   for (int64_t v = 0, stride = at.c; v < V; v++) {
     SAVES ? there[v * stride] = here[v] : here[v] = there[v * stride];
   }
@@ -217,6 +218,7 @@ bool run_lanes(const Plan& plan, const FusedLoop& loop, int thread, int threads)
   const FlushSubnormals flushed;
   const TileSession tiles(loop.uses_bfloat16);
   Vector *sums = plan.sums_of(thread), *workspace = sums + plan.sums;
+  Vector* registers = workspace + plan.workspace;
   for (const Instruction* at = plan.code + loop.totals; at < plan.code + loop.end; at++) {
 #define X(name, neutral, formula) \
   if (at->operation == op_total_##name) sums[at->out] = splat(neutral);
@@ -232,7 +234,7 @@ bool run_lanes(const Plan& plan, const FusedLoop& loop, int thread, int threads)
     // The last blocks share their vectors evenly, since a product is slow on a single vector.
     const int size = is_long ? LONG_BLOCK : blocks > BLOCK ? BLOCK : (left + blocks - 1) / blocks;
     const int start = next * WIDTH, count = std::min(size * WIDTH, loop.lanes - start);
-    const Block block{plan, sums, workspace, workspace + plan.workspace, start, count, next == first};
+    const Block block{plan, sums, workspace, registers, start, count, next == first};
     constexpr decltype(&run_block<1>) by_size[] = {run_block<LONG_BLOCK>, run_block<1>,
                                                    run_block<2>, run_block<3>, run_block<4>};
     succeeded &= by_size[is_long ? 0 : size](block, loop);

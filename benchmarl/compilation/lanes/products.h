@@ -100,22 +100,39 @@ struct Dense {
   }
 };
 
-// Applies the activation in place, to C vectors of the outputs from `first` to `end`.
+// Writes C vectors of each of a dense layer's outputs to its register, with the activation.
 template <int C>
-void activate(const Dense& layer, Vector* registers, int64_t V, int first, int end) {
-  const int32_t *outputs = layer.output_numbers(), *forward = layer.forward_numbers();
-  if (layer.activation == TANH) {
-    for (int r = first; r < end; r++) {
+struct OutputWriter {
+  Vector* registers;
+  int64_t V;  // The number of vectors in a register.
+  const int32_t *outputs, *forward;
+  Activation activation;
+
+  OutputWriter(const Dense& layer, Vector* registers, int64_t V)
+      : registers(registers),
+        V(V),
+        outputs(layer.output_numbers()),
+        forward(layer.forward_numbers()),
+        activation(layer.activation) {}
+
+  INLINE void operator()(int r, const Vector (&sums)[C]) const {
+    Vector* to = registers + outputs[r] * V;
+    if (activation == TANH_BACKWARD) {
+      const Vector* y = registers + forward[r] * V;
+      UNROLLED for (int c = 0; c < C; c++) to[c] = sums[c] * (1 - y[c] * y[c]);
+    } else {
+      UNROLLED for (int c = 0; c < C; c++) to[c] = sums[c];
+    }
+  }
+
+  // Call this after writing some outputs. tanh needs too many CPU registers to be applied earlier.
+  INLINE void finish(int first, int end) const {
+    for (int r = first; activation == TANH && r < end; r++) {
       Vector* x = registers + outputs[r] * V;
       UNROLLED for (int c = 0; c < C; c++) x[c] = rational_tanh(x[c]);
     }
-  } else if (layer.activation == TANH_BACKWARD) {
-    for (int r = first; r < end; r++) {
-      Vector *x = registers + outputs[r] * V, *y = registers + forward[r] * V;
-      UNROLLED for (int c = 0; c < C; c++) x[c] *= 1 - y[c] * y[c];
-    }
   }
-}
+};
 
 // Copies C vectors of each of a dense layer's inputs, or of each pair of them, into the panel.
 template <bool IN_PAIRS, int C>
@@ -134,23 +151,19 @@ template <bool IN_PAIRS, int C>
 __attribute__((noinline)) void dense_panel(const Block& block, const Dense& layer, int first) {
   const float* weights = block.floats(layer.weights) + layer.offset;
   const float* bias = block.floats(layer.bias) + layer.bias_offset;
-  const int32_t* outputs = layer.output_numbers();
   const int64_t V = block.vectors(), output_stride = layer.output_stride;
   const int64_t bias_stride = layer.bias_stride;
   Vector *registers = block.registers + first, *panel = block.workspace;
   pack_inputs<IN_PAIRS, C>(layer, registers, V, panel);
+  const OutputWriter<C> write(layer, registers, V);
   constexpr int CHUNK = 24;  // A multiple of each tile's number of rows.
   for (int row = 0; row < layer.outputs; row += CHUNK) {
     const int end = std::min(row + CHUNK, layer.outputs);
     multiply<IN_PAIRS, C>(
         row, end, layer.inputs >> IN_PAIRS, layer.input_stride,
         [=](int r) { return weights + r * output_stride; }, panel,
-        [=](int r) { return splat(bias[r * bias_stride]); },
-        [=](int r, const Vector(&sums)[C]) {
-          Vector* to = registers + outputs[r] * V;
-          UNROLLED for (int c = 0; c < C; c++) to[c] = sums[c];
-        });
-    activate<C>(layer, registers, V, row, end);
+        [=](int r) { return splat(bias[r * bias_stride]); }, write);
+    write.finish(row, end);
   }
 }
 
@@ -227,7 +240,7 @@ __attribute__((noinline)) void outer_panel(const Block& block, const Outer& shap
   const bool overwrites = block.is_first && shape.is_first;
   multiply<IN_PAIRS, C>(
       0, shape.rows, std::min<int>(block.count, deep * WIDTH), 1,
-      [=](int r) { return reinterpret_cast<const float*>(lanes + (IN_PAIRS ? r : left[r]) * deep); },
+      [=](int r) { return (const float*)(lanes + (IN_PAIRS ? r : left[r]) * deep); },
       block.workspace,
       [=](int r) {
         UNROLLED for (int c = 0; c < C; c += 16 / WIDTH) {

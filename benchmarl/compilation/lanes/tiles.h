@@ -68,8 +68,8 @@ struct TileView {
 };
 
 // Adds the product of R x `steps` tiles and the panel to the R x C tiles at `sums`, or overwrites
-// them. `left(r, step)` returns a tile's view. Tiles 0 to 3 hold the sums, 4 and 5 the left operand,
-// and 6 and 7 the panel.
+// them. `left(r, step)` returns a tile's view. Tiles 0 to 3 hold the sums, 4 and 5 the left
+// operand, and 6 and 7 the panel.
 template <int R, int C>
 INLINE void multiply_tiles(int steps, auto left, const Vector* panel, Vector* sums,
                            int64_t row_vectors, bool overwrites) {
@@ -121,6 +121,7 @@ void dense_on_tiles(const Block& block, const Dense& layer) {
   };
   split_into_twos(V, [&]<int C>(int first) {
     Vector* registers = block.registers + first;
+    const OutputWriter<C> write(layer, registers, V);
     pack_inputs<true, C>(layer, registers, V, panel);
     std::fill(panel + depth * C, panel + steps * WIDTH * C, Vector{});
     split_into_twos(count_tiles(layer.outputs), [&]<int R>(int tile) {
@@ -128,11 +129,12 @@ void dense_on_tiles(const Block& block, const Dense& layer) {
       auto left = [&](int r, int step) { return view_weights(row + r * WIDTH, step * WIDTH); };
       multiply_tiles<R, C>(steps, left, panel, sums, C, true);
       for (int r = row; r < end; r++) {
-        Vector* to = registers + layer.output_numbers()[r] * V;
         const float offset = bias[int64_t(r) * layer.bias_stride];
-        UNROLLED for (int c = 0; c < C; c++) to[c] = sums[(r - row) * C + c] + offset;
+        Vector outputs[C];
+        UNROLLED for (int c = 0; c < C; c++) outputs[c] = sums[(r - row) * C + c] + offset;
+        write(r, outputs);
       }
-      activate<C>(layer, registers, V, row, end);
+      write.finish(row, end);
     });
   });
 }
@@ -162,10 +164,11 @@ bool do_tiles_multiply() {
   auto right = [](int k, int c) { return float((2 * k + 7 * c) % 13 - 6); };
   Vector lefts[SIZE], panel[SIZE], sums[2 * SIZE];
   for (int i = 0; i < SIZE; i++) {
-    auto lefts_from = [&](int k) { return by_lane([&](int j) { return left(i, k + j); }); };
-    auto rights = [&](int k) { return by_lane([&](int j) { return right(k, i % 2 * WIDTH + j); }); };
-    lefts[i] = pair(lefts_from(0), lefts_from(WIDTH));
-    panel[i] = pair(rights(i / 2), rights(i / 2 + WIDTH));
+    const int column = i % 2 * WIDTH;
+    auto of_left = [&](int k) { return by_lane([&](int j) { return left(i, k + j); }); };
+    auto of_right = [&](int k) { return by_lane([&](int j) { return right(k, column + j); }); };
+    lefts[i] = pair(of_left(0), of_left(WIDTH));
+    panel[i] = pair(of_right(i / 2), of_right(i / 2 + WIDTH));
   }
   auto view = [&](int r, int) { return TileView{lefts + r * WIDTH, sizeof(Vector)}; };
   configure_tiles();
