@@ -162,6 +162,13 @@ def test_argmax_takes_the_first_of_equal_values_or_a_nan():
     check(function, lambda: [torch.tensor([0, 1, 1, 2, -1, torch.nan])[torch.randint(6, (50, 4))]])
 
 
+def test_pairwise_distances_match_torch():
+    def function(x):
+        return torch.cdist(x[..., :2], x[:, :1, 2:4]), torch.cdist(x, x[0], p=1)
+
+    check(function, lambda: [torch.randn(37, 3, 5)], rtol=1e-5, atol=1e-5)
+
+
 def test_every_rule_is_named_for_an_operator():
     for name in [*ELEMENTWISE_OPS, *DECOMPOSITIONS]:
         packet, _, overload = name.partition(".")

@@ -116,6 +116,14 @@ def _norm(
     return ops.apply(power, ops.reduce("add", sizes, dim, keepdim), 1 / order)
 
 
+def _pairwise_distance(
+    ops: Primitives, a: SymbolicTensor, b: SymbolicTensor, order: float, _: Any
+) -> SymbolicTensor:
+    """Emit `cdist`, the distance from each point in `a` to each point in `b`."""
+    starts, ends = a.with_ids(a.ids.unsqueeze(-2)), b.with_ids(b.ids.unsqueeze(-3))
+    return _norm(ops, ops.apply(Slots.__sub__, starts, ends, dtype=a.dtype), order, [-1])
+
+
 def _variance(
     ops: Primitives,
     x: SymbolicTensor,
@@ -329,6 +337,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"arg{reduction}": _partial(_arg_extreme, reduction) for reduction in ("max", "min")},
     **{reduction: _partial(_extreme_with_index, reduction) for reduction in ("max", "min")},
     "linalg_vector_norm": _norm,
+    "_cdist_forward": _pairwise_distance,
     "var.correction": _variance,
     "std.correction": lambda ops, *args, **kwargs: ops.apply(sqrt, _variance(ops, *args, **kwargs)),
     "logsumexp": _logsumexp,

@@ -102,6 +102,7 @@ class DispatchRecorder(FastDispatchMode):
         self.operations: list[Operation] = []
         self.layouts: list[Layout] = []
         self.specialized_values = specialized_values
+        self.max_operations = MAX_OPERATIONS
         self.captured: dict[Value, Tensor] = {}
         self.random_inputs: dict[Value, RandomInput] = {}
         self.constants: dict[Value, Tensor] = {}
@@ -125,8 +126,8 @@ class DispatchRecorder(FastDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Record one operation. Under a converted `if`, mask its writes with the conditions."""
-        if len(self.operations) > MAX_OPERATIONS:
-            raise GraphBreak(f"it has more than {MAX_OPERATIONS:,} operations")
+        if len(self.operations) > self.max_operations:
+            raise GraphBreak(f"it has more than {self.max_operations:,} operations")
         if func is aten._local_scalar_dense.default:
             return self._specialize(args[0])
         if func is aten.lift_fresh.default:
@@ -186,7 +187,9 @@ class DispatchRecorder(FastDispatchMode):
     def undo_writes(self) -> bool:
         """Restore the outside tensors that the call mutated, and return whether there were any."""
         changed = False
-        for tensor, (backup, version) in zip(self.captured.values(), self._backups, strict=True):
+        # An alias that was captured after a write has a backup with that write in it.
+        pairs = zip(self.captured.values(), self._backups, strict=True)
+        for tensor, (backup, version) in reversed([*pairs]):
             # Batch norm writes its statistics without incrementing their version.
             if get_version(tensor) != version or not torch.allclose(tensor, backup, 0, 0, True):
                 tensor.data.copy_(backup)
@@ -238,31 +241,46 @@ class DispatchRecorder(FastDispatchMode):
         if self.conditions():
             raise GraphBreak(f"{locate_caller()} draws random numbers under a tensor's `if`")
         if kwargs.get("generator") is None:
-            # The first two cases consume random numbers exactly as torch's own kernels do.
-            if func is aten.normal.Tensor_Tensor:
+            if rewritten := rewrite_random_operator(func, args, kwargs):
                 with self:
-                    mean, std = torch.broadcast_tensors(*args)
-                    return mean.new_empty(mean.shape).normal_() * std + mean
-            if func is aten.multinomial.default and args[1] == 1:
-                with self:
-                    scores = args[0] / torch.empty_like(args[0]).exponential_()
-                    return scores.argmax(-1, keepdim=True)
+                    return rewritten()
             if not any(isinstance(value, Tensor) for value in rest):
                 if name in _FILLS | _LIKES:
                     args, target = (torch.empty_like(args[0]), *args[1:]), args[0]
-                    noise = self._add_random_input(functools.partial(func, *args, **kwargs))
+                    noise = self.add_random_input(functools.partial(func, *args, **kwargs))
                     with self:
                         return target.copy_(noise) if name in _FILLS else noise.clone()
                 if not (args and isinstance(args[0], Tensor)):
-                    noise = self._add_random_input(functools.partial(func, *args, **kwargs))
+                    noise = self.add_random_input(functools.partial(func, *args, **kwargs))
                     with self:
                         return noise.clone()
         raise GraphBreak(f"{locate_caller()} draws random numbers with {func}")
 
-    def _add_random_input(self, draw: Callable[[], Tensor]) -> Tensor:
+    def add_random_input(self, draw: Callable[[], Tensor]) -> Tensor:
+        """Return noise that is drawn anew for each call. The recorder must not be active."""
         noise = draw().clone()
         self.random_inputs[self._assign_value(noise)] = RandomInput(draw, self.stream)
         return noise
+
+
+def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], Tensor] | None:
+    """Return a draw that depends on tensors as plain noise followed by arithmetic, if possible.
+
+    The function consumes random numbers exactly as torch's own kernel does.
+    """
+
+    def draw_normal() -> Tensor:
+        mean, std = torch.broadcast_tensors(*args)
+        return mean.new_empty(mean.shape).normal_() * std + mean
+
+    def draw_category() -> Tensor:
+        return (args[0] / torch.empty_like(args[0]).exponential_()).argmax(-1, keepdim=True)
+
+    if kwargs.get("generator") is not None:
+        return None
+    if func is aten.multinomial.default and args[1] == 1:
+        return draw_category
+    return draw_normal if func is aten.normal.Tensor_Tensor else None
 
 
 def _flatten(tree: list) -> list:
