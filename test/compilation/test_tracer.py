@@ -82,7 +82,7 @@ def test_a_trace_gives_the_eager_result_on_other_data_with_the_same_random_numbe
     [
         (lambda x: x + x.numpy().sum(), r"numpy\(\)"),
         (lambda x: x + sum(x.flatten().tolist()), r"tolist\(\)"),
-        (lambda x: x[x > 0].sum(), "size varies"),
+        (lambda x: x[x > 0].median(), "size varies"),
         (lambda x: x.nonzero(), "fixed shapes"),
         (lambda x: x.view(torch.int32), "fixed shapes"),
         (lambda x: setattr(x, "data", x + 1), r"\.data"),

@@ -174,9 +174,9 @@ class SharesWithNumpy(Reach):
         return super().reward(agent) + self.shared
 
 
-class SumsASelection(Reach):
+class CountsASelection(Reach):
     def reward(self, agent):
-        return super().reward(agent) + agent.state.pos[agent.state.pos > 0].sum()
+        return super().reward(agent) + len(agent.state.pos[agent.state.pos > 0])
 
 
 class DrawsRarely(Reach):
@@ -236,7 +236,7 @@ def test_a_scenario_is_traced_faithfully(scenario):
         slow(CallsItem, "a tensor's value", ".item()"),
         slow(CallsNumpy, "numpy()", ".numpy()"),
         (RebindsUnderIf, "sets an attribute under", "raise_extra()"),
-        slow(SumsASelection, "size varies", "pos > 0"),
+        slow(CountsASelection, "size varies", "pos > 0"),
         (KeepsAView, "view", None),
         slow(DrawsRarely, "draws from a generator", "self.chance.rand()"),
         slow(DrawsFromAGlobal, "draws from a generator", "CHANCE.random()"),

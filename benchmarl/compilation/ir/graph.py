@@ -33,6 +33,10 @@ class GuardFailure(Exception):
     """This call does not match what was traced, so it has to run eagerly. Later calls may match."""
 
 
+class TraceAgain(GuardFailure):
+    """The trace tried a conversion that this code does not allow. The next trace will not."""
+
+
 class BackendUnavailable(GraphBreak):
     """This machine or device cannot compile, although the code could be compiled elsewhere."""
 
@@ -86,6 +90,17 @@ class RandomInput(NamedTuple):
     stream: RngState | None  # This replaces torch's global random state during the draw.
 
 
+class EagerDraw(NamedTuple):
+    """Says which part of a graph's noise the eager code would draw with one call."""
+
+    distribution: str
+    noise: Value
+    guards: list[Value]  # Those since the last draw. If one fails, the eager code goes elsewhere.
+    conditions: list[Value]  # The call is made only if all of these are true.
+    rows: list[Value]  # At most one mask, which selects from the noise along `axis`.
+    axis: int
+
+
 @dataclasses.dataclass
 class Graph:
     """The operations of one traced call.
@@ -105,6 +120,8 @@ class Graph:
     batch_size: int  # The number of environments or samples in the arguments.
     # If true, bfloat16 is there only to save time, and a back end may use float32 instead.
     is_mixed_precision: bool = False
+    # The eager code's draws in order, if the graph draws other amounts of noise than that code.
+    eager_draws: list[EagerDraw] = dataclasses.field(default_factory=list)
 
     @property
     def inputs(self) -> list[Value]:

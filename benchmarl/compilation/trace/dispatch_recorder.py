@@ -7,31 +7,37 @@ checks on every call.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import (
+    EagerDraw,
     GraphBreak,
     Layout,
     Operation,
     RandomInput,
+    TraceAgain,
     Value,
     find_instances,
     replace_instances,
 )
+from benchmarl.compilation.trace.random_draws import describe_distribution, widen_draw
 from benchmarl.compilation.trace.unobserved import unobserved
 from benchmarl.rng import RngState
 from benchmarl.torch_internals import (
+    DisableTorchDispatch,
     FastDispatchMode,
     get_current_dispatch_mode,
     get_schema,
@@ -43,6 +49,8 @@ Scalar = bool | int | float
 
 # This limit ends a `while` loop that a specialized value would keep running forever.
 MAX_OPERATIONS = 200_000
+# Like draws in the rounds of loops are made this many at a time, since each call has a fixed cost.
+DRAWS_PER_POOL = 24
 
 _TRACER_FOLDERS = tuple(
     f"{path}{os.sep}" for path in (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -87,6 +95,29 @@ def _is_library(file: str) -> bool:
     return file.startswith(_PACKAGE_FOLDER) or any(part in file for part in _LIBRARIES)
 
 
+class Condition(NamedTuple):
+    """A test under which the code runs, in a converted `if` or in a round of an unrolled loop."""
+
+    test: Tensor
+    start: int  # Memory that this operation or a later one allocates needs no masking.
+    is_loop: bool
+
+
+class Placeholder(Tensor):
+    """Stands in for a value that no graph can hold. Only the tracer's rules can compute with it."""
+
+    @classmethod
+    def make(cls, **attributes: Any) -> Self:
+        with DisableTorchDispatch():
+            placeholder = torch.zeros((), dtype=torch.int64).as_subclass(cls)
+        vars(placeholder).update(attributes)
+        return placeholder
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise GraphBreak(f"{locate_caller()} uses a masked selection whose size varies")
+
+
 class DispatchRecorder(FastDispatchMode):
     """Runs each ATen operation and appends it to `operations`.
 
@@ -95,6 +126,12 @@ class DispatchRecorder(FastDispatchMode):
         specialized_values: What Python read from tensors with `bool()` or `item()`, by source line.
             New entries are added. Existing ones are returned in place of the real values, so that
             tracing again from another state gives the same graph.
+
+    Attributes:
+        may_pad_noise: Whether the graph may draw more than the eager code: under a condition, or
+            for all rows of a masked selection. The caller then has to use `replay_noise`.
+        eager_draws: What the eager code would draw, in order.
+        retry: Set if the trace has to be discarded, even if the traced code swallows exceptions.
     """
 
     def __init__(self, arguments: Sequence[Tensor], specialized_values: dict[str, Scalar]):
@@ -109,12 +146,18 @@ class DispatchRecorder(FastDispatchMode):
         self.guards: list[tuple[str, Tensor]] = []
         self.stream: RngState | None = None  # The state that draws use now, if not the global one.
         # Returns the conditions under which an in-place operation takes effect.
-        self.conditions: Callable[[], list[Tensor]] = list
+        self.conditions: Callable[[], list[Condition]] = list
+        self.may_pad_noise = False
+        self.eager_draws: list[EagerDraw] = []
+        self.retry: TraceAgain | None = None
+        self._drawn_rows: tuple[Tensor, int] | None = None
+        self._pools: dict[Any, list[Tensor]] = {}
+        self._guards_before_draw = 0
         self._values: dict[int, Value] = {}
         self._alive: list[Tensor] = []  # An id is unique only while its tensor lives.
-        self._own_memory: set[int] = set()
+        self._own_memory: dict[int, int] = {}  # The operation that allocated each address.
         self._outside_memory: set[int] = set()
-        self._written: set[int] = set()
+        self._written: collections.Counter[int] = collections.Counter()
         self._backups: list[tuple[Tensor, int]] = []
         self.arguments = [self._assign_value(tensor) for tensor in arguments]
 
@@ -143,17 +186,20 @@ class DispatchRecorder(FastDispatchMode):
 
         if get_schema(func).is_mutable and torch.Tag.inplace_view not in func.tags:
             self._written.update(
-                map(_get_address, find_instances(Tensor, [args[0], kwargs.get("out")]))
+                map(get_address, find_instances(Tensor, [args[0], kwargs.get("out")]))
             )
         conditions = self.conditions()
         if not (conditions and get_schema(func).is_mutable) or torch.Tag.inplace_view in func.tags:
             return self.call(func, *args, **kwargs)
         if "out" in kwargs or not isinstance(args[0], Tensor):
             raise GraphBreak(f"{locate_caller()} calls {func} under a tensor's `if`")
+        allocated = self._own_memory.get(get_address(args[0]), -1)
+        if not (conditions := [each for each in conditions if allocated < each.start]):
+            return self.call(func, *args, **kwargs)
         before = self.call(aten.clone.default, args[0])
         result = self.call(func, *args, **kwargs)
         for condition in conditions:
-            kept = self.call(aten.where.self, condition, args[0], before)
+            kept = self.call(aten.where.self, condition.test, args[0], before)
             self.call(aten.copy_.default, args[0], kept)
         return result
 
@@ -178,10 +224,38 @@ class DispatchRecorder(FastDispatchMode):
 
     def has_written(self, tensor: Tensor) -> bool:
         """Return whether the tensor's memory was mutated, even through `.data`."""
-        return tensor.numel() > 0 and _get_address(tensor) in self._written
+        return self.count_writes(tensor) > 0
+
+    def count_writes(self, tensor: Tensor) -> int:
+        """Return how many operations have mutated the tensor's memory so far."""
+        return self._written[get_address(tensor)] if tensor.numel() else 0
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Return whether the tensor's memory was allocated by a recorded operation."""
+        return get_address(tensor) in self._own_memory
+
+    def peek(self, flag: Tensor) -> bool:
+        """Return a flag's value without a guard. It may decide only what cannot change results."""
+        with DisableTorchDispatch():
+            return bool(flag)
+
+    def make_condition(self, test: Tensor, *, is_loop: bool = False) -> Condition:
+        """Return a condition for the code that runs next. `test` must never be mutated."""
+        return Condition(test, len(self.operations), is_loop)
+
+    @contextlib.contextmanager
+    def draw_rows(self, mask: Tensor, axis: int) -> Iterator[None]:
+        """Note that the eager code would draw only these rows of the noise drawn in the context."""
+        self._drawn_rows = mask, axis
+        try:
+            yield
+        finally:
+            self._drawn_rows = None
 
     def require(self, condition: Tensor) -> None:
         """Add a guard: the graph is valid only for inputs on which `condition` is true."""
+        for each in self.conditions():
+            condition = condition | ~each.test
         self.guards.append((locate_caller(), condition))
 
     def undo_writes(self) -> bool:
@@ -202,16 +276,18 @@ class DispatchRecorder(FastDispatchMode):
         self._values[id(tensor)] = value = Value(len(self.layouts))
         self.layouts.append(Layout.of(tensor))
         self._alive.append(tensor)
-        if _get_address(tensor) not in self._outside_memory:
-            self._own_memory.add(_get_address(tensor))
+        if get_address(tensor) not in self._outside_memory:
+            self._own_memory.setdefault(get_address(tensor), len(self.operations))
         return value
 
     def _capture(self, tensor: Tensor) -> Value:
-        if tensor.numel() and _get_address(tensor) in self._own_memory:
+        if isinstance(tensor, Placeholder):
+            tensor.__torch_function__()
+        if tensor.numel() and get_address(tensor) in self._own_memory:
             raise GraphBreak(
                 f"{locate_caller()} uses a tensor that was made outside torch's dispatcher"
             )
-        self._outside_memory.add(_get_address(tensor))
+        self._outside_memory.add(get_address(tensor))
         value = self._assign_value(tensor)
         self.captured[value] = tensor
         self._backups.append((tensor.detach().clone(), get_version(tensor)))
@@ -231,15 +307,19 @@ class DispatchRecorder(FastDispatchMode):
         line = locate_caller()
         site = f"{line}#{sum(line == other for other, _ in self.guards)}"
         value = self.specialized_values.setdefault(site, tensor.item())
-        self.require(self.call(aten.eq.Scalar, tensor, value))
+        is_same = self.call(aten.eq.Scalar, tensor, value)
+        with self:
+            self.require(is_same)
         return value
 
     def _record_random(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         """Rewrite a random operator as noise that depends on no tensor, followed by arithmetic."""
         name = func.overloadpacket.__name__
         rest = [*args[1:], *kwargs.values()]
-        if self.conditions():
+        if self.conditions() and not self.may_pad_noise:
             raise GraphBreak(f"{locate_caller()} draws random numbers under a tensor's `if`")
+        if self._drawn_rows and not self.may_pad_noise:
+            raise GraphBreak(f"{locate_caller()} draws for a masked selection whose size varies")
         if kwargs.get("generator") is None:
             if rewritten := rewrite_random_operator(func, args, kwargs):
                 with self:
@@ -247,14 +327,34 @@ class DispatchRecorder(FastDispatchMode):
             if not any(isinstance(value, Tensor) for value in rest):
                 if name in _FILLS | _LIKES:
                     args, target = (torch.empty_like(args[0]), *args[1:]), args[0]
-                    noise = self.add_random_input(functools.partial(func, *args, **kwargs))
+                    noise = self._draw_noise(functools.partial(func, *args, **kwargs))
                     with self:
                         return target.copy_(noise) if name in _FILLS else noise.clone()
                 if not (args and isinstance(args[0], Tensor)):
-                    noise = self.add_random_input(functools.partial(func, *args, **kwargs))
+                    noise = self._draw_noise(functools.partial(func, *args, **kwargs))
                     with self:
                         return noise.clone()
         raise GraphBreak(f"{locate_caller()} draws random numbers with {func}")
+
+    def _draw_noise(self, draw: functools.partial) -> Tensor:
+        """Return the noise of one draw, and note which part of it the eager code would draw."""
+        conditions = self.conditions()
+        distribution = describe_distribution(draw.func, draw.args, draw.keywords)
+        is_repeated = any(each.is_loop for each in conditions)
+        if not is_repeated or (wide := widen_draw(draw, DRAWS_PER_POOL)) is None:
+            noise = self.add_random_input(draw)
+        else:
+            key = distribution, repr(replace_instances(Tensor, draw.args, Layout.of)), self.stream
+            if not self._pools.get(key):
+                self._pools[key] = self.call(aten.unbind.int, self.add_random_input(wide), -1)
+            noise, *self._pools[key] = self._pools[key]
+        *rows, axis = self._drawn_rows or (0,)
+        guards = [test for _, test in self.guards[self._guards_before_draw :]]
+        self._guards_before_draw = len(self.guards)
+        tensors = [noise, guards, [each.test for each in conditions], rows]
+        values = replace_instances(Tensor, tensors, self.value_of)
+        self.eager_draws.append(EagerDraw._make([distribution, *values, axis]))
+        return noise
 
     def add_random_input(self, draw: Callable[[], Tensor]) -> Tensor:
         """Return noise that is drawn anew for each call. The recorder must not be active."""
@@ -287,7 +387,8 @@ def _flatten(tree: list) -> list:
     return [leaf for item in tree for leaf in (_flatten(item) if type(item) is list else [item])]
 
 
-def _get_address(tensor: Tensor) -> int:
+def get_address(tensor: Tensor) -> int:
+    """Return the address of a tensor's memory, which its views share."""
     return tensor.untyped_storage().data_ptr()
 
 

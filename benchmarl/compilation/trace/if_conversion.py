@@ -13,11 +13,10 @@ import linecache
 from dataclasses import dataclass
 from types import FrameType
 
-from torch import Tensor
-
+from benchmarl.compilation.trace.dispatch_recorder import Condition
 from benchmarl.compilation.trace.unobserved import unobserved
 
-_parse = functools.lru_cache(maxsize=2)(ast.parse)
+parse_source = functools.lru_cache(maxsize=2)(ast.parse)
 
 
 @dataclass
@@ -26,22 +25,31 @@ class Branch:
 
     frame: FrameType
     lines: range
-    condition: Tensor
+    condition: Condition
     python_state: object  # The objects on entry. The body must leave them as they are.
 
     def is_running(self) -> bool:
         """Return whether the interpreter is still inside this body."""
-        frame = inspect.currentframe()
-        while frame is not None and frame is not self.frame:
-            frame = frame.f_back
-        return frame is not None and frame.f_lineno in self.lines
+        return is_running(self.frame, self.lines)
+
+
+def is_running(frame: FrameType, lines: range) -> bool:
+    """Return whether `frame` has not returned yet, and is at one of these lines."""
+    each = inspect.currentframe()
+    while each is not None and each is not frame:
+        each = each.f_back
+    return each is not None and each.f_lineno in lines
+
+
+def is_testing_for_jump(frame: FrameType) -> bool:
+    """Return whether the interpreter, and not a call of `bool`, asks for a value's truth."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("POP_JUMP", "TO_BOOL"))
 
 
 @unobserved
 def find_maskable_body(frame: FrameType) -> range | None:
     """Return the lines of the `if` body that `frame` is testing, if it can be converted."""
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    if not instruction.startswith(("POP_JUMP", "TO_BOOL")):
+    if not is_testing_for_jump(frame):
         return None
     source = "".join(linecache.getlines(frame.f_code.co_filename))
     return _find_maskable_body_at(source, frame.f_code.co_name, frame.f_lineno)
@@ -49,17 +57,18 @@ def find_maskable_body(frame: FrameType) -> range | None:
 
 @functools.lru_cache(maxsize=64)
 def _find_maskable_body_at(source: str, name: str, line: int) -> range | None:
-    for function in ast.walk(_parse(source)):
+    for function in ast.walk(parse_source(source)):
         if isinstance(function, ast.FunctionDef) and function.name == name:
             for node in ast.walk(function):
-                if isinstance(node, ast.If) and line in _span(node, node.test):
-                    body = _span(node.body[0], node.body[-1])
+                if isinstance(node, ast.If) and line in get_lines(node, node.test):
+                    body = get_lines(node.body[0], node.body[-1])
                     maskable = line not in body and _is_maskable(node, function)
                     return body if maskable else None
     return None
 
 
-def _span(first: ast.stmt, last: ast.stmt | ast.expr) -> range:
+def get_lines(first: ast.stmt, last: ast.stmt | ast.expr) -> range:
+    """Return the source lines from the start of `first` to the end of `last`."""
     return range(first.lineno, (last.end_lineno or last.lineno) + 1)
 
 

@@ -1,91 +1,213 @@
-"""Indexing with a boolean mask, rewritten so that no shape depends on the data."""
+"""Indexing with a boolean mask, rewritten so that no shape depends on the data.
+
+The traced code gets a `Selection` in place of `x[mask]`. The graph computes all rows, selected or
+not, and applies the mask only when the result is assigned or reduced. `masked_operations` says
+what else can be done with a selection.
+"""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import GraphBreak
-from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, locate_caller
+from benchmarl.compilation.trace.dispatch_recorder import (
+    DispatchRecorder,
+    Placeholder,
+    locate_caller,
+)
+
+
+class Rows(NamedTuple):
+    """Which rows of a padded tensor exist. Each entry of `mask` covers `repeats` rows in a run."""
+
+    mask: Tensor  # This has one dimension, and is never mutated.
+    repeats: int = 1
+
+    @property
+    def capacity(self) -> int:
+        """The number of rows of the padded tensor."""
+        return len(self.mask) * self.repeats
+
+    def to_mask(self, trailing_dims: int = 0) -> Tensor:
+        """Return one flag for each row, followed by dimensions of size 1."""
+        flags = self.mask.unsqueeze(1).expand(-1, self.repeats)
+        return flags.reshape(self.capacity, *[1] * trailing_dims)
+
+    def to_count(self) -> Tensor:
+        """Return the number of rows that exist."""
+        return self.mask.sum() * self.repeats
+
+
+class Selection(Placeholder):
+    """Stands in for the tensor that has only the `rows` of `padded`, along dimension `axis`."""
+
+    padded: Tensor
+    rows: Rows
+    axis: int
+
+
+class VaryingSize(Placeholder):
+    """Stands in for the number of `rows`. It is a tensor because torch takes that as a size."""
+
+    rows: Rows
+
+
+def make_selection(padded: Tensor, rows: Rows, axis: int) -> Selection:
+    """Return a selection. A negative `axis` counts from the end."""
+    if not -padded.ndim <= axis < padded.ndim or padded.shape[axis] != rows.capacity:
+        break_graph()
+    return Selection.make(padded=padded, rows=rows, axis=axis % padded.ndim)
+
+
+def get_padded(value: Any) -> Any:
+    """Return what the graph computes in place of `value`, if that is a placeholder."""
+    if isinstance(value, Selection):
+        return value.padded
+    return value.rows.capacity if isinstance(value, VaryingSize) else value
+
+
+def fill_padding(selection: Selection, value: float) -> Tensor:
+    """Return the padded tensor, with `value` in the rows that do not exist."""
+    mask = selection.rows.to_mask(selection.padded.ndim - selection.axis - 1)
+    return selection.padded.masked_fill(~mask, value)
+
+
+def break_graph() -> NoReturn:
+    """Report a use of a selection that would reveal its number of rows."""
+    raise GraphBreak(f"{locate_caller()} uses a masked selection whose size varies")
 
 
 def has_mask(index: Any) -> bool:
-    """Return whether `index` is a boolean mask, followed only by slices and integers."""
-    mask, *rest = index if isinstance(index, tuple) and index else [index]
-    is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim > 0
-    return is_mask and all(isinstance(part, slice | int) for part in rest)
+    """Return whether `index` has a boolean mask, and otherwise only basic indices."""
+    others = [part for part in _list_parts(index) if not _is_basic(part)]
+    return len(others) == 1 and _is_mask(others[0])
 
 
-def _make_operator(operation: Callable[[Any, Any], Tensor]) -> Callable[..., MaskedSelection]:
-    def method(self: MaskedSelection, other: Any) -> MaskedSelection:
-        return self._with_values(operation(self._unmasked, self._expand_to_all_rows(other)))
+class MaskedIndexer:
+    """Reads and writes through masks, and checks that selections can be combined."""
 
-    return method
+    def __init__(self, recorder: DispatchRecorder):
+        self.recorder = recorder
+        self._known: dict[int, tuple[Tensor, Rows]] = {}  # The rows of a mask, by its id.
+
+    def read(self, source: Tensor, index: Any) -> Tensor:
+        """Return `source[index]`."""
+        view, mask, start = _apply_basic_indices(source, index)
+        if mask is None:
+            return view
+        padded, rows = get_padded(view), self._find_rows(view, mask, start)
+        padded = padded.flatten(start, start + get_padded(mask).ndim - 1)
+        if padded.requires_grad:  # A row that does not exist may get a gradient of NaN.
+            padded = torch.where(rows.to_mask(padded.ndim - start - 1), padded, padded.detach())
+        return make_selection(padded.clone(memory_format=torch.contiguous_format), rows, start)
+
+    def write(self, target: Tensor, index: Any, value: Any) -> None:
+        """Do `target[index] = value`."""
+        view, mask, start = _apply_basic_indices(target, index)
+        if mask is None:
+            if not isinstance(view, Selection):
+                break_graph()
+            self.align([view, value])
+            view.padded[...] = get_padded(value)
+            return
+        padded, rows = get_padded(view), self._find_rows(view, mask, start)
+        shape = get_padded(mask).shape
+        trailing_dims = padded.ndim - start - len(shape)
+        self._check_fits(value, rows, -1 - trailing_dims)
+        if isinstance(value, Selection):
+            value = value.padded.unflatten(-1 - trailing_dims, shape)
+        elif isinstance(value, Tensor) and value.ndim > trailing_dims:
+            value = value.unflatten(-1 - trailing_dims, [1] * len(shape))
+        padded.copy_(torch.where(rows.mask.view(*shape, *[1] * trailing_dims), value, padded))
+
+    def align(self, operands: list[Any]) -> tuple[Rows, int]:
+        """Check that `operands` broadcast row by row, and return the rows and the negative axis."""
+        first = next((each for each in operands if isinstance(each, Selection)), None)
+        if first is None:
+            break_graph()
+        axis = first.axis - first.padded.ndim
+        for operand in operands:
+            self._check_fits(operand, first.rows, axis)
+            # The gradient of a shared operand would sum over the rows that do not exist.
+            is_shared = isinstance(operand, Tensor) and not isinstance(operand, Selection)
+            if is_shared and operand.requires_grad and torch.is_grad_enabled():
+                break_graph()
+        return first.rows, axis
+
+    def require_same(self, rows: Rows, others: Rows) -> None:
+        """Guard that both describe the same rows."""
+        if rows.capacity != others.capacity:
+            break_graph()
+        if rows.mask is not others.mask:
+            self.recorder.require((rows.to_mask() == others.to_mask()).all())
+
+    def _check_fits(self, operand: Any, rows: Rows, axis: int) -> None:
+        """Check that `operand` has these rows along the negative `axis`, or is the same for all."""
+        if isinstance(operand, Selection) and operand.axis - operand.padded.ndim == axis:
+            self.require_same(rows, operand.rows)
+        elif isinstance(operand, Placeholder) or (
+            isinstance(operand, Tensor) and operand.ndim >= -axis and operand.shape[axis] != 1
+        ):
+            break_graph()
+
+    def _find_rows(self, view: Tensor, mask: Tensor, start: int) -> Rows:
+        """Return the rows that `mask` selects from the dimensions of `view` from `start` on."""
+        flags = get_padded(mask)
+        if get_padded(view).shape[start : start + flags.ndim] != flags.shape:
+            break_graph()
+        if isinstance(view, Selection) and isinstance(mask, Selection):
+            if view.axis != start + mask.axis:
+                break_graph()
+            self.require_same(view.rows, mask.rows)
+        elif isinstance(view, Selection) or isinstance(mask, Selection):
+            break_graph()
+        # Selections by one unchanged mask share their rows, so that they combine without a guard.
+        if id(mask) not in self._known or self.recorder.has_written(flags):
+            copy = fill_padding(mask, False) if isinstance(mask, Selection) else flags.clone()
+            self._known[id(mask)] = mask, Rows(copy.flatten())
+        return self._known[id(mask)][1]
 
 
-class MaskedSelection:
-    """Stands in for `unmasked[mask]` while tracing.
+def _apply_basic_indices(source: Tensor, index: Any) -> tuple[Tensor, Tensor | None, int]:
+    """Index with all but the mask. Return the view, the mask, and the mask's first dimension."""
+    parts = _list_parts(index)
+    if not (has_mask(index) or all(map(_is_basic, parts))) or isinstance(source, VaryingSize):
+        break_graph()
+    if not any(part is ... for part in parts):
+        parts.append(...)
+    named = sum(get_padded(part).ndim if _is_mask(part) else 1 for part in parts)
+    unnamed = get_padded(source).ndim - named + sum(part is None or part is ... for part in parts)
+    basic: list[Any] = []
+    mask, start = None, 0
+    for part in parts:
+        if _is_mask(part):
+            mask, start = part, sum(not isinstance(each, int) for each in basic)
+            basic += [slice(None)] * get_padded(part).ndim
+        else:
+            basic += [slice(None)] * unnamed if part is ... else [part]
+    view = get_padded(source)[tuple(basic)]
+    if isinstance(source, Selection):
+        position = [i for i, part in enumerate(basic) if part is not None][source.axis]
+        if basic[position] != slice(None):
+            break_graph()
+        axis = sum(not isinstance(each, int) for each in basic[:position])
+        view = make_selection(view, source.rows, axis)
+    return view, mask, start
 
-    Arithmetic is done on all rows, and the mask is applied only when the result is assigned. Any
-    use that would reveal the number of selected rows is a graph break.
-    """
 
-    def __init__(self, unmasked: Tensor, mask: Tensor, recorder: DispatchRecorder):
-        self._unmasked, self._mask, self._recorder = unmasked, mask, recorder
+def _list_parts(index: Any) -> list[Any]:
+    return list(index) if isinstance(index, tuple) else [index]
 
-    @classmethod
-    def of(cls, tensor: Tensor, index: Any, recorder: DispatchRecorder) -> MaskedSelection:
-        """Return `tensor[index]` as a selection that shares the tensor's memory."""
-        mask, *rest = index if isinstance(index, tuple) else [index]
-        return cls(tensor[(*[slice(None)] * mask.ndim, *rest)], mask, recorder)
 
-    def copy(self) -> MaskedSelection:
-        return MaskedSelection(self._unmasked.clone(), self._mask.clone(), self._recorder)
+def _is_basic(part: Any) -> bool:
+    if isinstance(part, slice):
+        return not any(isinstance(each, Placeholder) for each in (part.start, part.stop, part.step))
+    return part is None or part is ... or (isinstance(part, int) and not isinstance(part, bool))
 
-    def assign(self, value: Any) -> None:
-        """Write `value` into the selected rows."""
-        mask = self._mask
-        rows = mask.reshape(*mask.shape, *[1] * (self._unmasked.ndim - mask.ndim))
-        self._unmasked.copy_(torch.where(rows, self._expand_to_all_rows(value), self._unmasked))
 
-    __add__ = __radd__ = _make_operator(operator.add)
-    __mul__ = __rmul__ = _make_operator(operator.mul)
-    __sub__ = _make_operator(operator.sub)
-    __rsub__ = _make_operator(lambda a, b: b - a)
-    __truediv__ = _make_operator(operator.truediv)
-
-    def __neg__(self) -> MaskedSelection:
-        return self._with_values(-self._unmasked)
-
-    def __getitem__(self, index: Any) -> MaskedSelection:
-        """Index within every selected row, as in `x[mask][:, 0]`."""
-        rows, *rest = index if isinstance(index, tuple) and index else [index]
-        if not all(isinstance(part, slice | int) for part in (rows, *rest)) or rows != slice(None):
-            self._break_graph()
-        return MaskedSelection.of(self._unmasked, (self._mask, *rest), self._recorder)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self[index].assign(value)
-
-    def _break_graph(self, *_: Any) -> Any:
-        raise GraphBreak(f"{locate_caller()} uses a masked selection whose size varies")
-
-    __getattr__ = __bool__ = __len__ = __iter__ = __eq__ = __ne__ = _break_graph
-
-    def _with_values(self, unmasked: Tensor) -> MaskedSelection:
-        return MaskedSelection(unmasked, self._mask, self._recorder)
-
-    def _expand_to_all_rows(self, value: Any) -> Any:
-        """Turn an operand that is meant for the selected rows into one for all rows."""
-        ndim, mask = self._unmasked.ndim, self._mask
-        if isinstance(value, MaskedSelection):
-            if value._mask.shape == mask.shape and value._unmasked.ndim == ndim:
-                self._recorder.require((value._mask == mask).all())
-                return value._unmasked
-        elif not isinstance(value, Tensor) or value.ndim <= ndim - mask.ndim:
-            return value
-        raise GraphBreak(f"{locate_caller()} combines masked selections whose sizes vary")
+def _is_mask(part: Any) -> bool:
+    flags = get_padded(part)
+    return isinstance(flags, Tensor) and flags.dtype == torch.bool and flags.ndim > 0

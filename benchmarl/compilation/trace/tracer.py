@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import random
 import sys
@@ -17,26 +18,40 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchmarl.compilation.ir.graph import Graph, GraphBreak, PythonStateChange
-from benchmarl.compilation.trace import masked_indexing
-from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, Scalar, locate_caller
+from benchmarl.compilation.ir.graph import Graph, GraphBreak, PythonStateChange, TraceAgain
+from benchmarl.compilation.trace.dispatch_recorder import (
+    Condition,
+    DispatchRecorder,
+    Scalar,
+    locate_caller,
+)
 from benchmarl.compilation.trace.if_conversion import Branch, find_maskable_body
+from benchmarl.compilation.trace.loop_exits import LoopExit, find_loop_exit
+from benchmarl.compilation.trace.loop_unrolling import UnrolledLoop, name_loop
+from benchmarl.compilation.trace.masked_indexing import (
+    MaskedIndexer,
+    Selection,
+    VaryingSize,
+    has_mask,
+)
+from benchmarl.compilation.trace.masked_operations import call_with_selections
 from benchmarl.rng import local_seed
 from benchmarl.torch_internals import set_tensor_data
 
 # These hand a tensor's values to Python without going through torch's dispatcher.
 _LEAKS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 # `tolist()` is allowed up to this length, with a guard on each number.
 _SHORT_LIST = 4
 
 
 class Tracer(TorchFunctionMode):
-    """Rewrites data-dependent Python constructs, such as boolean masks and `if`, while tracing.
+    """Rewrites data-dependent Python constructs, such as masks, `if` and `while`, in a trace.
 
     Attributes:
         recorder: Records the operations that reach torch's dispatcher.
         python_state: Returns a comparable description of the objects that the traced code works on.
-            Without it, no `if` on a tensor is converted to masked writes, and each becomes a guard.
+            Without it, no `if` or loop on a tensor is converted, and each test becomes a guard.
     """
 
     def __init__(self, recorder: DispatchRecorder):
@@ -44,7 +59,9 @@ class Tracer(TorchFunctionMode):
         self.recorder = recorder
         self.python_state: Callable[[], object] | None = None
         self._assumed: dict[CodeType, list[Tensor]] = {}
-        self._branches: list[Branch] = []
+        self._blocks: list[Branch | UnrolledLoop] = []  # Those that are running, outermost first.
+        self._loop_numbers = itertools.count()
+        self._indexer = MaskedIndexer(recorder)
         recorder.conditions = self.find_open_conditions
 
     @contextlib.contextmanager
@@ -59,40 +76,77 @@ class Tracer(TorchFunctionMode):
             del self._assumed[code]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Selection in types or VaryingSize in types or (func in _INDEXING and has_mask(args[1])):
+            return call_with_selections(self._indexer, func, args, kwargs or {})
         if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
             return [number.item() for number in args[0]]
         if func in _LEAKS:
             raise GraphBreak(f"{locate_caller()} reads a tensor with {func.__name__}()")
         if func == set_tensor_data:
             raise GraphBreak(f"{locate_caller()} assigns to a tensor's .data")
-        if func is Tensor.__bool__ and self._take_branch(args[0], sys._getframe(1)):
-            return True
-        if func in (Tensor.__getitem__, Tensor.__setitem__) and masked_indexing.has_mask(args[1]):
-            selection = masked_indexing.MaskedSelection.of(args[0], args[1], self.recorder)
-            return selection.copy() if func is Tensor.__getitem__ else selection.assign(args[2])
+        if func is Tensor.__bool__ and (truth := self._convert(args[0], sys._getframe(1))):
+            return truth[0]
         return func(*args, **(kwargs or {}))
 
-    def find_open_conditions(self) -> list[Tensor]:
-        """Return the conditions of the converted `if` statements around the running line."""
-        while self._branches and not self._branches[-1].is_running():
-            branch = self._branches.pop()
-            if self.python_state is None or self.python_state() != branch.python_state:
-                name = Path(branch.frame.f_code.co_filename).name
+    def find_open_conditions(self) -> list[Condition]:
+        """Return the conditions of the converted statements around the running line."""
+        while self._blocks and not self._blocks[-1].is_running():
+            block = self._blocks.pop()
+            if isinstance(block, UnrolledLoop):
+                block.handle_other_exit()
+            elif self.python_state is None or self.python_state() != block.python_state:
+                name = Path(block.frame.f_code.co_filename).name
                 raise GraphBreak(
-                    f"{name}:{branch.lines.start} sets an attribute under a tensor's `if`"
+                    f"{name}:{block.lines.start} sets an attribute under a tensor's `if`"
                 )
-        return [branch.condition for branch in self._branches]
+        return [block.condition for block in self._blocks if block.condition is not None]
 
-    def _take_branch(self, test: Tensor, frame: FrameType) -> bool:
-        """Enter the body of the `if` that `frame` is testing, if no guard is needed for that."""
+    def check_for_retry(self) -> None:
+        """Raise `TraceAgain` if the trace is void, or has failed in a loop's added rounds."""
+        if self.recorder.retry is not None:
+            raise self.recorder.retry
+        for block in reversed(self._blocks):
+            if isinstance(block, UnrolledLoop) and block.is_new:
+                block.give_up()
+
+    def _convert(self, test: Tensor, frame: FrameType) -> tuple[bool] | None:
+        """Return the truth value to give to `frame`, in a tuple, if that needs no guard."""
         if frame.f_code in self._assumed:
             self._assumed[frame.f_code].append(test.reshape(()).bool())
-            return True
-        if self.python_state is None or (lines := find_maskable_body(frame)) is None:
-            return False
-        condition = test.reshape(()).bool().clone()
-        self._branches.append(Branch(frame, lines, condition, self.python_state()))
-        return True
+            return (True,)
+        if self.python_state is None:
+            return None
+        if (loop_exit := find_loop_exit(frame)) is not None:
+            return self._unroll(test, frame, loop_exit, self.python_state)
+        if (lines := find_maskable_body(frame)) is None:
+            return None
+        condition = self.recorder.make_condition(test.reshape(()).bool().clone())
+        self._blocks.append(Branch(frame, lines, condition, self.python_state()))
+        return (True,)
+
+    def _unroll(
+        self,
+        test: Tensor,
+        frame: FrameType,
+        loop_exit: LoopExit,
+        python_state: Callable[[], object],
+    ) -> tuple[bool] | None:
+        """Do what `_convert` does, for a test that could end a loop."""
+        if self.recorder.specialized_values.get(name_loop(frame, loop_exit)) == 0:
+            return None
+        stays = test.reshape(()).bool()
+        stays = stays if loop_exit.stays_if else ~stays
+        self.find_open_conditions()
+        loop = self._blocks[-1] if self._blocks else None
+        if not (isinstance(loop, UnrolledLoop) and loop.is_tested_by(frame, loop_exit)):
+            number = next(self._loop_numbers)
+            loop = UnrolledLoop(frame, loop_exit, number, self.recorder, python_state())
+            self._blocks.append(loop)
+        if loop.should_continue(stays, loop_exit):
+            return (loop_exit.stays_if,)
+        self._blocks.pop()
+        loop.finish(python_state())
+        return (not loop_exit.stays_if,)
 
 
 Traceable = Callable[[Tracer, list[Tensor]], Sequence[Tensor]]
@@ -119,19 +173,20 @@ def trace(
 
     Raises:
         GraphBreak: If the call cannot be represented as a graph, or raises an exception.
+        TraceAgain: If a loop could not be unrolled. `specialized_values` then says so.
     """
     examples = [tensor.detach().contiguous().clone() for tensor in arguments]
     recorder = DispatchRecorder(examples, specialized_values)
     rng_states = _serialize_python_rngs()
     try:
-        with local_seed(), recorder, Tracer(recorder) as tracer:
+        with local_seed(), recorder, Tracer(recorder) as tracer, _retry_if_needed(tracer):
             results = function(tracer, [example.clone() for example in examples])
             guards = [test.reshape(()).to(examples[0].device) for _, test in recorder.guards]
             guards_held = torch.stack(guards or [examples[0].new_ones((), dtype=torch.bool)])
             if rng_states != _serialize_python_rngs():
                 raise PythonStateChange("it draws from Python's or NumPy's random stream")
         outputs = [recorder.value_of(tensor) for tensor in (*results, guards_held)]
-    except GraphBreak:
+    except (GraphBreak, TraceAgain):
         raise
     except Exception as error:
         # If the code itself is at fault, the eager call raises the error again.
@@ -145,6 +200,7 @@ def trace(
     if wrote_outside and not may_write_outside:
         raise GraphBreak("it writes into a module's buffer or another tensor that is not its input")
 
+    draws = recorder.eager_draws
     return Graph(
         operations=recorder.operations,
         layouts=recorder.layouts,
@@ -155,7 +211,18 @@ def trace(
         results=outputs,
         guard_lines=[line for line, _ in recorder.guards],
         batch_size=batch_size,
+        eager_draws=draws if any(draw.conditions or draw.rows for draw in draws) else [],
     )
+
+
+@contextlib.contextmanager
+def _retry_if_needed(tracer: Tracer) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        tracer.check_for_retry()
+        raise
+    tracer.check_for_retry()
 
 
 def _serialize_python_rngs() -> bytes:

@@ -23,7 +23,9 @@ APPLY_CONTACT_FORCES = "_apply_vectorized_enviornment_force"
 APPLY_JOINT_FORCES = "_vectorized_joint_constraints"
 
 # The attributes of an `Agent` that refer to the scenario. The physics engine reads none of them.
-NON_PHYSICS_ATTRIBUTES = ("_action_script", "_sensors", "_action")
+NON_PHYSICS_ATTRIBUTES = ("_action_script", "_sensors")
+# The attribute that holds an agent's action, of which the physics engine reads only the message.
+ACTION_ATTRIBUTE = "_action"
 # The attributes that rendering sets on an `Environment`.
 VIEWER_ATTRIBUTES = ("viewer", "text_lines", "headless", "visible_display")
 # The modules whose objects are spaces or parts of the viewer, and so hold no simulation state.

@@ -17,6 +17,7 @@ from benchmarl.compilation.ir.graph import GraphBreak
 from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.vmas.internals import (
+    ACTION_ATTRIBUTE,
     APPLY_CONTACT_FORCES,
     APPLY_JOINT_FORCES,
     NON_PHYSICS_ATTRIBUTES,
@@ -60,7 +61,10 @@ class CompiledPhysics:
         roots = [world, *world.entities]
         skip: dict[int, tuple[str, ...]] = {id(world): ("step",)}
         if type(world) is World and not any(map(_is_user_class, map(type, roots))):
-            skip |= dict.fromkeys(map(id, world.entities), NON_PHYSICS_ATTRIBUTES)
+            for entity in world.entities:
+                # The world's step copies the message in an action to the agent's state.
+                is_silent = getattr(entity, "silent", True)
+                skip[id(entity)] = (*NON_PHYSICS_ATTRIBUTES, *[ACTION_ATTRIBUTE] * is_silent)
         return ObjectGraph(roots, skip=skip)
 
     def step(self, inputs: FlatTensors) -> tuple[FlatTensors, FlatTensors, Tensor]:
