@@ -2,13 +2,15 @@
 
 import itertools
 import random
+import weakref
 
 import torch
 
 from benchmarl.compilation.backends.cpu.backend import CpuBackend
 from benchmarl.compilation.backends.cpu.memory import ALIGNMENT, place_buffers
-from benchmarl.compilation.runtime.program import Program
+from benchmarl.compilation.runtime.program import GraphInterpreter, Program
 from benchmarl.compilation.trace.tracer import trace
+from benchmarl.torch_internals import disable_dispatch_modes
 
 
 def test_buffers_overlap_only_if_they_are_never_needed_together():
@@ -35,3 +37,25 @@ def test_a_kernel_reuses_its_temporary_buffers():
     assert program.run()
     torch.testing.assert_close(program.results, [function(x)], rtol=1e-2, atol=1e-2)
     assert len(set(program.kernel.addresses.tolist())) == 5  # Input, result, guards, and two more.
+
+
+def test_tracing_frees_tensors_and_does_not_confuse_them_with_later_ones():
+    are_freed, are_written = [], []
+
+    def function(tracer, inputs):
+        (x,) = inputs
+        for number in range(20):
+            storage = weakref.ref((x + 1).mul_(2).untyped_storage())
+            are_freed.append(storage() is None)
+            # A tensor that the dispatcher has not made may get the id of the freed one.
+            with disable_dispatch_modes():
+                outside = torch.full((4,), float(number))
+            x = x + outside
+            are_written.append(tracer.recorder.has_written(x))
+        return [x]
+
+    program = Program(GraphInterpreter(trace(function, [torch.zeros(4)], {})))
+    assert all(are_freed)
+    assert not any(are_written)
+    assert program.run()
+    assert program.results[0].tolist() == [190] * 4

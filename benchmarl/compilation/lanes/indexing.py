@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ POSITION_MASK = 2**32 - 1
 MAX_SLOTS = 8192
 # A tensor without a batch dimension gets one lane up to this size, and else one lane per element.
 MAX_SINGLE_LANE_SIZE = 32
+# Ids are examined in pieces of about this many, so that the temporary arrays stay small.
+_IDS_AT_ONCE = 2**16
 
 
 class SymbolicTensor(NamedTuple):
@@ -75,8 +77,14 @@ class Arrangement(NamedTuple):
     @classmethod
     def even(cls, domain: int, size: int, lanes: int, inner: int) -> Arrangement:
         """Return the arrangement of a contiguous tensor of shape [..., lanes, inner]."""
-        order = np.arange(size).reshape(-1, lanes, inner).swapaxes(0, 1)
-        return cls(domain, order.reshape(lanes, -1))
+        in_first_lane = np.add.outer(np.arange(0, size, lanes * inner), np.arange(inner)).ravel()
+        return cls(domain, np.add.outer(np.arange(lanes) * inner, in_first_lane, dtype=np.int32))
+
+    def split(self) -> Iterator[np.ndarray]:
+        """Yield `order` in pieces, each of which has some of the slots of all lanes."""
+        lanes, slots = self.order.shape
+        step = max(_IDS_AT_ONCE // lanes, 1)
+        return (self.order[:, first : first + step] for first in range(0, slots, step))
 
     def group_runs(self, run: int) -> Arrangement | None:
         """Arrange the runs of `run` consecutive elements, or return None if one spans lanes."""
@@ -133,7 +141,7 @@ class ElementTracker:
         stride: Sequence[int] | None = None,
     ) -> SymbolicTensor:
         """Return the symbolic tensor whose elements are in `buffer`."""
-        ids = torch.arange(self.program.instructions[buffer].detail[0]) + (buffer << 32)
+        ids = torch.arange(self.program.instructions[buffer].detail[0]).add_(buffer << 32)
         ids = ids.view(shape) if stride is None else ids.as_strided(shape, stride)
         return SymbolicTensor(ids, dtype)
 
@@ -142,8 +150,10 @@ class ElementTracker:
     ) -> SymbolicTensor:
         """Return the symbolic tensor whose slots are the results of these instructions."""
         ids = np.empty(arrangement.order.size, np.int64)
-        lanes = np.arange(len(arrangement.order))
-        ids[arrangement.order] = np.add.outer(lanes, np.array(numbers, np.int64) << 32)
+        lanes, firsts = np.arange(len(arrangement.order)), np.array(numbers, np.int64) << 32
+        for order in arrangement.split():
+            piece, firsts = np.split(firsts, [order.shape[1]])
+            ids[order] = np.add.outer(lanes, piece)
         return SymbolicTensor(torch.from_numpy(ids).view(shape), dtype)
 
     def arrange_by_rows(self, flat_ids: Sequence[np.ndarray]) -> Arrangement | None:
@@ -155,18 +165,32 @@ class ElementTracker:
         if size % rows or size == 0 or self._n_units:
             return None
         for ids in flat_ids:
-            per_row = np.frombuffer(self.program.per_row, np.int64)[ids >> 32]
-            if not per_row.any():
+            lanes, source = self._find_rows(ids)
+            if source is None:
                 continue
             if size > MAX_SLOTS * rows:
                 raise Unfusable
-            is_computed = self.program.instructions[ids[per_row.argmax()] >> 32].name != "buffer"
+            is_computed = self.program.instructions[source].name != "buffer"
             if is_computed or choice is None:
-                lanes = np.where(per_row > 0, (ids & POSITION_MASK) // np.maximum(per_row, 1), -1)
                 choice = _arrange_rows(lanes, rows) or choice
             if is_computed and choice is not None:
                 break
         return choice
+
+    def _find_rows(self, ids: np.ndarray) -> tuple[np.ndarray, int | None]:
+        """Return each element's row or -1, and the source that has the most elements per row."""
+        rows, most, source = np.full(len(ids), -1, np.int32), 0, None
+        sizes = np.frombuffer(self.program.per_row, np.int64)
+        for first in range(0, len(ids), _IDS_AT_ONCE):
+            piece, found = (each[first : first + _IDS_AT_ONCE] for each in (ids, rows))
+            per_row = sizes[piece >> 32]
+            largest = per_row.argmax()
+            if per_row[largest] > most:
+                most, source = per_row[largest], int(piece[largest] >> 32)
+            if per_row[largest]:
+                has_row = per_row > 0
+                np.floor_divide(piece & POSITION_MASK, per_row, out=found, where=has_row)
+        return rows, source
 
     def arrange(self, flat_ids: Sequence[np.ndarray]) -> Arrangement:
         """Choose one arrangement for tensors of the same shape, given their flat ids."""
@@ -252,12 +276,19 @@ class ElementTracker:
 
     def _emit_slots(self, ids: np.ndarray, arrangement: Arrangement) -> list[int] | None:
         """Return an instruction for each slot, or None if a slot's lanes have different sources."""
-        ids = ids[arrangement.order]
+        numbers = []
+        for order in arrangement.split():
+            if (piece := self._emit_some_slots(ids[order], arrangement.domain)) is None:
+                return None
+            numbers += piece
+        return numbers
+
+    def _emit_some_slots(self, ids: np.ndarray, domain: int) -> list[int] | None:
         steps = ids - ids[0]
         if (ids >> 32 != ids[0] >> 32).any():
             return None
         program, numbers = self.program, []
-        tables, domain = self._find_offset_tables(steps, ids[0]), arrangement.domain
+        tables = self._find_offset_tables(steps, ids[0])
         for first, table in zip(ids[0].tolist(), tables, strict=True):
             number, position = first >> 32, first & POSITION_MASK
             instruction = program.instructions[number]
@@ -281,7 +312,7 @@ class ElementTracker:
             if table == 0 and (
                 firsts is None or self.program.instructions[firsts[slot] >> 32].name == "buffer"
             ):
-                tables[slot] = self.program.add_table(steps[:, slot])
+                tables[slot] = self.program.add_table(steps[:, slot].astype(np.int32))
         return tables
 
     def _move_to_memory(self, symbol: SymbolicTensor) -> SymbolicTensor:

@@ -14,6 +14,7 @@ import itertools
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -153,8 +154,13 @@ class DispatchRecorder(FastDispatchMode):
         self._drawn_rows: tuple[Tensor, int] | None = None
         self._pools: dict[Any, list[Tensor]] = {}
         self._guards_before_draw = 0
-        self._values: dict[int, Value] = {}
-        self._alive: list[Tensor] = []  # An id is unique only while its tensor lives.
+        # Returns whether other code relies on ids and addresses being unique. If not, tensors are
+        # freed as in an eager call, since those of one update can take hundreds of megabytes.
+        self.keeps_tensors: Callable[[], bool] = bool
+        self._kept: list[Tensor] = []
+        # An id or an address may be reused, so each counts only while its weak reference lives.
+        self._values: dict[int, tuple[Value, weakref.ref]] = {}
+        self._storages: dict[int, weakref.ref] = {}
         self._own_memory: dict[int, int] = {}  # The operation that allocated each address.
         self._outside_memory: set[int] = set()
         self._written: collections.Counter[int] = collections.Counter()
@@ -219,8 +225,8 @@ class DispatchRecorder(FastDispatchMode):
 
     def value_of(self, tensor: Tensor) -> Value:
         """Return the graph's value for `tensor`, capturing it as an input if it is new."""
-        value = self._values.get(id(tensor))
-        return self._capture(tensor) if value is None else value
+        known = self._values.get(id(tensor))
+        return known[0] if known and known[1]() is tensor else self._capture(tensor)
 
     def has_written(self, tensor: Tensor) -> bool:
         """Return whether the tensor's memory was mutated, even through `.data`."""
@@ -232,7 +238,7 @@ class DispatchRecorder(FastDispatchMode):
 
     def has_made(self, tensor: Tensor) -> bool:
         """Return whether the tensor's memory was allocated by a recorded operation."""
-        return get_address(tensor) in self._own_memory
+        return self._owns(get_address(tensor))
 
     def peek(self, flag: Tensor) -> bool:
         """Return a flag's value without a guard. It may decide only what cannot change results."""
@@ -273,17 +279,24 @@ class DispatchRecorder(FastDispatchMode):
     def _assign_value(self, tensor: Tensor) -> Value:
         if tensor.layout != torch.strided:
             raise GraphBreak(f"{locate_caller()} uses a sparse tensor")
-        self._values[id(tensor)] = value = Value(len(self.layouts))
+        value, address = Value(len(self.layouts)), get_address(tensor)
+        self._values[id(tensor)] = value, weakref.ref(tensor)
         self.layouts.append(Layout.of(tensor))
-        self._alive.append(tensor)
-        if get_address(tensor) not in self._outside_memory:
-            self._own_memory.setdefault(get_address(tensor), len(self.operations))
+        if self.keeps_tensors():
+            self._kept.append(tensor)
+        if address not in self._outside_memory and not self._owns(address):
+            self._own_memory[address] = len(self.operations)
+            self._storages[address] = weakref.ref(tensor.untyped_storage())
+            del self._written[address]  # Any write was into memory that has since been freed.
         return value
+
+    def _owns(self, address: int) -> bool:
+        return address in self._storages and self._storages[address]() is not None
 
     def _capture(self, tensor: Tensor) -> Value:
         if isinstance(tensor, Placeholder):
             tensor.__torch_function__()
-        if tensor.numel() and get_address(tensor) in self._own_memory:
+        if tensor.numel() and self.has_made(tensor):
             raise GraphBreak(
                 f"{locate_caller()} uses a tensor that was made outside torch's dispatcher"
             )

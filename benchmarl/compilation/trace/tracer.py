@@ -63,6 +63,7 @@ class Tracer(TorchFunctionMode):
         self._loop_numbers = itertools.count()
         self._indexer = MaskedIndexer(recorder)
         recorder.conditions = self.find_open_conditions
+        recorder.keeps_tensors = lambda: self.python_state is not None
 
     @contextlib.contextmanager
     def assume_true(self, code: CodeType) -> Iterator[list[Tensor]]:
