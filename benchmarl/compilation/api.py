@@ -144,13 +144,16 @@ class Compiler:
         """The number of distinct graphs that the part may have compiled by now."""
         return INITIAL_RECOMPILE_LIMIT + self.calls // CALLS_PER_RECOMPILE
 
-    def for_part(self, part: str, *, enabled: bool = True) -> Compiler:
-        """Return a new compiler with the same settings, for another part of the same run."""
+    def for_part(self, part: str, *, enabled: bool = True, is_quiet: bool = False) -> Compiler:
+        """Return a new compiler with the same settings, for another part of the same run.
+
+        With `is_quiet`, only the report tells when the part falls back to eager.
+        """
         return Compiler(
             part,
             enabled=enabled and self.enabled,
             retry_unavailable=self._retry_unavailable,
-            log=self._log,
+            log=(lambda _: None) if is_quiet else self._log,
             rechecks=self._rechecks,
         )
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,7 +25,8 @@ from benchmarl.compilation.ir.graph import (
     PythonStateChange,
     SideEffect,
 )
-from benchmarl.compilation.runtime.program import GraphInterpreter, Loop, LoopWiring
+from benchmarl.compilation.runtime.loop import Loop, LoopWiring
+from benchmarl.compilation.runtime.program import GraphInterpreter
 from benchmarl.compilation.runtime.verify import MismatchCounter
 from benchmarl.compilation.trace.fixed_point import add_source_line
 from benchmarl.compilation.trace.object_state import (
@@ -45,8 +46,6 @@ FlatTensors = dict[Any, Tensor]
 
 # A new graph is compared with the eager code for up to this many steps.
 VERIFICATION_STEPS = 30
-# This many steps in a row may change the signature, as the first step after a reset often does.
-MAX_SIGNATURE_CHANGES = 4
 # Several signatures can share a graph, but each needs a trace, which costs about 20 eager steps.
 SIGNATURES_PER_GRAPH, MAX_CACHED_SIGNATURES = 4, 48
 # Late in a run, a nearly deterministic policy magnifies rounding, so a recheck is more tolerant.
@@ -81,7 +80,16 @@ class Steppable(Protocol):
         """Return a context that undoes the steps that are taken inside it."""
 
 
-class _CompiledStep(NamedTuple):
+class StopHandlers(Protocol):
+    """Does inside a running loop what the caller would do after a stop, such as resetting."""
+
+    def make_stop_handler(
+        self, loop: Loop, objects: ObjectGraph, signature: str, inputs: FlatTensors, /
+    ) -> Callable[[], bool]:
+        """Return the `handle_stop` of one `Loop.run`, which starts from these objects."""
+
+
+class CompiledStep(NamedTuple):
     """The compiled step for one signature. It is valid while `guards` hold."""
 
     loop: Loop
@@ -95,7 +103,7 @@ class _EagerStep(NamedTuple):
     guards: Guards
 
 
-class _SignatureChanged(Exception):
+class SignatureChanged(Exception):
     """Ends a trace because the step left its objects with another signature."""
 
     def __init__(self, attribute: str, observer: Observer):
@@ -110,7 +118,7 @@ class _Description(NamedTuple):
     signature: str
 
 
-class _ComparisonEvents(NamedTuple):
+class ComparisonEvents(NamedTuple):
     """What happened while steps were compared, apart from differences in values."""
 
     guard_failures: int
@@ -124,10 +132,14 @@ class CompiledLoop:
     objects hold their own state, so other code sees what it would see after eager steps.
     """
 
+    # This many steps in a row may change the signature, as the first step after a reset often does.
+    max_signature_changes = 4
+
     def __init__(self, target: Steppable, compiler: Compiler):
+        self.has_stopped = False
         self._target, self._compiler = target, compiler
         # This maps signatures to traces, with the most recently used last.
-        self._traces: dict[str, _CompiledStep | _EagerStep] = {}
+        self._traces: dict[str, CompiledStep | _EagerStep] = {}
         self._description: _Description | None = None
         self._output_memory = torch.empty(0, dtype=torch.uint8)
         self._used_bytes = 0
@@ -138,13 +150,23 @@ class CompiledLoop:
         if not all(each.guards.libraries_are_unpatched() for each in self._traces.values()):
             self._traces.clear()
 
-    def run(self, inputs: FlatTensors, at_most: int) -> tuple[FlatTensors, FlatTensors] | None:
+    def run(
+        self, inputs: FlatTensors, at_most: int, resets: StopHandlers | None = None
+    ) -> tuple[FlatTensors, FlatTensors] | None:
         """Take compiled steps until one asks to stop, a guard fails, or `at_most` are taken.
+
+        A stop that `resets` can handle does not end the steps. `has_stopped` then tells whether the
+        last step has left one for the caller.
 
         Returns:
             The steps' outputs, shaped [steps, ...] and valid until `begin` is called, and the
             inputs of the next step. None means that the caller has to take one eager step.
         """
+        found = self._prepare(inputs)
+        return None if found is None else self._take_steps(*found, inputs, at_most, resets)
+
+    def _prepare(self, inputs: FlatTensors) -> tuple[CompiledStep, ObjectGraph, str] | None:
+        """Return the compiled step with its objects and signature, or None for an eager step."""
         compiled = None
         if self._compiler.active:
             with self._compiler.catch_graph_break():
@@ -160,13 +182,26 @@ class CompiledLoop:
             self._recheck(compiled, signature, inputs)
         if compiled is None or not self._compiler.active:
             return None
+        return compiled, objects, signature
+
+    def _take_steps(
+        self,
+        compiled: CompiledStep,
+        objects: ObjectGraph,
+        signature: str,
+        inputs: FlatTensors,
+        at_most: int,
+        resets: StopHandlers | None = None,
+    ) -> tuple[FlatTensors, FlatTensors] | None:
         loop, state = compiled.loop, [*objects.tensors, *inputs.values()]
         outputs = self._allocate_outputs(loop.outputs.memory, at_most)
-        steps = loop.run(state, outputs)
+        handler = resets and resets.make_stop_handler(loop, objects, signature, inputs)
+        steps = loop.run(state, outputs, handler)
+        self.has_stopped = loop.has_stopped
         self._record_steps(steps, loop.program.failure)
         if not steps:
             return None
-        self._used_bytes += outputs[:steps].numel()
+        self._used_bytes += steps * outputs.shape[1]
         state, n_held = loop.read_state(state), len(objects.tensors)
         objects.rebind(state[:n_held])
         return loop.unpack_outputs(outputs[:steps]), dict(zip(inputs, state[n_held:], strict=True))
@@ -201,7 +236,7 @@ class CompiledLoop:
 
     def _find_or_compile(
         self, objects: ObjectGraph, signature: str, inputs: FlatTensors
-    ) -> _CompiledStep | None:
+    ) -> CompiledStep | None:
         """Return the compiled step for `signature`, or None if this step has to run eagerly."""
         # These keys are part of the checkpoint format. "forms" lists the signatures seen so far,
         # "nodes" describes the newest, and "unsettled" counts the eager steps in a row.
@@ -226,26 +261,22 @@ class CompiledLoop:
                 self._description = None
             self._compiler.mark_current(traced.guards)
         self._traces = dict([*self._traces.items(), (signature, traced)][-MAX_CACHED_SIGNATURES:])
-        if isinstance(traced, _CompiledStep):
+        if isinstance(traced, CompiledStep):
             saved["unsettled"] = 0
             return traced
         saved["unsettled"] = saved.get("unsettled", 0) + 1
-        if saved["unsettled"] > MAX_SIGNATURE_CHANGES:
+        if saved["unsettled"] > self.max_signature_changes:
             raise PythonStateChange(f"{traced.changed_attribute} keeps changing")
         return None
 
     def _compile(
         self, signature: str, inputs: FlatTensors, changed_value: str
-    ) -> _CompiledStep | _EagerStep:
+    ) -> CompiledStep | _EagerStep:
         """Trace, compile and verify the step from the objects' current state."""
         target, objects = self._target, self._target.objects()
         if objects.unreadable:
             raise GraphBreak(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
-        try:
-            with self._dry_run(inputs) as (observer, copies):
-                observer.run(target.step, copies)  # This fills TorchRL's caches.
-        except SideEffect as effect:
-            raise self._compiler.classify_side_effect(effect) from None
+        self._fill_caches(inputs)
         scope, wirings = self._get_scope(objects), list[LoopWiring]()
 
         def trace_once(observer: Observer) -> tuple[Graph, list[Tensor]]:
@@ -254,9 +285,9 @@ class CompiledLoop:
             wirings.append(wiring)
             return graph, results
 
-        def build(graph: Graph, guards: Guards) -> _CompiledStep:
+        def build(graph: Graph, guards: Guards) -> CompiledStep:
             backend = self._compiler.build_backend(graph, changed_value)
-            return _CompiledStep(Loop(backend, wirings[-1]), guards)
+            return CompiledStep(Loop(backend, wirings[-1]), guards)
 
         try:
             return trace_and_verify(
@@ -267,8 +298,16 @@ class CompiledLoop:
                 find_mismatch=lambda compiled: self._find_mismatch(compiled, signature, inputs),
                 record=self._compiler,
             )
-        except _SignatureChanged as change:
+        except SignatureChanged as change:
             return _EagerStep(change.attribute, Guards(change.observer))
+
+    def _fill_caches(self, inputs: FlatTensors) -> None:
+        """Take a step in a dry run, so that the trace is not that of TorchRL's first call."""
+        try:
+            with self._dry_run(inputs) as (observer, copies):
+                observer.run(self._target.step, copies)
+        except SideEffect as effect:
+            raise self._compiler.classify_side_effect(effect) from None
 
     def _trace(
         self, objects: ObjectGraph, signature: str, inputs: FlatTensors, observer: Observer
@@ -307,7 +346,7 @@ class CompiledLoop:
 
         graph = self._compiler.trace(step, [*objects.tensors, *inputs.values()], target.batch_size)
         if wiring is None:
-            raise _SignatureChanged(changed_attribute, observer)
+            raise SignatureChanged(changed_attribute, observer)
         return graph, wiring, results
 
     @contextlib.contextmanager
@@ -339,7 +378,7 @@ class CompiledLoop:
         return line
 
     def _find_mismatch(
-        self, compiled: _CompiledStep, signature: str, inputs: FlatTensors
+        self, compiled: CompiledStep, signature: str, inputs: FlatTensors
     ) -> str | None:
         """Say how a newly compiled step differs from the eager one, if it does."""
         counter = MismatchCounter()
@@ -349,7 +388,7 @@ class CompiledLoop:
         worst = counter.find_mismatch()
         return f"the compiled step disagrees with the eager one in {worst}" if worst else None
 
-    def _recheck(self, compiled: _CompiledStep, signature: str, inputs: FlatTensors) -> None:
+    def _recheck(self, compiled: CompiledStep, signature: str, inputs: FlatTensors) -> None:
         """Compare the next step with eager execution, and report the outcome to the compiler."""
         counter = MismatchCounter()
         events = self._compare_steps(compiled, signature, inputs, counter, 1)
@@ -371,12 +410,12 @@ class CompiledLoop:
 
     def _compare_steps(
         self,
-        compiled: _CompiledStep,
+        compiled: CompiledStep,
         signature: str,
         inputs: FlatTensors,
         counter: MismatchCounter,
         steps: int,
-    ) -> _ComparisonEvents:
+    ) -> ComparisonEvents:
         """In a dry run, take each step both ways from the same state and random numbers.
 
         Differences are added to `counter`. The comparison ends early if the eager code reaches a
@@ -407,15 +446,15 @@ class CompiledLoop:
                         after = [*objects.tensors, *inputs.values()]
                         counter.add_state(loop.read_state(before), after, loop.program.reads)
                     if step == 0 and observer.has_changed():
-                        return _ComparisonEvents(failures, "an eager step changes a Python value")
+                        return ComparisonEvents(failures, "an eager step changes a Python value")
                     if should_stop and step + 1 < steps:
                         inputs = observer.run(target.reset_after_stop, inputs)
                         objects, next_signature = self._describe(inputs)
                     if next_signature != signature or not guards.hold(*self._get_scope(objects)):
                         break
             except SideEffect as effect:
-                return _ComparisonEvents(failures, str(effect))
-        return _ComparisonEvents(failures, None)
+                return ComparisonEvents(failures, str(effect))
+        return ComparisonEvents(failures, None)
 
 
 def _find_views(after: list[Tensor], before: list[Tensor]) -> list[tuple[int, dict]]:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
-from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import Compose, TransformedEnv
 
 from benchmarl.compilation.api import Compiler
@@ -21,17 +21,45 @@ from benchmarl.errors import CheckpointError
 from benchmarl.torchrl_internals import list_serial_envs
 
 
-class Resetter(Protocol):
-    """A replacement for `EnvBase.maybe_reset`, which may be faster."""
+class TraceableResets:
+    """Says how a simulator's resets are traced. This base class traces them as they are.
 
-    def start_batch(self) -> None:
-        """Prepare for the collection of a batch."""
+    Attributes:
+        resets_rows_singly: Whether the simulator resets some of its environments by calling
+            `reset_row` for each. That call is then traced once, and vectorized.
+    """
 
-    def reset_finished(self, current: TensorDictBase) -> TensorDictBase:
-        """Reset the environments whose episode is done, and return the next step's input."""
+    resets_rows_singly = False
 
-    def report(self) -> list[str]:
-        """Return the lines to add to the compile report."""
+    @property
+    def may_end_early(self) -> bool:
+        """Whether to expect episodes that end before the others."""
+        return True
+
+    def guarded_objects(self) -> list[Any]:
+        """Return the objects that `patch` changes for a while."""
+        return []
+
+    def patch(self, tracer: Tracer | None) -> contextlib.AbstractContextManager:
+        """Return the context in which a reset is traced, or with None, repeats a trace's draws."""
+        return contextlib.nullcontext()
+
+    def keep_sharing(self) -> contextlib.AbstractContextManager:
+        """Return a context for a reset, after which equal tensors that were one are one again.
+
+        A compiled step fits only objects that share their tensors as they do after a step.
+        """
+        return contextlib.nullcontext()
+
+    def reset_row(self, index: int) -> None:
+        """Reset the state of one environment."""
+        raise NotImplementedError
+
+    def replace_row_resets(
+        self, reset_rows: Callable[[Tensor], None]
+    ) -> contextlib.AbstractContextManager:
+        """Return a context in which a reset calls `reset_rows(mask)` to change the state."""
+        raise NotImplementedError
 
 
 class Simulator:
@@ -54,10 +82,6 @@ class Simulator:
     def active(self) -> contextlib.AbstractContextManager:
         """Return the context that must surround every use of the environment."""
         return contextlib.nullcontext()
-
-    def make_resetter(self) -> Resetter | None:
-        """Return a faster way to reset finished environments, or None if there is none."""
-        return None
 
     def allow_gradients(self) -> None:
         """Let gradients flow from rewards and observations to actions, if the simulator can."""
@@ -111,6 +135,10 @@ class TensorSimulator(Simulator):
     def patch_for_tracing(self, tracer: Tracer) -> contextlib.AbstractContextManager:
         """Return the context that must surround a step while it is traced."""
         return contextlib.nullcontext()
+
+    def traceable_resets(self) -> TraceableResets:
+        """Return what is needed to trace this simulator's resets."""
+        return TraceableResets()
 
     def compiled_physics(
         self, compiler: Compiler

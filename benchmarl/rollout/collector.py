@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.compilation.api import Compiler
 from benchmarl.environments.dtypes import conform_saved_input
-from benchmarl.environments.simulator import Resetter, Simulator
+from benchmarl.environments.simulator import Simulator
 from benchmarl.models.recurrent import stored_key
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream
 from benchmarl.rollout.policy_holder import PolicyHolder
+from benchmarl.rollout.resetter import Resetter
 from benchmarl.rollout.stepper import Rollout, Stepper
 from benchmarl.tensordict_utils import (
     FlatTensors,
@@ -86,8 +87,7 @@ class Collector:
 
         all_policies = torch.nn.ModuleList([self.policies.current, self._opponents])
         self.stepper = Stepper(simulator, all_policies, self._act, compiler, _rename_hidden_states)
-        resetter = simulator.make_resetter() if compiler.enabled and not with_grad else None
-        self.resets: Resetter = resetter or _DefaultResetter(self.env)
+        self.resets = Resetter(simulator, compiler)
         if with_grad:
             simulator.allow_gradients()
             self.stepper.physics_compiler.enabled = False
@@ -127,10 +127,8 @@ class Collector:
             set_exploration_type(ExplorationType.RANDOM),
         ):
             first_input = self.env.reset() if self._current is None else self._current
-            self.resets.start_batch()
-            rollout = Rollout(
-                self.stepper, first_input, self._steps, reset=self.resets.reset_finished
-            )
+            self.resets.begin(first_input)
+            rollout = Rollout(self.stepper, first_input, self._steps, reset=self.resets)
             chunks = [chunk.to_tensors() for chunk in rollout]
             if self._with_grad:
                 self._simulator.detach_state()
@@ -193,6 +191,7 @@ class Collector:
             "episode_ids": torch.tensor(self._episode_ids),
             "is_new": torch.tensor(self._is_episode_start),
             "stream": self._stream.state_dict(),
+            "resets": self.resets.state_dict(),
             **self.stepper.state_dict(),
         }
 
@@ -206,6 +205,7 @@ class Collector:
         self._frames, self._iterations = state["frames"], state["iter"]
         self._stream.load_state_dict(state["stream"])
         self.stepper.load_state_dict(state)
+        self.resets.load_state_dict(state.get("resets", {}))
         self._current = None
         if same_environments:
             self._simulator.load_state_dict(state["env_state_dict"])
@@ -220,22 +220,6 @@ class Collector:
             self._current = unflatten_tensors(state["current"], self.env).clone()
             self._current = conform_saved_input(self._current, self.env)
         return True
-
-
-class _DefaultResetter:
-    """A `Resetter` that leaves resets to TorchRL."""
-
-    def __init__(self, env: EnvBase):
-        self._env = env
-
-    def start_batch(self) -> None:
-        return
-
-    def reset_finished(self, current: TensorDictBase) -> TensorDictBase:
-        return self._env.maybe_reset(current)
-
-    def report(self) -> list[str]:
-        return []
 
 
 def _concatenate(chunks: list[FlatTensors]) -> FlatTensors:

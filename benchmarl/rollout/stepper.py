@@ -22,6 +22,7 @@ from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.environments.vector.simulator import VectorSimulator
 from benchmarl.errors import DivergedError
 from benchmarl.rollout.host_stepper import HostStepper
+from benchmarl.rollout.resetter import Resetter, find_finished
 from benchmarl.tensordict_utils import (
     FlatTensors,
     flatten_tensors,
@@ -36,7 +37,8 @@ class Rollout:
     """Takes `n_steps` steps in all environments, and yields them in chunks.
 
     A chunk is either one eager step, or compiled steps up to the first end of an episode. When a
-    chunk is yielded, the simulator is in the state after its last step, and is not yet reset.
+    chunk is yielded, the simulator is in the state after its last step, and is not yet reset. With
+    a `Resetter`, however, a chunk goes on through all resets that are compiled.
 
     Args:
         stepper: The policy and the simulator.
@@ -58,7 +60,7 @@ class Rollout:
         current: TensorDictBase,
         n_steps: int,
         *,
-        reset: TensorDictFunction | None,
+        reset: Resetter | TensorDictFunction | None,
         buffer_steps: int | None = None,
     ):
         self.current = current
@@ -70,6 +72,7 @@ class Rollout:
 
     def __iter__(self) -> Iterator[CompiledChunk | EagerChunk]:
         stepper = self._stepper
+        resetter = self._reset if isinstance(self._reset, Resetter) else None
         steps_left, buffer_left = self._n_steps, 0
         while steps_left:
             if not buffer_left:
@@ -78,7 +81,7 @@ class Rollout:
             max_steps = 1 if self.single_step else min(steps_left, buffer_left)
 
             chunk: CompiledChunk | EagerChunk
-            if compiled := stepper.step_compiled(self.current, max_steps):
+            if compiled := stepper.step_compiled(self.current, max_steps, resetter):
                 tensors, self.current = compiled
                 chunk = CompiledChunk(tensors, stepper.simulator.env)
                 buffer_left -= chunk.n_steps
@@ -88,7 +91,8 @@ class Rollout:
             steps_left -= chunk.n_steps
             yield chunk
 
-            if self._reset is not None:
+            is_reset = compiled and resetter is not None and stepper.has_handled_last_step
+            if self._reset is not None and not is_reset:
                 self.current = self._reset(self.current)
 
 
@@ -183,9 +187,11 @@ class Stepper:
             self.compiler.fall_back_to_eager("a TorchRL environment of your own is not traced")
 
     def step_compiled(
-        self, current: TensorDictBase, max_steps: int
+        self, current: TensorDictBase, max_steps: int, resetter: Resetter | None = None
     ) -> tuple[FlatTensors, TensorDictBase] | None:
         """Take up to `max_steps` compiled steps, and stop early when any episode ends.
+
+        With a `resetter`, the steps go on if it can make the reset inside the compiled loop.
 
         Returns:
             The steps, shaped [envs, time, ...], and the next step's input. None means that no step
@@ -199,7 +205,8 @@ class Stepper:
         if self._compiled_loop is None:
             return None
         self._loop_body.template = current
-        result = self._compiled_loop.run(flatten_tensors(current), max_steps)
+        resets = None if resetter is None else resetter.compiled
+        result = self._compiled_loop.run(flatten_tensors(current), max_steps, resets)
         if result is None:
             return None
         time_major, next_input = result
@@ -213,6 +220,11 @@ class Stepper:
             physics = self._compiled_physics
         with _explain_nan(current), (physics or contextlib.nullcontext)():
             return self.step_function(current)
+
+    @property
+    def has_handled_last_step(self) -> bool:
+        """Whether the last compiled step has ended no episode, or was followed by its reset."""
+        return self._compiled_loop is not None and not self._compiled_loop.has_stopped
 
     @property
     def traces_the_simulator(self) -> bool:
@@ -254,6 +266,7 @@ class _StepLoopBody:
     ):
         self.batch_size = simulator.env.batch_size.numel()
         self._simulator, self._policy, self._step_function = simulator, policy, step_function
+        self._done_keys = list(simulator.env.done_keys)
 
     def objects(self) -> ObjectGraph:
         return self._simulator.objects()
@@ -262,7 +275,8 @@ class _StepLoopBody:
         """Return the step, the next input, and whether to stop because an episode has ended."""
         step, next_input = self._step_function(replace_tensors(self.template, inputs))
         self.template = next_input
-        return flatten_tensors(step), flatten_tensors(next_input), step["next", "done"].any()
+        inputs = flatten_tensors(next_input)
+        return flatten_tensors(step), inputs, find_finished(inputs, self._done_keys).any()
 
     def reset_after_stop(self, inputs: FlatTensors) -> FlatTensors:
         self.template = self._simulator.env.maybe_reset(replace_tensors(self.template, inputs))

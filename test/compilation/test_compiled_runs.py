@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarl.compilation.runtime import program
+from benchmarl.compilation.runtime import loop as runtime_loop
 from benchmarl.environments import from_vmas
 from benchmarl.models import GruConfig, MlpConfig
 from benchmarl.tensordict_utils import Minibatch
@@ -153,7 +153,7 @@ def test_running_ahead_as_on_a_gpu_changes_no_bit(scenario, monkeypatch):
         return trained(ScenarioTask(scenario, max_steps=25), compile="always", **sizes)
 
     waiting = run()
-    monkeypatch.setattr(program, "ASYNCHRONOUS_DEVICES", {"cpu"})
+    monkeypatch.setattr(runtime_loop, "ASYNCHRONOUS_DEVICES", {"cpu"})
     assert_same(weights(waiting), weights(run()))
 
 

@@ -1,89 +1,143 @@
-"""Many VMAS environments are reset at once only if that gives what single resets give."""
+"""VMAS's resets run inside the compiled loop only if that gives what the eager resets give."""
 
+import contextlib
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from vmas.scenarios.balance import Scenario
+from vmas.simulator.core import Agent, Landmark, World
+from vmas.simulator.utils import ScenarioUtils
 
+from benchmarl.compilation.runtime.loop import Loop
 from benchmarl.environments import from_vmas
-from benchmarl.experiment import Callback
+from benchmarl.environments.vmas import spawning
+from benchmarl.models import GruConfig
+from benchmarl.tensordict_utils import flatten_tensors
+from support.compiling import slow
 from support.helpers import assert_same, outcome, python, tiny, trained
 from support.restore_cases import TASKS
 from support.toys import Reach
 
-ENVS = 48
-SIZES = {
-    "on_policy_n_envs_per_worker": ENVS,
-    "on_policy_collected_frames_per_batch": 8 * ENVS,
-    "on_policy_minibatch_size": 8 * ENVS,
-}
-ENDED = torch.arange(ENVS) % 6 > 0
-TOGETHER = {"balance", "navigation", "simple_spread"}
-# The full reset of these draws once for all environments.
-ONE_BY_ONE = {"give_way", "simple_reference", "wind_flocking"}
+
+def get_sizes(n_envs, n_steps):
+    return {
+        "on_policy_n_envs_per_worker": n_envs,
+        "on_policy_collected_frames_per_batch": n_steps * n_envs,
+        "on_policy_minibatch_size": n_steps * n_envs,
+    }
 
 
-def start_collector(task):
-    run = tiny(task, compile="never", **SIZES)
-    run.collector.collect()
-    return run.collector
+def start_collector(task, n_envs=12):
+    """Return a collector that has taken eager steps, and whose resets may be compiled."""
+    collector = tiny(task, compile="always", **get_sizes(n_envs, 3)).collector
+    collector.compiler.enabled = False
+    collector.collect()
+    collector.compiler.enabled = True
+    return collector
 
 
-def reset_ended(collector, *, is_batched):
-    """Reset the environments in ENDED, and return their observations and the report."""
-    resets, current = collector._simulator.make_resetter(), collector._current.clone()
-    current["done"] = current["terminated"] = ENDED.unsqueeze(-1)
-    resets._is_batchable = None if is_batched else False
+def reset(collector, mask, *, is_compiled=True):
+    """Reset the environments in `mask`, and return the next input and the state, side by side."""
+    current = collector._current.clone()
+    current["done"], current["terminated"] = mask.unsqueeze(-1), mask.unsqueeze(-1).clone()
     with collector._simulator.active(), torch.no_grad():
-        current = resets.reset_finished(current)
-    seen = [current[group, "observation"].flatten(1) for group in collector.env.group_map]
-    return torch.cat(seen, dim=1), "".join(resets.report())
+        current = (collector.resets if is_compiled else collector.env.maybe_reset)(current)
+    states = [body.state for body in collector.env.base_env._env.world.entities]
+    tensors = [*flatten_tensors(current).values()]
+    tensors += [tensor for s in states for tensor in (s.pos, s.vel, s.rot, s.ang_vel)]
+    return torch.cat([tensor.reshape(len(mask), -1).float() for tensor in tensors], dim=1)
+
+
+def get_report(collector):
+    return " ".join(collector.resets.report())
 
 
 def compute_ks_statistic(a, b):
     """Return the largest Kolmogorov-Smirnov statistic among the columns of two samples."""
-    points = torch.cat([a, b]).unsqueeze(1) + 1e-4
-    return ((a <= points).float().mean(1) - (b <= points).float().mean(1)).abs().max()
+    # The offset keeps rounding from moving a value that many samples share.
+    points = (torch.cat([a, b]) + 1e-3).T.contiguous()
+    shares = [
+        torch.searchsorted(side.T.contiguous().sort().values, points) / len(side) for side in (a, b)
+    ]
+    return float((shares[0] - shares[1]).abs().max())
+
+
+def compare_start_states(task, n_envs=48, repeats=6):
+    """Return the statistic of compiled against eager start states, for some and for all."""
+    collector, statistics = start_collector(task, n_envs), []
+    for mask in (torch.arange(n_envs) % 6 > 0, torch.ones(n_envs, dtype=torch.bool)):
+        sides = [[reset(collector, mask)]]
+        case = "all" if mask.all() else "some"
+        if f"{case} environments: compiled" not in get_report(collector):
+            statistics.append(None)
+            continue
+        sides[0] += [reset(collector, mask) for _ in range(repeats - 1)]
+        sides.append([reset(collector, mask, is_compiled=False) for _ in range(repeats)])
+        torch.testing.assert_close(sides[0][0][~mask], sides[1][-1][~mask], rtol=0, atol=1e-5)
+        compiled, eager = (torch.cat([each[mask] for each in side]) for side in sides)
+        assert len(compiled.unique(dim=0)) >= 0.8 * len(eager.unique(dim=0))
+        statistics.append(compute_ks_statistic(compiled, eager))
+    return statistics
+
+
+# With 240 samples on each side, chance exceeds this once in 10^5 columns.
+MAX_STATISTIC = 0.23
 
 
 @pytest.mark.parametrize(
     "task",
     [
-        "balance",
+        "dropout",
+        slow("balance"),
+        slow("navigation"),
         *(
-            pytest.param(t, marks=pytest.mark.slow)
-            for t in sorted(TOGETHER | ONE_BY_ONE)
-            if t != "balance"
-        ),
-        *(
-            pytest.param(t, marks=pytest.mark.exhaustive)
-            for t in TASKS
-            if t not in TOGETHER | ONE_BY_ONE
+            pytest.param(task, marks=pytest.mark.exhaustive)
+            for task in TASKS
+            if task not in ("dropout", "balance", "navigation")
         ),
     ],
 )
-def test_240_starts_are_distributed_as_single_resets_and_the_others_go_on(task):
-    collector = start_collector(task)
-    bodies = collector.env.base_env._env.world.entities
-    positions = [body.state.pos[~ENDED] for body in bodies]
-    batched, reports = zip(
-        *(reset_ended(collector, is_batched=True) for _ in range(6)), strict=True
-    )
-    if reports[0].endswith("together."):  # VMAS's own resets move the joints of all environments.
-        assert_same(positions, [body.state.pos[~ENDED] for body in bodies])
-    if task in TOGETHER | ONE_BY_ONE:
-        assert all(("one by one" in report) == (task in ONE_BY_ONE) for report in reports)
-    single = [reset_ended(collector, is_batched=False)[0] for _ in range(6)]
-    batched, single = (torch.cat([each[ENDED] for each in side]) for side in (batched, single))
-    # Chance exceeds this once in 10^5 columns.
-    assert compute_ks_statistic(batched, single) < 0.23
-    assert len(batched.unique(dim=0)) >= 0.8 * len(single.unique(dim=0))
+def test_start_states_are_distributed_as_eager_ones_and_the_others_go_on(task):
+    statistics = compare_start_states(task)
+    print(task, statistics)
+    if task in ("dropout", "balance", "navigation"):
+        assert None not in statistics
+    assert all(statistic < MAX_STATISTIC for statistic in filter(None, statistics))
+
+
+@pytest.mark.slow
+def test_the_comparison_notices_start_states_that_verification_cannot(monkeypatch):
+    propose = spawning._propose
+
+    def propose_too_narrowly(*arguments):
+        position, is_free = propose(*arguments)
+        return position * position.abs() ** 2, is_free
+
+    monkeypatch.setattr(spawning, "_propose", propose_too_narrowly)
+    assert min(compare_start_states("dropout")) > MAX_STATISTIC
+
+
+@pytest.mark.parametrize("n_proposals", [1, 48])
+def test_proposals_give_the_positions_of_vmas_even_if_none_is_free(n_proposals, monkeypatch):
+    monkeypatch.setattr(spawning, "MAX_PROPOSALS", n_proposals)
+    torch.manual_seed(0)
+    world, samples = World(4000, "cpu"), []
+    occupied = torch.tensor([[0.0, 1.2], [0.6, 1.9]]).expand(4000, 2, 2)
+    for patch in (spawning.patch_spawning(None), contextlib.nullcontext()):
+        with patch:
+            position = ScenarioUtils.find_random_pos_for_entity(
+                occupied, None, world, 0.5, (-1, 1), (1, 2)
+            )
+        gaps = (position - occupied).norm(dim=-1)
+        assert gaps.min() >= 0.5 - 1e-6
+        samples.append(torch.cat([position.squeeze(1), gaps], dim=1))
+    assert compute_ks_statistic(*samples) < 0.05
 
 
 class CountsEpisodes(Reach):
-    has_independent_resets = True
+    """A scenario whose reset reads the last episode. Subclasses add more to it."""
 
     def make_world(self, batch_dim, device):
         self.episodes = torch.zeros(batch_dim)
@@ -97,6 +151,30 @@ class CountsEpisodes(Reach):
 
     def also(self, env_index):
         pass
+
+
+ENDED = torch.arange(12) % 3 > 0
+
+
+class StartsLaterEpisodesElsewhere(CountsEpisodes):
+    def also(self, env_index):
+        if env_index is not None:
+            self.goal.state.pos[env_index] = 10 * self.episodes[env_index]
+
+
+def test_a_reset_that_reads_the_last_episode_is_compiled_and_keeps_its_two_cases():
+    collector = start_collector(from_vmas(StartsLaterEpisodesElsewhere, max_steps=8))
+    scenario = collector.env.base_env._env.scenario
+    held = scenario.episodes
+    expected = held + 2 * ENDED
+    for _ in range(2):
+        reset(collector, ENDED)
+    assert_same(held, expected)
+    assert_same(scenario.goal.state.pos[ENDED, 0], 10 * expected[ENDED])
+    assert scenario.goal.state.pos[~ENDED].abs().max() <= 1
+    reset(collector, ENDED | True)
+    assert scenario.goal.state.pos.abs().max() <= 1
+    assert get_report(collector).count("compiled (1 graph(s)") == 2
 
 
 class CountsInPython(CountsEpisodes):
@@ -114,124 +192,167 @@ class MakesAClosure(CountsEpisodes):
         self.last_restarted = lambda: env_index
 
 
-class MakesNoPromise(Reach):
-    pass
-
-
-class ExtendsOneOfVmas(Scenario):
-    pass
-
-
 class DrawsWithPython(CountsEpisodes):
     def also(self, env_index):
         self.episodes[env_index] += random.random() > 0.999
 
 
-class DrawsOnceForAll(CountsEpisodes):
+class DrawsWithNumpy(CountsEpisodes):
     def also(self, env_index):
-        self.goal.set_pos(torch.rand(2), batch_index=env_index)
+        self.episodes[env_index] += np.random.rand()
 
 
-class StartsLaterEpisodesElsewhere(CountsEpisodes):
+class SinglesOutAnEnvironment(CountsEpisodes):
     def also(self, env_index):
-        if env_index is not None:
-            self.goal.state.pos[env_index] *= 2
+        if env_index == 11:
+            self.goal.state.pos[env_index] = 3
 
 
-class DrawsLaterEpisodesMoreWidely(CountsEpisodes):
+class BranchesOften(CountsEpisodes):
     def also(self, env_index):
-        rows, width = (self.world.batch_dim, 1) if env_index is None else (1, 2)
-        self.goal.set_pos(torch.empty(rows, 2).uniform_(0, width), batch_index=env_index)
-
-
-def test_each_batch_checks_again_and_few_resets_are_never_batched():
-    collector = start_collector(from_vmas(CountsEpisodes, max_steps=8))
-    simulator, resetter = collector._simulator, collector._simulator.make_resetter()
-
-    def reset_first(count):
-        current = collector._current.clone()
-        current["done"] = current["terminated"] = (torch.arange(ENVS) < count).unsqueeze(-1)
-        with simulator.active():
-            resetter.reset_finished(current)
-        return "".join(resetter.report())
-
-    # Fewer than 10 resets do not count, and the first check waits for 30.
-    assert [reset_first(count) for count in (9, 10, 19)] == ["", "", ""]
-    assert reset_first(10).endswith("together.")
-    collector.env.base_env._env.scenario.has_independent_resets = False
-    assert reset_first(40).endswith("together.")
-    resetter.start_batch()
-    assert "one by one" in reset_first(40)
-
-
-def test_a_tensor_that_outlives_episodes_changes_only_where_one_ends():
-    collector = start_collector(from_vmas(CountsEpisodes, max_steps=8))
-    held = collector.env.base_env._env.scenario.episodes
-    expected = held + ENDED
-    assert reset_ended(collector, is_batched=True)[1].endswith("together.")
-    assert_same(held, expected)
+        self.episodes[env_index] += 1 if torch.rand(()) < 0.5 else 2
 
 
 @pytest.mark.parametrize(
     ("scenario", "reason"),
     [
-        (CountsInPython, "changes CountsInPython.count"),
-        (CountsInOneTensor, "a tensor that all environments share"),
-        (MakesAClosure, "makes a new function"),
-        (MakesNoPromise, "does not set has_independent_resets"),
-        (ExtendsOneOfVmas, "does not set has_independent_resets"),
-        (DrawsWithPython, "Python's or NumPy's"),
-        (DrawsOnceForAll, "does not draw for each"),
-        (StartsLaterEpisodesElsewhere, "give different states"),
-        (DrawsLaterEpisodesMoreWidely, "does not draw for each"),
+        (CountsInPython, "CountsInPython.count keeps changing"),
+        slow(CountsInOneTensor, "changes the other environments"),
+        slow(MakesAClosure, "keeps changing"),
+        slow(DrawsWithPython, "Python's or NumPy's"),
+        (DrawsWithNumpy, "Python's or NumPy's"),
+        (SinglesOutAnEnvironment, "index other than"),
+        slow(BranchesOften, "branches on a tensor's value"),
     ],
 )
-def test_other_resets_are_called_one_by_one_and_the_trial_leaves_no_trace(scenario, reason):
+def test_other_resets_are_the_scenarios_own_and_tracing_leaves_no_trace(scenario, reason):
     results = []
-    for is_batched in (False, True):
+    for is_compiled in (False, True):
         collector = start_collector(from_vmas(scenario, max_steps=8))
-        seen, report = reset_ended(collector, is_batched=is_batched)
+        seen = [reset(collector, ENDED, is_compiled=is_compiled) for _ in range(6)]
         results.append([seen, collector._simulator.state_dict()])
-    assert reason in report
+    assert "some environments: eager" in get_report(collector)
+    assert reason in get_report(collector)
     assert_same(*results)
+
+
+class BranchesRarely(CountsEpisodes):
+    odds = torch.zeros(())
+
+    def also(self, env_index):
+        if env_index is not None and torch.rand(()) < self.odds:
+            self.goal.set_pos(torch.tensor([3.0, 3.0]), batch_index=env_index)
+
+
+@pytest.mark.slow
+def test_a_branch_that_the_trace_did_not_take_is_as_frequent_as_it_should_be(monkeypatch):
+    monkeypatch.setattr(BranchesRarely, "odds", torch.zeros(()))
+    collector = start_collector(from_vmas(BranchesRarely, max_steps=8))
+    goal, mask, taken = collector.env.base_env._env.scenario.goal, torch.arange(12) < 2, 0
+    reset(collector, mask)
+    BranchesRarely.odds.fill_(0.1)
+    for _ in range(300):
+        reset(collector, mask)
+        taken += int((goal.state.pos[mask, 0] == 3).sum())
+    assert "more ran eagerly" in get_report(collector)
+    # With new numbers after a failed guard, there would be about 11.
+    assert 38 < taken < 85
 
 
 class EndsUnevenly(CountsEpisodes):
     is_harder = False
 
-    def done(self):
-        return self.world.agents[0].action.u[:, 0] > 0 if self.has_acted() else super().done()
-
-    def has_acted(self):
-        return self.world.agents[0].action.u is not None
+    def make_world(self, batch_dim, device):
+        self.episodes, self.left = torch.zeros(batch_dim), torch.zeros(batch_dim)
+        world = World(batch_dim, device, dim_c=2)
+        for i in range(2):
+            world.add_agent(Agent(f"agent_{i}", collide=False, silent=False))
+        self.goal, self.scale = Landmark("goal", collide=False), 1.0
+        world.add_landmark(self.goal)
+        return world
 
     def also(self, env_index):
-        if self.is_harder and env_index is not None:
-            self.goal.state.pos[env_index] = 3
+        rows = slice(None) if env_index is None else env_index
+        self.left[rows] = self.draw_length(rows)
+        if self.is_harder:
+            self.goal.state.pos[rows] = 3
+
+    def draw_length(self, rows):
+        return 12 * torch.rand_like(self.left[rows])
+
+    def post_step(self):
+        self.left -= 1
+
+    def reward(self, agent):
+        return self.observation(agent).sum(-1)
+
+    def done(self):
+        return self.left <= 0
+
+
+class EndsByItsIndex(EndsUnevenly):
+    """A scenario without chance, so that compiled and eager batches are the same."""
+
+    def reset_world_at(self, env_index=None):
+        rows = slice(None) if env_index is None else env_index
+        self.episodes[rows] += 1
+        self.goal.state.pos[rows] = self.episodes[rows, None]
+        self.also(env_index)
+
+    def draw_length(self, rows):
+        return (torch.arange(len(self.left))[rows] + self.episodes[rows]) % 7 + 1
 
 
 @pytest.mark.slow
-def test_a_run_that_resets_many_at_once_restores_in_a_new_process():
-    straight = trained(
-        from_vmas(EndsUnevenly, max_steps=8), compile="always", checkpoint_interval=1, **SIZES
+def test_a_batch_is_one_run_of_the_loop_and_equals_an_eager_one(monkeypatch):
+    eager, compiled = (
+        tiny(
+            from_vmas(EndsByItsIndex, max_steps=5),
+            model=GruConfig(4, 1, mlp_num_cells=[4]),
+            compile=mode,
+            **get_sizes(6, 12),
+        ).collector
+        for mode in ("never", "always")
     )
-    assert "Collection: compiled" in straight.compile_report()
-    assert "Resets of many environments: together." in straight.compile_report()
-    halfway = straight.folder_name / "checkpoints" / f"checkpoint_{16 * ENVS}.pt"
+    runs, run = [], Loop.run
+    monkeypatch.setattr(Loop, "run", lambda *args: runs.append(run(*args)) or runs[-1])
+    for batch in range(4):
+        runs.clear()
+        for collector in (eager, compiled):  # A curriculum takes effect at once.
+            collector.env.base_env._env.scenario.is_harder = batch >= 2
+        batches = compiled.collect().to_dict(), eager.collect().to_dict()
+        torch.testing.assert_close(*batches, rtol=1e-4, atol=1e-4)
+    assert runs == [12]
+
+
+class HasNoisySteps(EndsUnevenly):
+    """A scenario whose steps and resets draw from one stream."""
+
+    def observation(self, agent):
+        return super().observation(agent) + 0.1 * torch.rand(self.world.batch_dim, 2)
+
+    def also(self, env_index):
+        super().also(env_index)
+        ScenarioUtils.spawn_entities_randomly(
+            self.world.agents, self.world, env_index, 0.3, (-1, 1), (-1, 1)
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scenario", [HasNoisySteps, pytest.param(EndsUnevenly, marks=pytest.mark.exhaustive)]
+)
+def test_a_run_with_resets_inside_the_loop_restores_in_a_new_process(scenario):
+    straight = trained(
+        from_vmas(scenario, max_steps=8),
+        compile="always",
+        checkpoint_interval=1,
+        evaluation=False,
+        **get_sizes(12, 15),
+    )
+    assert "Resets of some environments: compiled" in straight.compile_report()
+    halfway = straight.folder_name / "checkpoints" / f"checkpoint_{2 * 12 * 15}.pt"
     python(
         "-m", "benchmarl", "resume", halfway, "experiment.save_folder=again", "--import", __name__
     )
     assert_same(outcome(straight.folder_name), outcome(Path("again", straight.name)))
-
-
-@pytest.mark.slow
-def test_a_reset_that_a_callback_changes_is_tried_again():
-    class Curriculum(Callback):
-        def on_batch_collected(self, batch):
-            reports.append(self.experiment.collector.resets.report()[0])
-            self.experiment.collector.env.base_env._env.scenario.is_harder = True
-
-    reports = []
-    task = from_vmas(EndsUnevenly, max_steps=8)
-    trained(task, compile="always", callbacks=[Curriculum()], max_n_iters=2, **SIZES)
-    assert ["together" in report for report in reports] == [True, False]

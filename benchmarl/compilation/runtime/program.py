@@ -1,9 +1,9 @@
-"""Running a compiled graph on tensors at fixed addresses, once or in a loop."""
+"""Running a compiled graph on tensors at fixed addresses, once or in a routine."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,19 +12,11 @@ from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
 from benchmarl.compilation.runtime.noise import Noise
 from benchmarl.compilation.runtime.routine import (
     Action,
-    Copy,
     Kernel,
     Routine,
     Run,
-    StopIf,
     StopUnless,
-    WriteRow,
 )
-from benchmarl.torch_internals import copy_tensors
-
-# On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
-ASYNCHRONOUS_DEVICES = {"cuda"}
-STEPS_AHEAD = 20
 
 
 class Backend(Protocol):
@@ -214,97 +206,3 @@ class Program:
         if self.failed_line is None:
             return "an operation failed, or met an integer of 2**24 or more"
         return f"{self.failed_line} branches on a tensor's value"
-
-
-class LoopWiring(NamedTuple):
-    """Says how one step's results become the next step's arguments.
-
-    The graph returns the changed arguments, then the step's outputs, and then whether to stop.
-    """
-
-    changed: list[int]  # The indices of the arguments that the step changes.
-    in_place: set[int]  # Those of them that the eager code mutates and does not replace.
-    output_keys: list[Any]
-    # New tensors may share a storage, and a reset may rely on that. Each entry holds the number of
-    # elements in one storage, and the layout and offset of each argument that views it.
-    views: list[tuple[int, dict[int, tuple[Layout, int]]]]
-
-
-class Loop:
-    """A program that runs repeatedly, each time on the state that its last call produced."""
-
-    def __init__(self, backend: Backend, wiring: LoopWiring):
-        self.wiring, graph = wiring, backend.graph
-        *results, stop_flag, _ = (graph.layouts[value] for value in graph.results)
-        n_changed = len(wiring.changed)
-        self._before, self._after = (
-            PackedTensors(results[:n_changed], stop_flag.device) for _ in range(2)
-        )
-        self.outputs = PackedTensors(results[n_changed:], stop_flag.device)
-        self._should_stop = stop_flag.zeros()
-        carried = dict(zip(wiring.changed, self._before.tensors, strict=True))
-        arguments = [
-            carried[i] if i in carried else graph.layouts[value].zeros()
-            for i, value in enumerate(graph.arguments)
-        ]
-        targets = [*self._after.tensors, *self.outputs.tensors, self._should_stop]
-        self.program = Program(backend, arguments, targets)
-        self._read = [arguments[i] for i in self.program.reads]
-
-    def run(self, tensors: Sequence[Tensor], storage: Tensor) -> int:
-        """Step from the state `tensors`, and return the number of steps that were completed.
-
-        Each step's packed outputs go into one row of `storage`. The loop ends when a step asks to
-        stop, when a guard fails, or when `storage` is full.
-        """
-        program, before, after = self.program, self._before.memory, self._after.memory
-        if self._read:
-            copy_tensors(self._read, [tensors[i] for i in program.reads])
-        if storage.device.type in ASYNCHRONOUS_DEVICES:
-            return self._run_ahead(storage)
-        keep = Copy(before, after), WriteRow(storage, self.outputs.memory)
-        routine = program.make_routine([], [*keep, StopIf(self._should_stop)])
-        return program.repeat(routine, 0, len(storage))[0]
-
-    def _run_ahead(self, storage: Tensor) -> int:
-        """Do what `run` does, but wait for the device rarely. Steps after a stop are masked out."""
-        program, before, after = self.program, self._before.memory, self._after.memory
-        is_running, taken = (
-            torch.ones_like(self._should_stop),
-            storage.new_zeros((), dtype=torch.int64),
-        )
-        for first in range(0, len(storage), STEPS_AHEAD):
-            restore_rng = program.noise.save_rng()
-            for step_outputs in storage[first : first + STEPS_AHEAD]:
-                program.noise.draw()
-                is_running &= program.kernel() & program.guards.all()
-                torch.where(is_running, after, before, out=before)
-                step_outputs.copy_(self.outputs.memory)
-                taken += is_running
-                is_running &= ~self._should_stop
-            if not is_running:
-                restore_rng()
-                for _ in range(first, int(taken)):
-                    program.noise.draw()
-                if not taken:
-                    program.run()  # This fails again, and records why.
-                break
-        return int(taken)
-
-    def read_state(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return the state after the last `run`, given the `tensors` that it started from."""
-        tensors = list(tensors)
-        for i, tensor in zip(self.wiring.changed, self._before.tensors, strict=True):
-            # Other code may hold a tensor that is mutated, so that one keeps its identity.
-            tensors[i] = tensors[i].copy_(tensor) if i in self.wiring.in_place else tensor.clone()
-        for size, views in self.wiring.views:
-            memory = tensors[next(iter(views))].new_zeros(size)
-            for i, ((shape, stride, *_), offset) in views.items():
-                view = memory.as_strided(shape, stride, offset)
-                once = tuple(slice(None if step else 1) for step in stride)
-                view[once], tensors[i] = tensors[i][once], view
-        return tensors
-
-    def unpack_outputs(self, storage: Tensor) -> dict[Any, Tensor]:
-        """Return the outputs in `storage` by their keys, as views."""
-        return dict(zip(self.wiring.output_keys, self.outputs.unpack(storage), strict=True))

@@ -24,7 +24,7 @@ from benchmarl.environments.vmas.internals import (
     snapshot_untraceable_rngs,
 )
 from benchmarl.environments.vmas.physics import CompiledPhysics, TraceableContacts
-from benchmarl.environments.vmas.resets import MIN_BATCHED_RESETS, BatchedResetter
+from benchmarl.environments.vmas.resets import VmasResets
 from benchmarl.provenance import cached_by_class, is_user_code
 from benchmarl.rng import swap_rng
 from benchmarl.torchrl_internals import get_wrapped_env
@@ -46,8 +46,8 @@ class VmasSimulator(TensorSimulator):
     def active(self) -> contextlib.AbstractContextManager:
         return self._rng.active()
 
-    def make_resetter(self) -> BatchedResetter | None:
-        return BatchedResetter(self) if self._vmas.num_envs > MIN_BATCHED_RESETS else None
+    def traceable_resets(self) -> VmasResets:
+        return VmasResets(self.env.base_env, self._rng)
 
     def allow_gradients(self) -> None:
         self._vmas.grad_enabled = True

@@ -1,0 +1,230 @@
+"""Running a compiled step again and again, each time on the state that its last call produced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarl.compilation.ir.graph import Graph, Layout
+from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
+from benchmarl.compilation.runtime.routine import Copy, Routine, Run, StopUnless, When, WriteRow
+from benchmarl.rng import RngState
+from benchmarl.torch_internals import copy_tensors
+
+# On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
+ASYNCHRONOUS_DEVICES = {"cuda"}
+STEPS_AHEAD = 20
+
+
+class LoopWiring(NamedTuple):
+    """Says how one step's results become the next step's arguments.
+
+    The graph returns the changed arguments, then the step's outputs, and then whether to stop.
+    """
+
+    changed: list[int]  # The indices of the arguments that the step changes.
+    in_place: set[int]  # Those of them that the eager code mutates and does not replace.
+    output_keys: list[Any]
+    # New tensors may share a storage, and a reset may rely on that. Each entry holds the number of
+    # elements in one storage, and the layout and offset of each argument that views it.
+    views: list[tuple[int, dict[int, tuple[Layout, int]]]]
+
+
+class _Destination(NamedTuple):
+    """The memory for the outputs of a run, with the routine that fills it."""
+
+    key: tuple[int, int]  # The memory's address, and the number of steps that it holds.
+    routine: Routine
+    stops: Tensor  # Whether each step has asked to stop.
+
+
+class Loop:
+    """A program that runs repeatedly, each time on the state that its last call produced.
+
+    Attributes:
+        has_stopped: Whether the last `run` ended with a request to stop that nothing has handled.
+    """
+
+    def __init__(self, backend: Backend, wiring: LoopWiring):
+        self.wiring, graph = wiring, backend.graph
+        self.has_stopped = False
+        *results, stop_flag, _ = (graph.layouts[value] for value in graph.results)
+        n_changed = len(wiring.changed)
+        self._before, self._after = (
+            PackedTensors(results[:n_changed], stop_flag.device) for _ in range(2)
+        )
+        self.outputs = PackedTensors(results[n_changed:], stop_flag.device)
+        self._should_stop = stop_flag.zeros()
+        carried = dict(zip(wiring.changed, self._before.tensors, strict=True))
+        arguments = [
+            carried[i] if i in carried else graph.layouts[value].zeros()
+            for i, value in enumerate(graph.arguments)
+        ]
+        targets = [*self._after.tensors, *self.outputs.tensors, self._should_stop]
+        self.program = Program(backend, arguments, targets)
+        self._read = [arguments[i] for i in self.program.reads]
+        self._destination: _Destination | None = None
+        self._unpacked: tuple[Any, dict[Any, Tensor]] = None, {}
+        self._insertions: dict[Loop, _Insertion] = {}
+        self._may_draw_ahead = True
+        # The rest belongs to the current run.
+        self._start: Sequence[Tensor] = ()
+        self._handle_stop: Callable[[], bool] | None = None
+        self._is_drawing_ahead = True
+        self._applied: list[LoopWiring] = []  # What has changed the state, in order of last use.
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        storage: Tensor,
+        handle_stop: Callable[[], bool] | None = None,
+    ) -> int:
+        """Step from the state `tensors`, and return the number of steps that were completed.
+
+        Each step's packed outputs go into one row of `storage`. The loop ends when a guard fails,
+        when `storage` is full, or when a step asks to stop and `handle_stop()` returns False. That
+        function may read the state in `program.arguments`, and change it with `insert`.
+        """
+        program = self.program
+        self._start, self._handle_stop, self._applied = tensors, handle_stop, []
+        if self._read:
+            copy_tensors(self._read, [tensors[i] for i in program.reads])
+        if storage.device.type in ASYNCHRONOUS_DEVICES:
+            self._applied, self.has_stopped = [self.wiring], True
+            return self._run_ahead(storage)
+        _, routine, stops = self._get_destination(storage)
+        self._is_drawing_ahead = self._may_draw_ahead
+        steps, stop, stride = 0, None, len(storage) if self._may_draw_ahead else 1
+        for end in range(stride, len(storage) + 1, stride):
+            steps, stop = program.repeat(routine, steps, end)
+            if stop is not None or steps < end:
+                break
+        self.has_stopped = stop is not None
+        is_insertion_last = self._applied and not self.has_stopped and bool(stops[steps - 1])
+        self._applied.insert(len(self._applied) - bool(is_insertion_last), self.wiring)
+        self._start, self._handle_stop = (), None
+        return steps
+
+    def insert(self, other: Loop) -> bool:
+        """Between two steps, take one step of a loop with the same arguments, such as a reset.
+
+        Returns:
+            Whether that worked. If not, neither the state nor any random state has changed.
+        """
+        if other not in self._insertions:
+            self._insertions[other] = _Insertion(other, self.program)
+        insertion = self._insertions[other]
+        if insertion.shares_a_stream:
+            # The numbers that it should get have been drawn for later steps.
+            self._may_draw_ahead = False
+            if self._is_drawing_ahead:
+                return False
+        if not self._applied:
+            held = {*self.program.reads, *self.wiring.changed}
+            if missing := [i for i in range(len(self._start)) if i not in held]:
+                arguments = self.program.arguments
+                copy_tensors([arguments[i] for i in missing], [self._start[i] for i in missing])
+        if not insertion.run():
+            return False
+        self._applied = [*(w for w in self._applied if w is not other.wiring), other.wiring]
+        return True
+
+    def _try_to_handle_stop(self) -> bool:
+        return self._handle_stop is not None and self._handle_stop()
+
+    def _get_destination(self, storage: Tensor) -> _Destination:
+        key = storage.data_ptr(), len(storage)
+        if self._destination is None or self._destination.key != key:
+            stops = self._should_stop.new_zeros(len(storage))
+            after_step = [
+                Copy(self._before.memory, self._after.memory),
+                WriteRow(storage, self.outputs.memory),
+                WriteRow(stops, self._should_stop),
+                When(self._should_stop, [Run(self._try_to_handle_stop)]),
+            ]
+            self._destination = _Destination(key, self.program.make_routine([], after_step), stops)
+        return self._destination
+
+    def _run_ahead(self, storage: Tensor) -> int:
+        """Do what `run` does, but wait for the device rarely. Steps after a stop are masked out."""
+        program, before, after = self.program, self._before.memory, self._after.memory
+        is_running, taken = (
+            torch.ones_like(self._should_stop),
+            storage.new_zeros((), dtype=torch.int64),
+        )
+        for first in range(0, len(storage), STEPS_AHEAD):
+            restore_rng = program.noise.save_rng()
+            for step_outputs in storage[first : first + STEPS_AHEAD]:
+                program.noise.draw()
+                is_running &= program.kernel() & program.guards.all()
+                torch.where(is_running, after, before, out=before)
+                step_outputs.copy_(self.outputs.memory)
+                taken += is_running
+                is_running &= ~self._should_stop
+            if not is_running:
+                restore_rng()
+                for _ in range(first, int(taken)):
+                    program.noise.draw()
+                if not taken:
+                    program.run()  # This fails again, and records why.
+                break
+        return int(taken)
+
+    def read_state(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the state after the last `run`, given the `tensors` that it started from."""
+        tensors, arguments = list(tensors), self.program.arguments
+        changed = {i for wiring in self._applied for i in wiring.changed}
+        # This maps each replaced tensor to whatever has replaced it last.
+        makers = {i: w for w in self._applied for i in w.changed if i not in w.in_place}
+        for i in changed:
+            # Other code may hold a tensor that is mutated, so that one keeps its identity.
+            tensors[i] = arguments[i].clone() if i in makers else tensors[i].copy_(arguments[i])
+        for wiring in self._applied:
+            for size, views in wiring.views:
+                memory = tensors[next(iter(views))].new_zeros(size)
+                for i, ((shape, stride, *_), offset) in views.items():
+                    if makers[i] is wiring:
+                        view = memory.as_strided(shape, stride, offset)
+                        once = tuple(slice(None if step else 1) for step in stride)
+                        view[once], tensors[i] = tensors[i][once], view
+        return tensors
+
+    def unpack_outputs(self, storage: Tensor) -> dict[Any, Tensor]:
+        """Return the outputs in `storage` by their keys, as views."""
+        key = storage.data_ptr(), storage.shape
+        if self._unpacked[0] != key:
+            views = zip(self.wiring.output_keys, self.outputs.unpack(storage), strict=True)
+            self._unpacked = key, dict(views)
+        return self._unpacked[1]
+
+
+class _Insertion:
+    """The step of one loop, bound to the arguments of another's program, which it updates."""
+
+    def __init__(self, loop: Loop, host: Program):
+        backend = loop.program.backend
+        self._program = program = Program(backend, host.arguments)
+        self.shares_a_stream = not _find_streams(program.graph).isdisjoint(
+            _find_streams(host.graph)
+        )
+        targets = [host.arguments[i] for i in loop.wiring.changed]
+        keep = map(Copy, targets, program.results)
+        self._routine = backend.make_routine(
+            [Run(program.kernel), StopUnless(program.guards), *keep]
+        )
+
+    def run(self) -> bool:
+        noise = self._program.noise
+        restore_rng = noise.save_rng()
+        noise.draw()
+        if self._routine.run(0, 1) is None:
+            return True
+        restore_rng()
+        return False
+
+
+def _find_streams(graph: Graph) -> set[RngState | None]:
+    return {draw.stream for draw in graph.random_inputs.values()}

@@ -1,0 +1,72 @@
+"""A stand-in for an environment's index, which lets one trace serve every environment."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from benchmarl.compilation.ir.graph import GraphBreak, Value, find_instances
+from benchmarl.compilation.trace import purity
+from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, locate_caller
+
+
+class RowIndex:
+    """Acts as the number `row` in `tensor[index]` and `tensor[index, ...]`, and nowhere else.
+
+    Code that can learn nothing else about its index does the same for every row. So any other use,
+    such as `index % 2` or `some_list[index]`, is a graph break.
+
+    Attributes:
+        row_views: The values that were selected with this index.
+        misuse: The first other use. It is kept because the traced code may catch the exception.
+    """
+
+    def __init__(self, row: int, recorder: DispatchRecorder):
+        self.row_views: set[Value] = set()
+        self.misuse: str | None = None
+        self._row, self._recorder = row, recorder
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance(index, int)` true, so that code takes the path of a real index."""
+        return int
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self, *others = find_instances(cls, [args, list((kwargs or {}).values())])
+        if others or func not in (Tensor.__getitem__, Tensor.__setitem__):
+            self._refuse()
+        first, *rest = args[1] if isinstance(args[1], tuple) else [args[1]]
+        if first is not self:
+            self._refuse()
+        row = args[0].select(0, self._row)
+        self.row_views.add(self._recorder.value_of(row))
+        return func(row, tuple(rest) or ..., *args[2:])
+
+    def __eq__(self, other: object) -> bool:
+        return False if other is None else self._refuse()
+
+    def __ge__(self, other: int) -> bool:
+        return self._read_to_check_bounds() >= other
+
+    def __lt__(self, other: int) -> bool:
+        return self._read_to_check_bounds() < other
+
+    def _read_to_check_bounds(self) -> int:
+        """Return the row to a trusted library, which compares it only to validate it."""
+        caller = sys._getframe(2)
+        if purity.origin_of_code(caller.f_code, caller.f_globals) is not purity.Origin.LIBRARY:
+            self._refuse()
+        return self._row
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        self.misuse = self.misuse or (
+            f"{locate_caller()} uses the environment's index other than in tensor[index]"
+        )
+        raise GraphBreak(self.misuse)
+
+    __bool__ = __hash__ = __index__ = __repr__ = __format__ = __getattr__ = _refuse
+    __gt__ = __le__ = __neg__ = __add__ = __sub__ = __mul__ = __mod__ = __and__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __truediv__ = __floordiv__ = __divmod__ = _refuse
