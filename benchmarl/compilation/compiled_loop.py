@@ -46,6 +46,8 @@ FlatTensors = dict[Any, Tensor]
 
 # A new graph is compared with the eager code for up to this many steps.
 VERIFICATION_STEPS = 30
+# Eager resets are slow in a large batch, so a comparison ends once its stops span this many rows.
+MAX_VERIFIED_STOP_ROWS = 1000
 # Several signatures can share a graph, but each needs a trace, which costs about 20 eager steps.
 SIGNATURES_PER_GRAPH, MAX_CACHED_SIGNATURES = 4, 48
 # Late in a run, a nearly deterministic policy magnifies rounding, so a recheck is more tolerant.
@@ -427,7 +429,7 @@ class CompiledLoop:
         is_known_pure = steps == 1 and not guards.saw_user_code
         with self._dry_run(inputs, is_known_pure=is_known_pure) as (observer, inputs):
             self._description = None
-            objects, _ = self._describe(inputs)
+            (objects, _), stop_rows = self._describe(inputs), 0
             try:
                 for step in range(steps):
                     before = [tensor.clone() for tensor in (*objects.tensors, *inputs.values())]
@@ -447,6 +449,9 @@ class CompiledLoop:
                         counter.add_state(loop.read_state(before), after, loop.program.reads)
                     if step == 0 and observer.has_changed():
                         return ComparisonEvents(failures, "an eager step changes a Python value")
+                    stop_rows += target.batch_size * bool(should_stop)
+                    if stop_rows > MAX_VERIFIED_STOP_ROWS:
+                        break
                     if should_stop and step + 1 < steps:
                         inputs = observer.run(target.reset_after_stop, inputs)
                         objects, next_signature = self._describe(inputs)

@@ -347,7 +347,6 @@ def test_a_run_with_resets_inside_the_loop_restores_in_a_new_process(scenario):
         from_vmas(scenario, max_steps=8),
         compile="always",
         checkpoint_interval=1,
-        evaluation=False,
         **get_sizes(12, 15),
     )
     assert "Resets of some environments: compiled" in straight.compile_report()
