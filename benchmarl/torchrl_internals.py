@@ -66,6 +66,19 @@ def wrap_reset_temporarily(env: EnvBase, wrap: Callable[[EnvMethod], EnvMethod])
             env._reset = own
 
 
+@contextlib.contextmanager
+def skip_needless_done_check(env: EnvBase) -> Iterator[None]:
+    """Keep a reset from testing whether an episode is done at once, if `env` allows that anyway."""
+    if not env._allow_done_after_reset or "_reset_check_done" in vars(env):
+        yield
+        return
+    env._reset_check_done = lambda *_: None
+    try:
+        yield
+    finally:
+        del env._reset_check_done
+
+
 def overrides_reset(env: EnvBase, base: type[EnvBase]) -> bool:
     """Return whether the class of `env` overrides the `_reset` of its base class `base`."""
     return type(env)._reset is not base._reset

@@ -45,6 +45,19 @@ def test_a_rollout_calls_the_wrapped_method(wrap, calls):
     assert len(seen) == calls
 
 
+def test_the_check_after_a_reset_is_skipped_only_where_it_cannot_raise():
+    env = make_env()
+    assert env._allow_done_after_reset
+    env._allow_done_after_reset = False
+    is_done = env.reset().set("done", torch.ones(1, 1, dtype=torch.bool))
+    with internals.skip_needless_done_check(env), pytest.raises(RuntimeError, match="done"):
+        env._reset_check_done(None, is_done)
+    env._allow_done_after_reset = True
+    with internals.skip_needless_done_check(env):
+        env._reset_check_done(None, None)
+    assert "_reset_check_done" not in vars(env)
+
+
 def test_an_override_of_reset_is_noticed():
     env = make_env()
     assert internals.overrides_reset(env, EnvBase)

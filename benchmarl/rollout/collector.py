@@ -127,7 +127,7 @@ class Collector:
             set_exploration_type(ExplorationType.RANDOM),
         ):
             first_input = self.env.reset() if self._current is None else self._current
-            self.resets.begin(first_input)
+            self.resets.begin(first_input, self._steps)
             rollout = Rollout(self.stepper, first_input, self._steps, reset=self.resets)
             chunks = [chunk.to_tensors() for chunk in rollout]
             if self._with_grad:

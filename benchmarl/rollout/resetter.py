@@ -17,11 +17,12 @@ from benchmarl.compilation.compiled_reset import CompiledResets
 from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
-from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, replace_tensors
+from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, unflatten_tensors
+from benchmarl.torchrl_internals import skip_needless_done_check
 
-# A reset is compiled when it is first needed, or else in the first batch after this many compiled
-# steps. So a run starts quickly, and does not pause much later.
-STEPS_BEFORE_COMPILING_AHEAD = 40
+# A reset is compiled when it is first needed, or else in the first batch after the run's first that
+# reaches this step. So a run starts quickly, and does not pause much later.
+STEPS_BEFORE_COMPILING_AHEAD = 32
 
 
 class Resetter:
@@ -50,18 +51,18 @@ class Resetter:
         """The compiled resets, which a `CompiledLoop` can make without stopping."""
         return self._compiled if self._step_compiler.active else None
 
-    def begin(self, current: TensorDictBase) -> None:
-        """Start a batch whose first step has the input `current`."""
+    def begin(self, current: TensorDictBase, n_steps: int) -> None:
+        """Start a batch of `n_steps` steps, whose first has the input `current`."""
         if (compiled := self.compiled) is None:
             return
         compiled.begin()
-        if self._step_compiler.calls < STEPS_BEFORE_COMPILING_AHEAD:
+        taken = self._step_compiler.calls
+        if not taken or taken + n_steps < STEPS_BEFORE_COMPILING_AHEAD:
             return
         may_be_partial = self._body.batch_size > 1 and self._body.resets.may_end_early
         for case, compiler in self._compilers.items():
             is_new = compiler.active and not compiler.extra_state
             if is_new and (case == "all" or may_be_partial):
-                self._body.template = current
                 compiled.compile_ahead(flatten_tensors(current), is_partial=case == "some")
 
     def __call__(self, current: TensorDictBase) -> TensorDictBase:
@@ -71,9 +72,7 @@ class Resetter:
         inputs = flatten_tensors(current)
         if not self._body.find_finished(inputs).any():
             return current
-        self._body.template = current
-        inputs = compiled.run(inputs)
-        return replace_tensors(self._body.template, inputs)
+        return unflatten_tensors(compiled.run(inputs), self._env)
 
     def report(self) -> list[str]:
         """Return a line for each kind of reset that the run has tried to compile."""
@@ -97,8 +96,6 @@ def find_finished(inputs: FlatTensors, done_keys: Sequence[NestedKey]) -> Tensor
 class _ResetBody:
     """Adapts `maybe_reset` to `CompiledResets`, which passes flat dicts of tensors."""
 
-    template: TensorDictBase  # Has the nested structure of a step's input.
-
     def __init__(self, simulator: TensorSimulator):
         self.batch_size = simulator.env.batch_size.numel()
         self.resets = resets = simulator.traceable_resets()
@@ -111,10 +108,11 @@ class _ResetBody:
 
     def step(self, inputs: FlatTensors) -> tuple[FlatTensors, FlatTensors, Tensor]:
         env = self._simulator.env
+        # The order of the keys shows in the graph, and this one is the same after a restore.
         with self.resets.keep_sharing():
-            self.template = env.maybe_reset(replace_tensors(self.template, inputs))
+            current = env.maybe_reset(unflatten_tensors(inputs, env))
         should_stop = torch.zeros((), dtype=torch.bool, device=env.device)
-        return {}, flatten_tensors(self.template), should_stop
+        return {}, flatten_tensors(current), should_stop
 
     def reset_after_stop(self, inputs: FlatTensors) -> FlatTensors:
         return inputs
@@ -132,17 +130,15 @@ class _ResetBody:
 
     @contextlib.contextmanager
     def patch_for_tracing(self, tracer: Tracer) -> Iterator[None]:
-        with self._simulator.patch_for_tracing(tracer), self.resets.patch(tracer):
+        with (
+            self._simulator.patch_for_tracing(tracer),
+            self.resets.patch(tracer),
+            skip_needless_done_check(self._simulator.env),
+        ):
             yield
 
     def patch_for_replay(self) -> contextlib.AbstractContextManager:
         return self.resets.patch(None)
 
-    @contextlib.contextmanager
-    def rollback_on_exit(self) -> Iterator[None]:
-        template = self.template
-        try:
-            with self._simulator.rollback_on_exit():
-                yield
-        finally:
-            self.template = template
+    def rollback_on_exit(self) -> contextlib.AbstractContextManager:
+        return self._simulator.rollback_on_exit()

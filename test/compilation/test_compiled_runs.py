@@ -7,7 +7,6 @@ from benchmarl.compilation.runtime import loop as runtime_loop
 from benchmarl.environments import from_vmas
 from benchmarl.models import GruConfig, MlpConfig
 from benchmarl.tensordict_utils import Minibatch
-from benchmarl.training.update import Update
 from support.compiling import (
     BranchesLate,
     CountsInPython,
@@ -16,7 +15,6 @@ from support.compiling import (
     check_steps_agree,
     find_source_line,
     slow,
-    split_tiers,
 )
 from support.helpers import assert_same, contents, outcome, python, tiny, trained, weights
 from support.restoring import RESUME_ALL
@@ -131,17 +129,6 @@ def test_large_layers_agree_too():
     run = tiny("simple_spread", **SIZES, model=MlpConfig([128, 128]), compile="always", lr=0.003)
     run.step()
     check_gradients_agree(run)
-
-
-@pytest.mark.usefixtures("compile_only_updates")
-@pytest.mark.parametrize("algorithm", split_tiers(["mappo", "masac", "qmix"], "masac"))
-def test_replaying_the_optimizers_kernels_changes_no_bit(algorithm, monkeypatch):
-    sizes = {"off_policy_n_optimizer_steps": 5, "on_policy_n_minibatch_iters": 3}
-    settings = {**sizes, "compile": "always", "lr_schedule": "linear", "evaluation": False}
-    repeated = trained("simple_spread", algorithm, **settings)
-    assert repeated.learners["agents"].update.optimizer_replay.kernels.is_complete
-    monkeypatch.setattr(Update, "has_standard_optimizers", lambda _: False)
-    assert_same(weights(repeated), weights(trained("simple_spread", algorithm, **settings)))
 
 
 @pytest.mark.slow

@@ -87,6 +87,7 @@ def recomputes_all_rows(s, i):
 
 def permutes_and_chooses(s, i):
     s["x"][i] = TABLE[torch.randperm(ROWS)[:2], 0]
+    s["y"][i] = torch.multinomial(s["x"][i] + 1, 1) + torch.normal(s["y"][i], s["y"][i])
 
 
 def checks_the_type(s, i):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, replace_instances
+from benchmarl.compilation.trace.dispatch_recorder import rewrite_random_operator
 from benchmarl.torch_internals import FastDispatchMode
 
 
@@ -84,6 +85,9 @@ class NoiseReplay(FastDispatchMode):
         kwargs = kwargs or {}
         if not self._queue or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
+        if rewritten := rewrite_random_operator(func, args, kwargs):
+            with self:
+                return rewritten()
         traced, numbers = self._queue.popleft()
         if _describe(func, args, kwargs) != _describe(traced.func, traced.args, traced.keywords):
             self._queue.clear()

@@ -73,7 +73,7 @@ class RowFunction:
             for value, (draw, stream) in graph.random_inputs.items():
                 recorder.stream = stream
                 n_rows = len(mask) if value in self._per_call else None
-                values[value] = recorder._add_random_input(RowDraw.of(draw, n_rows))
+                values[value] = recorder.add_random_input(RowDraw.of(draw, n_rows))
         recorder.stream = outer_stream
         for operation in self._operations:
             results = self._apply_operation(operation, values, mask)

@@ -14,7 +14,6 @@ from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
 from benchmarl.compilation.ir.graph import GraphBreak, PythonStateChange
-from benchmarl.compilation.trace.dispatch_recorder import MAX_OPERATIONS
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import TraceableResets
 from benchmarl.environments.vmas.internals import override_attributes, snapshot_untraceable_rngs
@@ -96,7 +95,7 @@ class VmasResets(TraceableResets):
     ) -> Any:
         """Call a method of VMAS's that may record `limit` operations."""
         recorder, before = tracer.recorder, snapshot_untraceable_rngs()
-        max_operations = limit or MAX_OPERATIONS
+        max_operations = limit or recorder.max_operations
         with override_attributes(recorder, stream=self._rng, max_operations=max_operations):
             result = method(*args, **kwargs)
         if snapshot_untraceable_rngs() != before:
