@@ -143,9 +143,10 @@ class CompiledFunction:
         return any(each.program.graph.random_inputs for each in self._specializations.values())
 
     def match(
-        self, program: Program, columns: dict[NestedKey, Column]
+        self, compiled: Specialization, columns: dict[NestedKey, Column]
     ) -> list[tuple[Tensor, Column]] | None:
-        """Pair each argument that `program` reads with its column, if they are like the traced."""
+        """Pair each argument that is read with its column, if the columns are like the traced."""
+        program = compiled.program
         signature = {
             (key, torch.Size(), torch.int64) if source is None else _describe(key, source)
             for key, (source, _) in columns.items()

@@ -37,7 +37,7 @@ MAX_WEIGHTS = 2**22
 class StepKind(NamedTuple):
     """What differs between one update's step and another's. Each kind has a graph of its own."""
 
-    is_frozen: tuple[bool, ...]  # For each trained parameter.
+    frozen: tuple[int, ...]  # The positions of the resting parameters among the trained ones.
     moves_targets: bool
 
 
@@ -52,6 +52,9 @@ class CompiledStep:
         self._weights_obstacle = _find_obstacle_in_weights(self._list_parameters())
         self._learning_rates: list[Tensor] = []  # One for each parameter group.
         self._filled_rates: list[float] = []
+        # What the graphs have frozen, and how often that has changed.
+        self._description: tuple[str, list[Any]] | None = None
+        self._version = 0
 
     def can_compile(self) -> bool:
         """Return whether `run` may be called."""
@@ -74,11 +77,11 @@ class CompiledStep:
             return "the target updater is not TorchRL's own SoftUpdate or HardUpdate"
         return self._weights_obstacle
 
-    def run(self, gradients: list[Tensor | None], frozen: Collection[int]) -> bool:
+    def run(self, gradients: list[Tensor | None], frozen: frozenset[int]) -> bool:
         """Take the step compiled, or return False. `frozen` has the ids of resting parameters."""
         (kind,) = self.plan([frozen])
         roots = self.prepare(gradients)
-        if self.procedure.find(kind, roots) is None and self._lacks_state(gradients, kind):
+        if self.procedure.find(kind, roots) is None and self._lacks_state(gradients, frozen):
             return False  # Torch's first step creates the state, and may have another formula.
         step = functools.partial(self._step, self._optimizers.values(), gradients, frozen, kind)
         traced = functools.partial(self._step_on_tensors, gradients, frozen, kind)
@@ -86,14 +89,17 @@ class CompiledStep:
             self.count_steps(1)
         return has_run
 
-    def plan(self, frozen_sets: list[Collection[int]]) -> list[StepKind]:
+    def plan(self, frozen_sets: list[frozenset[int]]) -> list[StepKind]:
         """Return the kinds of the next steps, given the parameters that rest in each."""
-        ids, kinds, known = list(map(id, self._list_parameters())), [], {}
-        for frozen, moves in zip(frozen_sets, self._plan_targets(len(frozen_sets)), strict=True):
-            if (key := (frozenset(frozen), moves)) not in known:
-                known[key] = StepKind(tuple(each in frozen for each in ids), moves)
-            kinds.append(known[key])
-        return kinds
+        steps = [*zip(frozen_sets, self._plan_targets(len(frozen_sets)), strict=True)]
+        parameters = self._list_parameters() if any(frozen_sets) else []
+        kinds = {
+            (frozen, moves): StepKind(
+                tuple(index for index, p in enumerate(parameters) if id(p) in frozen), moves
+            )
+            for frozen, moves in set(steps)
+        }
+        return [kinds[step] for step in steps]
 
     def prepare(self, gradients: list[Tensor | None]) -> list[Any]:
         """Pass the learning rates on, and return the roots whose change invalidates a graph."""
@@ -110,8 +116,14 @@ class CompiledStep:
             for tensor, rate in zip(self._learning_rates, rates, strict=False):
                 tensor.fill_(rate)
             self._filled_rates = rates
-        addresses = [t.data_ptr() if isinstance(t, Tensor) else t for t in tensors]
-        return [repr((settings, getattr(self._updater, "eps", None), addresses))]
+        settings.append(getattr(self._updater, "eps", None))
+        description = (
+            repr(settings),
+            [t.data_ptr() if isinstance(t, Tensor) else None for t in tensors],
+        )
+        if description != self._description:
+            self._description, self._version = description, self._version + 1
+        return [self._version]
 
     def count_steps(self, count: int) -> None:
         """Advance a hard updater's counter, which a graph cannot."""
@@ -132,12 +144,10 @@ class CompiledStep:
     def _list_parameters(self) -> list[Tensor]:
         return [p for each in self._optimizers.values() for p in list_trained_parameters(each)]
 
-    def _lacks_state(self, gradients: list[Tensor | None], kind: StepKind) -> bool:
+    def _lacks_state(self, gradients: list[Tensor | None], frozen: Collection[int]) -> bool:
         """Return whether a parameter that is about to move has yet to get its optimizer state."""
-        pairs = zip(self._list_parameters(), gradients, kind.is_frozen, strict=True)
-        moving = {
-            id(p) for p, gradient, is_frozen in pairs if gradient is not None and not is_frozen
-        }
+        pairs = zip(self._list_parameters(), gradients, strict=True)
+        moving = {id(p) for p, gradient in pairs if gradient is not None and id(p) not in frozen}
         return any(
             id(parameter) in moving and not optimizer.state.get(parameter)
             for optimizer in self._optimizers.values()

@@ -9,7 +9,7 @@ be compiled, a failed guard, a recheck, the KL stop, or a gradient that is not f
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -22,36 +22,85 @@ from benchmarl.compilation.runtime.routine import (
     Action,
     Gather,
     ReadRow,
-    Routine,
     StopUnless,
     When,
     WriteRow,
 )
-from benchmarl.tensordict_utils import FlatTensors
+from benchmarl.tensordict_utils import Column
 from benchmarl.training.compiled_step import StepKind
-from benchmarl.training.minibatches import PredictableMinibatches, Upcoming
+from benchmarl.training.minibatches import MAX_INDICES_AHEAD, PredictableMinibatches, Upcoming
 from benchmarl.training.update import Gradients, Update
 from benchmarl.training.update_log import UpdateLog
 
 
 class _Parts(NamedTuple):
-    """The compiled code of some updates, in the order in which it runs."""
+    """The compiled code for minibatches of one size, in the order in which it runs."""
 
     gradients: Specialization
     stops_updating: list[Action]
-    steps: dict[StepKind, CompiledVariant]
+    find_step: Callable[[StepKind], CompiledVariant | None]
     after_update: list[Action]
 
 
-class _UpdateRoutine(NamedTuple):
-    """A routine, and the tensors with a row for each of its passes."""
+class _UpdateRoutine:
+    """A routine of updates, and the tensors that have a row for each of its passes.
 
-    routine: Routine
-    made_of: list[object]  # It is valid for as long as these are the same objects.
-    rows: Tensor
-    links: Tensor
-    is_kind: dict[StepKind, Tensor]  # Empty if all passes take the same kind of step.
-    values: FlatTensors
+    Args:
+        parts: The code to run.
+        steps: The kinds of step that a pass can take.
+        gathered: The arguments of the gradients' graph, each with the column that it comes from.
+        shape: The number of passes, and the size of a minibatch.
+    """
+
+    def __init__(
+        self,
+        parts: _Parts,
+        steps: dict[StepKind, CompiledVariant],
+        gathered: list[tuple[Tensor, Column]],
+        shape: tuple[int, int],
+    ):
+        self.capacity, self.n_unlogged = shape[0], 0
+        self._program, result = parts.gradients.program, parts.gradients.result
+        self._rows, self._links = torch.empty(2, *shape, dtype=torch.int64)
+        self._values = {
+            key: value.new_empty(self.capacity, *value.shape)
+            for key, value in result.values.items()
+        }
+        self._is_kind: dict[StepKind, Tensor] = {}  # Empty if there is only one kind.
+
+        gathers = [
+            ReadRow(target, self._rows)
+            if source is None
+            else Gather(target, source, self._rows if ends is None else self._links, ends)
+            for target, (source, ends) in gathered
+        ]
+        actions: list[Action] = [*parts.stops_updating, StopUnless(result.is_finite)]
+        actions += (WriteRow(rows, result.values[key]) for key, rows in self._values.items())
+        for kind, step in steps.items():
+            if len(steps) == 1:
+                actions += step.routine.actions
+            else:
+                flag = torch.zeros((), dtype=torch.bool)
+                self._is_kind[kind] = flag.new_zeros(self.capacity)
+                actions += ReadRow(flag, self._is_kind[kind]), When(flag, step.routine.actions)
+        self._routine = self._program.make_routine(gathers, [*actions, *parts.after_update])
+
+    def run(self, upcoming: Upcoming, kinds: list[StepKind]) -> tuple[int, Action | None]:
+        """Do a pass for each of `kinds`, and return what `Program.repeat` does, counted from 0."""
+        count, first = len(kinds), self.n_unlogged
+        passes = slice(first, first + count)
+        self._rows[passes] = upcoming.rows[:count]
+        if upcoming.links is not None:
+            self._links[passes] = upcoming.links[:count]
+        for kind, flags in self._is_kind.items():
+            flags[passes] = torch.tensor([each == kind for each in kinds])
+        reached, cause = self._program.repeat(self._routine, first, first + count)
+        return reached - first, cause
+
+    def move_values(self, log: UpdateLog) -> None:
+        """Add the values of the first `n_unlogged` passes to `log`."""
+        if self.n_unlogged:
+            log.add_rows(self._values, self.n_unlogged)
 
 
 class CompiledUpdates:
@@ -59,7 +108,8 @@ class CompiledUpdates:
 
     def __init__(self, group: str, algorithm: Algorithm, update: Update):
         self._group, self._algorithm, self._update = group, algorithm, update
-        self._routines: dict[Hashable, _UpdateRoutine] = {}
+        # Each routine is valid for as long as it is made of the same objects.
+        self._routines: dict[Hashable, tuple[_UpdateRoutine, list[object]]] = {}
 
     def run(self, minibatches: PredictableMinibatches, log: UpdateLog) -> Gradients | None:
         """Apply updates and add them to `log`, until it is full or one of them needs `Update`.
@@ -67,103 +117,100 @@ class CompiledUpdates:
         Returns:
             The gradients of that update, if they have been computed already.
         """
-        update = self._update
-        while log.count < log.n_updates and update.can_repeat():
-            # Indices are drawn in turn with the loss's noise. After an interruption there may be
-            # more of them, each of which would waste what was drawn ahead.
-            may_draw_ahead = log.count == 0 and not update.compute_gradients.draws_noise
-            upcoming = minibatches.peek(log.n_updates - log.count, may_draw_ahead=may_draw_ahead)
-            parts, kinds = self._find_parts(upcoming)
-            if parts is None or (bound := self._bind(parts, upcoming, kinds)) is None:
+        update, left = self._update, log.n_updates - log.count
+        if not update.can_repeat():
+            return None
+        # The indices are drawn in turn with the loss's noise, if it has any. And one interruption
+        # may be followed by more, each of which would waste what was drawn ahead.
+        may_draw_ahead = log.count == 0 and not update.compute_gradients.draws_noise
+        found: dict[int, _Parts | None] = {}
+        last, pending = None, None
+        while left:
+            upcoming = minibatches.peek(left, may_draw_ahead=may_draw_ahead)
+            count, size = upcoming.rows.shape
+            if size not in found or update.compute_gradients.checks_each_call:
+                found[size] = self._find_parts(size)
+            parts, kinds = found[size], update.step.plan(self._plan_resting(count))
+            routine = parts and self._find_routine(parts, upcoming, kinds, log.n_updates)
+            if parts is None or routine is None:
                 minibatches.advance(0)
                 break
-            reached, cause = parts.gradients.program.repeat(bound.routine, 0, len(kinds))
+            if last is not routine or routine.n_unlogged + len(kinds) > routine.capacity:
+                if last is not None:
+                    last.move_values(log)
+                routine.n_unlogged = 0
+
+            last, (reached, cause) = routine, routine.run(upcoming, kinds)
             has_stepped = cause is None or any(cause is each for each in parts.after_update)
             n_applied = reached if has_stepped else reached - 1
+            left -= n_applied
+            routine.n_unlogged += n_applied
             minibatches.advance(n_applied)
-            log.add_rows(bound.values, n_applied)
             update.record_repeats(reached, n_applied, needs_hook=has_stepped and cause is not None)
-            if not has_stepped:
-                return parts.gradients.result
-            if cause is None and reached < len(kinds):
+            if cause is not None or reached < count:
+                pending = None if has_stepped else parts.gradients.result
                 break
-        return None
+        if last is not None:
+            last.move_values(log)
+        return pending
 
-    def _find_parts(self, upcoming: Upcoming) -> tuple[_Parts | None, list[StepKind]]:
-        """Return the code for the first of these minibatches, and the kind of each one's step."""
-        update, (count, size) = self._update, upcoming.rows.shape
+    def _find_parts(self, size: int) -> _Parts | None:
+        """Return the code for minibatches of this size, if it is compiled and still valid."""
+        update = self._update
         if (gradients := update.compute_gradients.find(size)) is None:
-            return None, []
+            return None
         stops_updating = update.stops_updating.find_actions(gradients.result.values)
         after_update = update.after_update.find_actions()
         if stops_updating is None or after_update is None:
-            return None, []
-        kinds, steps = update.step.plan(self._plan_resting(count)), {}
-        roots = update.step.prepare(gradients.result.gradients)
-        for kind in dict.fromkeys(kinds):
-            if (step := update.step.procedure.find(kind, roots)) is None:
-                kinds = kinds[: kinds.index(kind)]
-                break
-            steps[kind] = step
-        return _Parts(gradients, stops_updating, steps, after_update) if steps else None, kinds
+            return None
+        roots, steps = update.step.prepare(gradients.result.gradients), {}
 
-    def _plan_resting(self, count: int) -> list[Collection[int]]:
+        def find_step(kind: StepKind) -> CompiledVariant | None:
+            if kind not in steps:
+                steps[kind] = update.step.procedure.find(kind, roots)
+            return steps[kind]
+
+        return _Parts(gradients, stops_updating, find_step, after_update)
+
+    def _plan_resting(self, count: int) -> list[frozenset[int]]:
         """Return the ids of the parameters that rest in each of the next updates."""
         algorithm, group = self._algorithm, self._group
         if type(algorithm).count_updates is Algorithm.count_updates:
             return [frozenset(map(id, algorithm.resting_parameters(group)))] * count
-        plan: list[Collection[int]] = []
+        plan = []
         for _ in range(count):
             plan.append(frozenset(map(id, algorithm.resting_parameters(group))))
             algorithm.count_updates(group, 1)
         algorithm.count_updates(group, -count)
         return plan
 
-    def _bind(
-        self, parts: _Parts, upcoming: Upcoming, kinds: list[StepKind]
+    def _find_routine(
+        self, parts: _Parts, upcoming: Upcoming, kinds: list[StepKind], n_updates: int
     ) -> _UpdateRoutine | None:
-        """Return a routine that is ready for these updates, or None if the data has changed."""
-        key, count = (upcoming.rows.shape[1], frozenset(parts.steps)), len(kinds)
-        made_of = [parts.gradients, upcoming.columns, *map(parts.steps.get, sorted(parts.steps))]
-        made_of += *parts.stops_updating, None, *parts.after_update
-        bound = self._routines.get(key)
-        if bound is None or len(bound.rows) < count or not _are_same(bound.made_of, made_of):
-            if (bound := self._build(parts, upcoming, count, made_of)) is None:
-                return None
-            self._routines[key] = bound
-        bound.rows[:count] = upcoming.rows[:count]
-        if upcoming.links is not None:
-            bound.links[:count] = upcoming.links[:count]
-        for kind, flags in bound.is_kind.items():
-            flags[:count] = torch.tensor([each == kind for each in kinds])
-        return bound
+        """Return a routine for these minibatches, or None if the first of them needs `Update`.
 
-    def _build(
-        self, parts: _Parts, upcoming: Upcoming, count: int, made_of: list[object]
-    ) -> _UpdateRoutine | None:
-        program, result = parts.gradients.program, parts.gradients.result
-        if (targets := self._update.compute_gradients.match(program, upcoming.columns)) is None:
+        This cuts `kinds` short at the first step that has yet to be compiled.
+        """
+        steps: dict[StepKind, CompiledVariant] = {}
+        for kind in dict.fromkeys(kinds):
+            if (step := parts.find_step(kind)) is None:
+                del kinds[kinds.index(kind) :]
+                break
+            steps[kind] = step
+        if not steps:
             return None
-        rows, links = torch.empty(2, count, upcoming.rows.shape[1], dtype=torch.int64)
-        gathers = [
-            ReadRow(target, rows)
-            if source is None
-            else Gather(target, source, rows if ends is None else links, ends)
-            for target, (source, ends) in targets
-        ]
-        values = {key: value.new_empty(count, *value.shape) for key, value in result.values.items()}
-        actions: list[Action] = [*parts.stops_updating, StopUnless(result.is_finite)]
-        actions += (WriteRow(values[key], result.values[key]) for key in values)
-        is_kind = {}
-        for kind, step in parts.steps.items():
-            if len(parts.steps) == 1:
-                actions += step.routine.actions
-            else:
-                is_kind[kind] = torch.zeros(count, dtype=torch.bool)
-                flag = torch.zeros((), dtype=torch.bool)
-                actions += ReadRow(flag, is_kind[kind]), When(flag, step.routine.actions)
-        routine = program.make_routine(gathers, [*actions, *parts.after_update])
-        return _UpdateRoutine(routine, made_of, rows, links, is_kind, values)
+        size, order = upcoming.rows.shape[1], sorted(steps)
+        made_of = [parts.gradients, upcoming.columns, *map(steps.get, order)]
+        made_of += *parts.stops_updating, None, *parts.after_update
+        routine, old = self._routines.get((size, *order), (None, []))
+        if routine is None or routine.capacity < len(kinds) or not _are_same(old, made_of):
+            gathered = self._update.compute_gradients.match(parts.gradients, upcoming.columns)
+            if gathered is None:
+                return None
+            capacity = max(min(n_updates, MAX_INDICES_AHEAD // size), len(kinds))
+            routine = _UpdateRoutine(parts, steps, gathered, (capacity, size))
+            self._routines[size, *order] = routine, made_of
+        return routine
 
 
 def _are_same(first: list[object], second: list[object]) -> bool:

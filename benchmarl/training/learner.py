@@ -57,9 +57,6 @@ class Learner:
         self._exploration = policy[-1] if hasattr(policy, "__getitem__") else policy
         self._announced_schedule_length = 0
         self._configured_hyperparameters = self._read_hyperparameters()
-        hooks = algorithm.after_update, algorithm.stops_updating
-        has_user_updater = is_user_code(type(self.target_updater))
-        self._has_user_hooks = has_user_updater or not all(map(is_shipped, hooks))
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> FlatTensors:
         """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates]."""
@@ -118,14 +115,13 @@ class Learner:
         if not self.compiler.active:
             return False
         algorithm, obstacle = self.algorithm, None
-        hooks = algorithm.resting_parameters, algorithm.count_updates
         if after_update is not None:
             obstacle = "a callback defines on_train_step"
         elif self.batches.is_prioritized:
             obstacle = "prioritized replay samples by the last update's errors"
         elif not isinstance(self.minibatches, PredictableMinibatches):
             obstacle = "the buffer has a transform, or a sampler of its own"
-        elif not all(_is_shipped_definition(getattr(hook, "__func__", hook)) for hook in hooks):
+        elif not _are_shipped(algorithm.resting_parameters, algorithm.count_updates):
             obstacle = "the algorithm has its own resting_parameters or count_updates"
         obstacle = self.compiler.extra_state["obstacle"] = (
             obstacle or self.update.step.find_obstacle()
@@ -142,7 +138,9 @@ class Learner:
             for extra in after_update(minibatch.gather().update(result.td_errors)):
                 if extra is not None:
                     result.values.update(flatten_tensors(TensorDict(dict(extra)).detach()))
-        if after_update is not None or self._has_user_hooks:
+        algorithm = self.algorithm
+        has_user_hooks = not _are_shipped(algorithm.after_update, algorithm.stops_updating)
+        if after_update or has_user_hooks or _is_user_definition(type(self.target_updater)):
             self.update.check_guards()
 
     def _runs_user_code_between_updates(self) -> bool:
@@ -187,7 +185,7 @@ class Learner:
         names = [n for n, owner in owners.items() if getattr(owner, n, "constant") != "constant"]
         return names if self._config.schedule_frames is None else []
 
-    @property
+    @functools.cached_property
     def anneals_exploration(self) -> bool:
         """Whether the policy has an epsilon or an action noise that is annealed."""
         return hasattr(self._exploration, "step")
@@ -272,6 +270,11 @@ class Learner:
             "loss": {name: b.item() for name, b in self.loss.named_buffers() if b.ndim == 0},
             "optimizer": dict(next(iter(self.optimizers.values())).defaults),
         }
+
+
+def _are_shipped(*hooks: Callable) -> bool:
+    functions = (getattr(hook, "__func__", None) for hook in hooks)
+    return all(function and _is_shipped_definition(function) for function in functions)
 
 
 def _count_parameters(parameter_groups: list[dict[str, Any]]) -> list[int]:

@@ -60,8 +60,7 @@ class Minibatches:
         self._buffer, self._algorithm, self._normalize = buffer, algorithm, normalize
 
     def start_iteration(self) -> None:
-        """Forget the position in the last batch."""
-        self.start_round()
+        """Forget the position in the last batch. Call `start_round` next."""
 
     def start_round(self) -> None:
         """Forget what was read from the buffer, which the algorithm may change between rounds."""
@@ -175,10 +174,10 @@ class Epochs(PredictableMinibatches):
 
     def start_iteration(self) -> None:
         self._length = 0
-        self.start_round()
+        self._stored: TensorDictBase | None = None
 
     def start_round(self) -> None:
-        self._stored: TensorDictBase | None = None
+        self._stored, self._has_columns = None, False
         length, size = len(self._buffer.storage), self._buffer.batch_size
         if length != self._length:  # Otherwise a round goes on with the last round's epoch.
             self._length = length
@@ -197,9 +196,10 @@ class Epochs(PredictableMinibatches):
         return torch.randperm(self._length, device=self._buffer.storage.device)
 
     def _locate(self, indices: Tensor) -> Upcoming:
-        stored = get_stored_data(self._buffer.storage)
-        columns = self._keep_columns([*stored.values(True, True)], lambda: _list_columns(stored))
-        return Upcoming(columns, indices)
+        if not self._has_columns:
+            stored, self._has_columns = get_stored_data(self._buffer.storage), True
+            self._keep_columns([*stored.values(True, True)], lambda: _list_columns(stored))
+        return Upcoming(self._columns, indices)
 
 
 class UniformReplay(PredictableMinibatches):

@@ -89,7 +89,7 @@ class Update:
         self._require_finite(result)
 
         # Optimizer step and target networks. One graph does both, or else torch and TorchRL do.
-        frozen = set(map(id, algorithm.resting_parameters(group)))
+        frozen = frozenset(map(id, algorithm.resting_parameters(group)))
         if not (may_compile and self.step.run(result.gradients, frozen)):
             self._step_optimizers(result.gradients, frozen)
             self._update_targets(result.gradients)
@@ -142,7 +142,7 @@ class Update:
             self.after_update(may_compile=False)
             self.check_guards()
 
-    def _step_optimizers(self, gradients: list[Tensor | None], frozen: set[int]) -> None:
+    def _step_optimizers(self, gradients: list[Tensor | None], frozen: frozenset[int]) -> None:
         def step() -> None:
             self._has_new_storage = step_optimizers(self._optimizers.values(), gradients, frozen)
 

@@ -18,6 +18,7 @@ def fill(algorithm, **settings):
 def restart(learner):
     torch.manual_seed(0)
     learner.minibatches.start_iteration()
+    learner.minibatches.start_round()
     return learner.minibatches
 
 

@@ -14,6 +14,7 @@ def prepare(algorithm, **config):
     run = tiny("games/bandit", algorithm, evaluation=False, **config)
     batch, learner = run.collector.collect(), run.learners["agents"]
     learner.store(batch)
+    learner.minibatches.start_round()
     return learner, next(learner.minibatches)
 
 
