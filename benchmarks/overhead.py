@@ -10,6 +10,8 @@ included as often as they occur. The networks have two layers of 64 units.
 import collections
 import contextlib
 import ctypes
+import math
+import random
 import signal
 import tempfile
 import time
@@ -73,7 +75,7 @@ class Breakdown:
     """Samples the call stack, to tell which of the package's functions the time is spent in."""
 
     def __init__(self, clock: OutsideClock):
-        self._clock, self._last_sample = clock, 0.0
+        self._clock, self._due_at, self._random = clock, 0.0, random.Random(0)
         self._seconds: dict[tuple[str, ...], float] = collections.defaultdict(float)
         self._package = str(ROOT / "benchmarl")
 
@@ -81,8 +83,7 @@ class Breakdown:
     def sample(self) -> Iterator[None]:
         """Take samples inside the context."""
         signal.signal(signal.SIGALRM, self._take_sample)
-        self._last_sample = self._clock.read()
-        signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_SAMPLES)
+        self._schedule_sample()
         try:
             yield
         finally:
@@ -90,14 +91,21 @@ class Breakdown:
 
     def _take_sample(self, _: int, frame: FrameType | None) -> None:
         if not self._clock.is_paused:
-            seconds, stack = self._clock.read() - self._last_sample, []
+            # A long call to torch delays the signal, and stands for all samples that it has missed.
+            seconds = SECONDS_BETWEEN_SAMPLES + max(self._clock.read() - self._due_at, 0)
+            stack = []
             while frame is not None:
                 if frame.f_code.co_filename.startswith(self._package):
                     stack.append(frame.f_code.co_qualname)
                 frame = frame.f_back
             self._seconds[tuple(reversed(stack))] += seconds
-            self._last_sample = self._clock.read()
-        signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_SAMPLES)
+        self._schedule_sample()
+
+    def _schedule_sample(self) -> None:
+        # Fixed intervals would begin at the end of each native call, and always hit the same lines.
+        delay = 1e-5 + self._random.expovariate(1 / SECONDS_BETWEEN_SAMPLES)
+        self._due_at = math.inf if self._clock.is_paused else self._clock.read() + delay
+        signal.setitimer(signal.ITIMER_REAL, delay)
 
     def print(self, milliseconds: float) -> None:
         """Print the tree of calls, scaled so that its root takes `milliseconds`."""
