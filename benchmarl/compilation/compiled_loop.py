@@ -24,8 +24,10 @@ from benchmarl.compilation.ir.graph import (
     Layout,
     PythonStateChange,
     SideEffect,
+    TraceAgain,
 )
 from benchmarl.compilation.runtime.loop import Loop, LoopWiring
+from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.program import GraphInterpreter
 from benchmarl.compilation.runtime.verify import MismatchCounter
 from benchmarl.compilation.trace.fixed_point import add_source_line
@@ -38,7 +40,10 @@ from benchmarl.compilation.trace.object_state import (
 )
 from benchmarl.compilation.trace.observer import Observer
 from benchmarl.compilation.trace.python_guards import Guards
+from benchmarl.compilation.trace.references import ChoiceGraph, index_references
+from benchmarl.compilation.trace.reset_attributes import ExactValues
 from benchmarl.compilation.trace.saved_values import ValueComparer
+from benchmarl.compilation.trace.step_caches import StepCaches
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.compilation.trace_and_verify import Scope, eager_dry_run, trace_and_verify
 
@@ -137,14 +142,19 @@ class CompiledLoop:
     # This many steps in a row may change the signature, as the first step after a reset often does.
     max_signature_changes = 4
 
+    # Whether a graph may draw more noise than the eager code, and serve several Python states.
+    generalizes = True
+
     def __init__(self, target: Steppable, compiler: Compiler):
         self.has_stopped = False
         self._target, self._compiler = target, compiler
+        self._caches = StepCaches(lambda: compiler.extra_state)
         # This maps signatures to traces, with the most recently used last.
         self._traces: dict[str, CompiledStep | _EagerStep] = {}
         self._description: _Description | None = None
         self._output_memory = torch.empty(0, dtype=torch.uint8)
         self._used_bytes = 0
+        self._failed_call: tuple[Loop, list[Tensor]] | None = None
 
     def begin(self) -> None:
         """Start a batch: reuse the memory of earlier outputs, and notice patched libraries."""
@@ -165,16 +175,25 @@ class CompiledLoop:
             inputs of the next step. None means that the caller has to take one eager step.
         """
         found = self._prepare(inputs)
-        return None if found is None else self._take_steps(*found, inputs, at_most, resets)
+        result = None if found is None else self._take_steps(*found, inputs, at_most, resets)
+        if result is None:
+            self._caches.undo_fill()
+        return result
 
     def _prepare(self, inputs: FlatTensors) -> tuple[CompiledStep, ObjectGraph, str] | None:
         """Return the compiled step with its objects and signature, or None for an eager step."""
-        compiled = None
+        compiled = self._failed_call = None
         if self._compiler.active:
             with self._compiler.catch_graph_break():
-                objects, signature = self._describe(inputs)
                 try:
-                    compiled = self._find_or_compile(objects, signature, inputs)
+                    while True:
+                        self._caches.fill(lambda: self._describe(inputs)[0])
+                        objects, signature = self._describe(inputs)
+                        try:
+                            compiled = self._find_or_compile(objects, signature, inputs)
+                            break
+                        except TraceAgain:
+                            self._caches.undo_fill()
                 except PythonStateChange as error:
                     raise add_source_line(error, self._find_changing_line(inputs)) from error
                 except GuardFailure as failure:
@@ -202,11 +221,19 @@ class CompiledLoop:
         self.has_stopped = loop.has_stopped
         self._record_steps(steps, loop.program.failure)
         if not steps:
+            self._failed_call = loop, state
             return None
         self._used_bytes += steps * outputs.shape[1]
         state, n_held = loop.read_state(state), len(objects.tensors)
         objects.rebind(state[:n_held])
         return loop.unpack_outputs(outputs[:steps]), dict(zip(inputs, state[n_held:], strict=True))
+
+    def replay_failed_step(self) -> contextlib.AbstractContextManager:
+        """Return the context for the eager step that has to follow when `run` returns None."""
+        call, self._failed_call = self._failed_call, None
+        if call is None:
+            return contextlib.nullcontext()
+        return replay_noise(call[0].program, call[1], has_failed=True)
 
     def _record_steps(self, steps: int, failure: str) -> None:
         if self._compiler.record_calls(steps, failure):
@@ -225,11 +252,16 @@ class CompiledLoop:
         input_types = tuple((key, tensor.shape, tensor.dtype) for key, tensor in inputs.items())
         last = self._description
         if last is None or last.input_types != input_types or not last.objects.refresh():
-            objects = self._target.objects()
+            objects = self._describe_objects()
             shapes = [(tensor.shape, tensor.dtype) for tensor in objects.tensors]
             digest = hashlib.sha256(repr((objects.nodes, shapes, input_types)).encode())
             last = self._description = _Description(objects, input_types, digest.hexdigest()[:16])
         return last.objects, last.signature
+
+    def _describe_objects(self) -> ObjectGraph:
+        objects = self._target.objects()
+        exact = ExactValues(self._compiler.extra_state)
+        return index_references(objects, exact) if self.generalizes else objects
 
     def _get_scope(self, objects: ObjectGraph) -> Scope:
         """Return where a step finds the values, such as globals, that `objects` do not hold."""
@@ -275,7 +307,7 @@ class CompiledLoop:
         self, signature: str, inputs: FlatTensors, changed_value: str
     ) -> CompiledStep | _EagerStep:
         """Trace, compile and verify the step from the objects' current state."""
-        target, objects = self._target, self._target.objects()
+        target, objects = self._target, self._describe_objects()
         if objects.unreadable:
             raise GraphBreak(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
         self._fill_caches(inputs)
@@ -289,6 +321,8 @@ class CompiledLoop:
 
         def build(graph: Graph, guards: Guards) -> CompiledStep:
             backend = self._compiler.build_backend(graph, changed_value)
+            if graph.eager_draws:
+                self._compiler.extra_state["pads_noise"] = True
             return CompiledStep(Loop(backend, wirings[-1]), guards)
 
         try:
@@ -309,7 +343,9 @@ class CompiledLoop:
             with self._dry_run(inputs) as (observer, copies):
                 observer.run(self._target.step, copies)
         except SideEffect as effect:
-            raise self._compiler.classify_side_effect(effect) from None
+            # A restored run must not depend on this step's noise if its graph has other noise.
+            if not self._compiler.extra_state.get("pads_noise"):
+                raise self._compiler.classify_side_effect(effect) from None
 
     def _trace(
         self, objects: ObjectGraph, signature: str, inputs: FlatTensors, observer: Observer
@@ -328,7 +364,13 @@ class CompiledLoop:
             nonlocal wiring, changed_attribute, results
             objects.rebind(before[:n_held])
             tracer.python_state = get_python_state
-            with target.patch_for_tracing(tracer):
+            tracer.recorder.may_pad_noise = self.generalizes
+            with contextlib.ExitStack() as stack:
+                if self.generalizes:
+                    stack.enter_context(self._caches.watch(target.objects, observer))
+                if isinstance(objects, ChoiceGraph):
+                    stack.enter_context(objects.use_stand_ins(before, tracer.recorder, observer))
+                stack.enter_context(target.patch_for_tracing(tracer))
                 traced_inputs = dict(zip(inputs, before[n_held:], strict=True))
                 outputs, next_inputs, should_stop = observer.run(target.step, traced_inputs)
             self._description = None
@@ -440,7 +482,8 @@ class CompiledLoop:
                     # If the guards held, the step only repeats the trace of trusted code.
                     is_repeat = step and has_run and not guards.saw_user_code
                     run = operator.call if is_repeat else observer.run
-                    outputs, inputs, should_stop = run(target.step, inputs)
+                    with replay_noise(loop.program, before):
+                        outputs, inputs, should_stop = run(target.step, inputs)
                     objects, next_signature = self._describe(inputs)
                     if has_run:
                         counter.add_outputs(loop.unpack_outputs(memory[0]), outputs)

@@ -118,6 +118,7 @@ class _CompiledReset(CompiledLoop):
 
     # The first reset may set an attribute. If the second does too, so will the rest.
     max_signature_changes = 1
+    generalizes = False
     _target: Resettable
 
     def __init__(self, target: Resettable, compiler: Compiler, *, is_partial: bool):

@@ -218,7 +218,8 @@ class Stepper:
         physics = None
         if self._has_graph_break and self.physics_compiler.active:
             physics = self._compiled_physics
-        with _explain_nan(current), (physics or contextlib.nullcontext)():
+        replay = self._compiled_loop and self._compiled_loop.replay_failed_step
+        with _explain_nan(current), (physics or replay or contextlib.nullcontext)():
             return self.step_function(current)
 
     @property

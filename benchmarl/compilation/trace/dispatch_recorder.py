@@ -318,8 +318,11 @@ class DispatchRecorder(FastDispatchMode):
     def _specialize(self, tensor: Tensor) -> Scalar:
         """Return the scalar that Python reads from `tensor`, and guard that it stays the same."""
         line = locate_caller()
-        site = f"{line}#{sum(line == other for other, _ in self.guards)}"
-        value = self.specialized_values.setdefault(site, tensor.item())
+        count, value = sum(line == other for other, _ in self.guards), tensor.item()
+        if not all(self.peek(each.test) for each in self.conditions()):
+            # The eager code would not get here now, so the last round's value is the better guess.
+            value = self.specialized_values.get(f"{line}#{count - 1}", value)
+        value = self.specialized_values.setdefault(f"{line}#{count}", value)
         is_same = self.call(aten.eq.Scalar, tensor, value)
         with self:
             self.require(is_same)

@@ -10,22 +10,22 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import dis
 import enum
-import functools
 from collections.abc import Collection, Iterator, Sequence
-from types import CodeType, FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import TraceAgain
-from benchmarl.compilation.trace import purity
 from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, get_address
 from benchmarl.compilation.trace.identity_tests import IdentityWatch, can_watch_identity_tests
 from benchmarl.compilation.trace.object_state import ObjectGraph, group_by_storage
 from benchmarl.compilation.trace.observer import Observer
+from benchmarl.compilation.trace.reset_attributes import (
+    ExactValues,
+    find_kept,
+    guess_reset_attributes,
+)
 from benchmarl.compilation.trace.saved_values import Tier
 from benchmarl.compilation.trace.stand_ins import Choice, StandIn, get_choice, is_plain_object
 
@@ -33,19 +33,18 @@ from benchmarl.compilation.trace.stand_ins import Choice, StandIn, get_choice, i
 _REVEALING_BUILT_INS, _REVEALING_NAMES = {"id", "type"}, {"is_", "is_not"}
 
 
-def index_references(objects: ObjectGraph, decisions: dict[str, Any]) -> ObjectGraph:
+def index_references(objects: ObjectGraph, exact: ExactValues) -> ObjectGraph:
     """Return a `ChoiceGraph` if a reset points an attribute at one of several like roots.
 
     Args:
         objects: An exact description. It is returned as it is if it has no such reference.
-        decisions: Keeps, under "exact", the attributes that traces have found to need exact values.
+        exact: The attributes that have to be described exactly.
     """
-    names = _find_reset_attributes(tuple(dict.fromkeys(map(type, objects.roots))))
+    names = guess_reset_attributes(objects.roots)
     roots = [("node", i) for i in range(len(objects.roots))]
     roots += [("node", i) for i, value in enumerate(objects.objects) if isinstance(value, StandIn)]
-    exact = decisions.get("exact", ())
     has_reference = any(
-        code in roots and f"choice {key}" not in exact
+        code in roots and not exact.has("choice", key)
         for kind, _, entries in objects.nodes
         if kind == "object"
         for key, code in entries
@@ -53,7 +52,7 @@ def index_references(objects: ObjectGraph, decisions: dict[str, Any]) -> ObjectG
     )
     if not (has_reference and can_watch_identity_tests()):
         return objects
-    graph = ChoiceGraph(objects, names, decisions)
+    graph = ChoiceGraph(objects, names, exact)
     return graph if graph.choices else objects
 
 
@@ -70,14 +69,14 @@ class ChoiceGraph(ObjectGraph):
         choices: For each reference, its object's attributes, its name and its candidates.
     """
 
-    def __init__(self, exact: ObjectGraph, names: Collection[str], decisions: dict[str, Any]):
+    def __init__(self, plain: ObjectGraph, names: Collection[str], exact: ExactValues):
         self.choices: dict[int, tuple[dict[str, Any], str, list[Any]]] = {}  # By tensor number.
-        self._exact, self._names, self._decisions = exact, names, decisions
+        self._plain, self._names, self._exact = plain, names, exact
         self._separate: dict[int, str] = {}  # The names of those tensors, by their numbers.
         self._omitted: set[str] = set()
         self._attributes: dict[str, Any] | None = None
-        self._kinds = [_describe_kind(root, names) for root in exact.roots]
-        super().__init__(exact.roots, exact.skipped, exact._is_opaque)
+        self._kinds = [_describe_kind(root, names) for root in plain.roots]
+        super().__init__(plain.roots, plain.skipped, plain._is_opaque)
         # A step may write into any other tensor, so sharing memory with one does matter.
         shared = [g for g in group_by_storage(self.tensors) if not self._separate.keys() >= {*g}]
         aliases = [group for group in shared if not self._separate.keys().isdisjoint(group)]
@@ -87,11 +86,11 @@ class ChoiceGraph(ObjectGraph):
         """Raise `TraceAgain` if the observed code may have read what this description hides."""
         reads = observer.snapshot.reads
         if names := self._omitted & reads.tiers.keys():
-            self._require_exact("value", names)
+            self._exact.require("value", names)
         built_ins = reads.globals.get(id(vars(builtins)), ({}, set()))[1]
         by_user = {name for name in _REVEALING_NAMES if reads.tiers.get(name) is Tier.USER}
         if reads.is_reflective or built_ins & _REVEALING_BUILT_INS or by_user:
-            self._require_exact("choice", [name for _, name, _ in self.choices.values()])
+            self._exact.require("choice", [name for _, name, _ in self.choices.values()])
 
     @contextlib.contextmanager
     def use_stand_ins(
@@ -118,7 +117,7 @@ class ChoiceGraph(ObjectGraph):
         finally:
             observer.on_call = None
             if misused := [choice.name for choice in choices.values() if choice.is_misused]:
-                self._require_exact("choice", misused)
+                self._exact.require("choice", misused)
         self.check_reads(observer)
 
     def _check_objects(
@@ -129,13 +128,21 @@ class ChoiceGraph(ObjectGraph):
         observer: Observer,
     ) -> None:
         """Check what the traced step has left in the objects."""
-        now = ChoiceGraph(self._exact, self._names, self._decisions)
+        now = ChoiceGraph(self._plain, self._names, self._exact)
         held = set(map(get_address, now.tensors))
-        has_escaped = observer.has_changed() or any(isinstance(x, StandIn) for x in now.objects)
-        kept = {id(now.tensors[i]) for i in now.choices}
+        with contextlib.ExitStack() as stack:
+            for attributes, name, _ in self.choices.values():
+                stack.callback(attributes.update, {name: attributes.get(name)})
+                attributes[name] = None
+            stand_ins = [
+                x for each in choices.values() for x in each.made if isinstance(x, StandIn)
+            ]
+            has_escaped = bool(find_kept(stand_ins, observer))
+        has_escaped |= any(isinstance(x, StandIn) for x in now.objects)
+        indices = [id(now.tensors[i]) for i in now.choices]
         for choice in choices.values():
             choice.check_tensors(held)
-            choice.is_misused |= has_escaped or id(choice.index) not in kept
+            choice.is_misused |= has_escaped or indices.count(id(choice.index)) != 1
         written = {
             get_address(t)
             for t, copy in zip(self.tensors, tensors, strict=False)
@@ -144,12 +151,7 @@ class ChoiceGraph(ObjectGraph):
         if names := {
             n for i, n in self._separate.items() if get_address(self.tensors[i]) in written
         }:
-            self._require_exact("tensor", names)
-
-    def _require_exact(self, kind: str, names: Collection[str]) -> NoReturn:
-        exact = {*self._decisions.get("exact", ()), *(f"{kind} {name}" for name in names)}
-        self._decisions["exact"] = sorted(exact)
-        raise TraceAgain(f"the step depends on the exact value of {min(names)}")
+            self._exact.require("tensor", names)
 
     def _expand(self, value: Any) -> Any:
         self._attributes = None if isinstance(value, dict) else getattr(value, "__dict__", None)
@@ -158,16 +160,16 @@ class ChoiceGraph(ObjectGraph):
     def _encode_entry(self, container: Any, key: Any, value: Any) -> Any:
         if container is not self._attributes or key not in self._names:
             return super()._encode_entry(container, key, value)
-        exact = self._decisions.get("exact", ())
-        if isinstance(value, Tensor) and f"tensor {key}" not in exact:
+        is_exact = self._exact.has
+        if isinstance(value, Tensor) and not is_exact("tensor", key):
             self._separate[len(self.tensors)] = key
             code = self._add_tensor(value)
             self._holders.append((container, key, code))
             return code
-        if isinstance(value, int | float | str | enum.Enum) and f"value {key}" not in exact:
+        if isinstance(value, int | float | str | enum.Enum) and not is_exact("value", key):
             self._omitted.add(key)
             return ("omitted",)
-        if f"choice {key}" not in exact and len(numbers := self._find_candidates(value)) > 1:
+        if not is_exact("choice", key) and len(numbers := self._find_candidates(value)) > 1:
             candidates = [self.roots[i] for i in numbers]
             self.choices[len(self.tensors)] = container, key, candidates
             return ("choice", numbers, self._add_tensor(self._make_index(value, candidates)))
@@ -188,7 +190,7 @@ class ChoiceGraph(ObjectGraph):
         if isinstance(value, StandIn):
             return get_choice(value)[0].index
         position = next(i for i, candidate in enumerate(candidates) if candidate is value)
-        devices = {tensor.device for tensor in self._exact.tensors}
+        devices = {tensor.device for tensor in self._plain.tensors}
         return torch.tensor(position, device=max(devices, key=lambda d: d.type != "cpu"))
 
 
@@ -196,32 +198,3 @@ def _describe_kind(value: Any, varying: Collection[str]) -> Any:
     """Return what like objects have in common: their class, and the classes of their parts."""
     parts = (part for name, part in vars(value).items() if name not in varying)
     return type(value), {type(part) for part in parts if is_plain_object(part)}
-
-
-@functools.lru_cache(maxsize=64)
-def _find_reset_attributes(classes: tuple[type, ...]) -> frozenset[str]:
-    """Guess which attributes a reset assigns, from the user's methods with "reset" in their name.
-
-    A wrong guess costs time, but cannot change a result.
-    """
-    members = [item for cls in classes for base in cls.__mro__ for item in vars(base).items()]
-    functions = [
-        (name, function)
-        for name, member in members
-        if isinstance(function := getattr(member, "__func__", member), FunctionType)
-        and purity.origin_of_code(function.__code__, function.__globals__) is purity.Origin.USER
-    ]
-    pending, seen = [function for name, function in functions if "reset" in name], set()
-    names: set[str] = set()
-    while pending:
-        if (function := pending.pop()) not in seen:
-            seen.add(function)
-            names |= _list_assigned_attributes(function.__code__)
-            pending += [each for name, each in functions if name in function.__code__.co_names]
-    setters = (m.fset for name, m in members if name in names and isinstance(m, property))
-    codes = [setter.__code__ for setter in setters if isinstance(setter, FunctionType)]
-    return frozenset(names.union(*map(_list_assigned_attributes, codes)))
-
-
-def _list_assigned_attributes(code: CodeType) -> set[str]:
-    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}

@@ -42,7 +42,8 @@ class CompiledPhysics:
 
         def compiled_step() -> None:
             if self._loop.run({}, 1) is None:
-                self.step({})
+                with self._loop.replay_failed_step():
+                    self.step({})
 
         # A bound method would be a new object each time, and the world would seem to have changed.
         self._compiled_step = compiled_step
