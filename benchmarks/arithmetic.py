@@ -29,7 +29,8 @@ from benchmarl.models.precision import has_fast_bfloat16
 
 MATRIX_SIDE = 2048
 REPEATS = 5
-# The sums are independent, and enough to hide the latency of a multiply-add.
+# The sums are enough to hide the latency of a multiply-add. The compiler must not know that their
+# lanes are equal, or it computes only one.
 PEAK_SOURCE = """
 #include "products.h"
 extern "C" double multiply_add_repeatedly(int threads) {
@@ -37,8 +38,9 @@ extern "C" double multiply_add_repeatedly(int threads) {
 #pragma omp parallel num_threads(threads)
   {
     volatile float unknown = 0.5;
-    Vector sums[TILE], factor = splat(unknown), term = splat(unknown), total{};
-    for (Vector& sum : sums) sum = splat(unknown);
+    auto read = [&] { return by_lane([&](int) { return unknown; }); };
+    Vector sums[TILE], factor = read(), term = read(), total{};
+    for (Vector& sum : sums) sum = read();
     for (int64_t round = 0; round < ROUNDS; round++) {
       _Pragma("GCC unroll 32") for (Vector& sum : sums) sum = sum * factor + term;
     }
