@@ -29,23 +29,24 @@ from benchmarl.models.precision import has_fast_bfloat16
 
 MATRIX_SIDE = 2048
 REPEATS = 5
-# The sums are enough to hide the latency of a multiply-add. The compiler must not know that their
-# lanes are equal, or it computes only one.
+# The sums are enough to hide the latency of a multiply-add. `hide` keeps the compiler from
+# knowing their values, and from dropping the loop.
 PEAK_SOURCE = """
 #include "products.h"
 extern "C" double multiply_add_repeatedly(int threads) {
   constexpr int64_t ROUNDS = 30'000'000;
 #pragma omp parallel num_threads(threads)
   {
-    volatile float unknown = 0.5;
-    auto read = [&] { return by_lane([&](int) { return unknown; }); };
-    Vector sums[TILE], factor = read(), term = read(), total{};
-    for (Vector& sum : sums) sum = read();
+    auto hide = [](Vector x) {
+      asm volatile("" : "+m"(x));
+      return x;
+    };
+    Vector sums[TILE], factor = hide(splat(0.5)), term = hide(splat(0.5));
+    for (Vector& sum : sums) sum = hide(splat(0.5));
     for (int64_t round = 0; round < ROUNDS; round++) {
       _Pragma("GCC unroll 32") for (Vector& sum : sums) sum = sum * factor + term;
     }
-    for (Vector sum : sums) total += sum;
-    for (int i = 0; i < WIDTH; i++) unknown = total[i];
+    for (Vector sum : sums) hide(sum);
   }
   return 2.0 * ROUNDS * TILE * WIDTH * threads;
 }

@@ -79,6 +79,14 @@ constexpr int BROADCAST = -1, CONTIGUOUS = -2;  // Patterns that need no table o
 enum Operation : int32_t { OPERATIONS };
 #undef OPERATION
 
+// Requests the lanes of the second block after this one. In an optimizer's step they are often in
+// another core's cache.
+template <int V, bool WRITES, class Type>
+INLINE void prefetch_later_block(const Type* lanes) {
+  for (int i = 2 * V * WIDTH; V == LONG_BLOCK && i < 3 * V * WIDTH; i += 64 / sizeof(Type))
+    __builtin_prefetch(lanes + i, WRITES);
+}
+
 template <int V, class Type>
 INLINE void load(const Block& block, const Instruction& at) {
   const Type* from = static_cast<const Type*>(block.plan.buffers[at.a]) + at.b;
@@ -88,6 +96,7 @@ INLINE void load(const Block& block, const Instruction& at) {
     for (int v = 0; v < V; v++) out[v] = splat(*from);
   } else if (at.c == CONTIGUOUS && block.count == V * WIDTH) {
     for (int i = 0; i < V * WIDTH; i++) lanes[i] = from[block.start + i];
+    prefetch_later_block<V, false>(from + block.start);
   } else if (at.c == CONTIGUOUS) {
     for (int i = 0; i < V * WIDTH; i++) lanes[i] = from[block.start + std::min(i, block.count - 1)];
   } else {
@@ -106,6 +115,7 @@ INLINE void store(const Block& block, const Instruction& at) {
   const float* lanes = reinterpret_cast<float*>(block.registers + at.out * V);
   if (at.c < 0 && block.count == V * WIDTH) {
     for (int i = 0; i < V * WIDTH; i++) to[block.start + i] = Type(lanes[i]);
+    prefetch_later_block<V, true>(to + block.start);
   } else if (at.c < 0) {
     for (int i = 0; i < block.count; i++) to[block.start + i] = Type(lanes[i]);
   } else {

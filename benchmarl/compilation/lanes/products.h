@@ -50,8 +50,8 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 
 // For each row r from `first` to `rows`, adds the sum over k of scalars(r)[k * stride] *
 // panel[k][c] to start(r), and calls finish(r, those C vectors). It takes R rows at a time, and
-// fewer at the end.
-template <bool IN_PAIRS, int C, int R = std::min(TILE / C, 8)>
+// fewer at the end. With PREFETCHES, it requests the scalars of the next rows meanwhile.
+template <bool IN_PAIRS, int C, bool PREFETCHES = false, int R = std::min(TILE / C, 8)>
 INLINE void multiply(int first, int rows, int depth, int64_t stride, auto scalars,
                      const Vector* panel, auto start, auto finish) {
   for (; first + R <= rows; first += R) {
@@ -63,8 +63,11 @@ INLINE void multiply(int first, int rows, int depth, int64_t stride, auto scalar
       UNROLLED for (int c = 0; c < C; c++) sums[r][c] = initial;
     }
     const Vector *column = panel, *end = panel + depth * C;
+    const float* next = row[0] + (stride == 1 ? R * (row[R > 1] - row[0]) : 16);
+    const int64_t next_stride = stride == 1 ? R : stride;
     int64_t at = 0;
     _Pragma("GCC unroll 2") do {
+      if (PREFETCHES) __builtin_prefetch(next, 0, 2), next += next_stride;
       UNROLLED for (int r = 0; r < R; r++) {
         const Vector factor = splat(row[r][at]);
         UNROLLED for (int c = 0; c < C; c++) {
@@ -77,7 +80,7 @@ INLINE void multiply(int first, int rows, int depth, int64_t stride, auto scalar
   }
   if constexpr (R > 1) {
     constexpr int FEWER = R > 4 ? 4 : R - 1;
-    multiply<IN_PAIRS, C, FEWER>(first, rows, depth, stride, scalars, panel, start, finish);
+    multiply<IN_PAIRS, C, false, FEWER>(first, rows, depth, stride, scalars, panel, start, finish);
   }
 }
 
@@ -159,7 +162,8 @@ __attribute__((noinline)) void dense_panel(const Block& block, const Dense& laye
   constexpr int CHUNK = 24;  // A multiple of each tile's number of rows.
   for (int row = 0; row < layer.outputs; row += CHUNK) {
     const int end = std::min(row + CHUNK, layer.outputs);
-    multiply<IN_PAIRS, C>(
+    // With one vector, loads limit the speed, and leave no room for prefetching.
+    multiply<IN_PAIRS, C, (C > 1)>(
         row, end, layer.inputs >> IN_PAIRS, layer.input_stride,
         [=](int r) { return weights + r * output_stride; }, panel,
         [=](int r) { return splat(bias[r * bias_stride]); }, write);
@@ -244,7 +248,7 @@ __attribute__((noinline)) void outer_panel(const Block& block, const Outer& shap
       block.workspace,
       [=](int r) {
         UNROLLED for (int c = 0; c < C; c += 16 / WIDTH) {
-          __builtin_prefetch(totals + r * vectors + c);
+          __builtin_prefetch(totals + r * vectors + C + c, 1);  // For the next panel.
         }
         return Vector{};
       },
