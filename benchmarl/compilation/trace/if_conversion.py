@@ -10,13 +10,12 @@ import dis
 import functools
 import inspect
 import linecache
+import tokenize
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 from benchmarl.compilation.trace.dispatch_recorder import Condition
 from benchmarl.compilation.trace.unobserved import unobserved
-
-parse_source = functools.lru_cache(maxsize=2)(ast.parse)
 
 
 @dataclass
@@ -49,22 +48,38 @@ def is_testing_for_jump(frame: FrameType) -> bool:
 @unobserved
 def find_maskable_body(frame: FrameType) -> range | None:
     """Return the lines of the `if` body that `frame` is testing, if it can be converted."""
-    if not is_testing_for_jump(frame):
+    if not is_testing_for_jump(frame) or (function := parse_function(frame.f_code)) is None:
         return None
-    source = "".join(linecache.getlines(frame.f_code.co_filename))
-    return _find_maskable_body_at(source, frame.f_code.co_name, frame.f_lineno)
+    return _find_maskable_body_at(function, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=64)
-def _find_maskable_body_at(source: str, name: str, line: int) -> range | None:
-    for function in ast.walk(parse_source(source)):
-        if isinstance(function, ast.FunctionDef) and function.name == name:
-            for node in ast.walk(function):
-                if isinstance(node, ast.If) and line in get_lines(node, node.test):
-                    body = get_lines(node.body[0], node.body[-1])
-                    maskable = line not in body and _is_maskable(node, function)
-                    return body if maskable else None
+def _find_maskable_body_at(function: ast.FunctionDef, line: int) -> range | None:
+    for node in ast.walk(function):
+        if isinstance(node, ast.If) and line in get_lines(node, node.test):
+            body = get_lines(node.body[0], node.body[-1])
+            return body if line not in body and _is_maskable(node, function) else None
     return None
+
+
+def parse_function(code: CodeType) -> ast.FunctionDef | None:
+    """Return the `def` statement of `code` with its file's line numbers, if there is one."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    function = _parse_first_statement(tuple(lines), code.co_firstlineno) if lines else None
+    is_found = isinstance(function, ast.FunctionDef) and function.name == code.co_name
+    return function if is_found else None  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_first_statement(lines: tuple[str, ...], first_line: int) -> ast.stmt | None:
+    """Parse no more of a file than that, because a simulator's whole file takes 0.1 s."""
+    opening = "if True:\n" if lines[0][0] in " \t" else ""
+    padding = "\n" * (first_line - 1 - bool(opening))
+    try:
+        statement = ast.parse("".join([padding, opening, *inspect.getblock(list(lines))])).body[0]
+    except (SyntaxError, IndexError, tokenize.TokenError):
+        return None
+    return statement.body[0] if opening and isinstance(statement, ast.If) else statement
 
 
 def get_lines(first: ast.stmt, last: ast.stmt | ast.expr) -> range:

@@ -6,7 +6,6 @@ import ast
 import dis
 import functools
 import inspect
-import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from benchmarl.compilation.trace.if_conversion import (
     get_lines,
     is_testing_for_jump,
-    parse_source,
+    parse_function,
 )
 from benchmarl.compilation.trace.unobserved import unobserved
 
@@ -37,22 +36,18 @@ class LoopExit(NamedTuple):
 @unobserved
 def find_loop_exit(frame: FrameType) -> LoopExit | None:
     """Describe the test that `frame` is making, if it ends a loop that could be unrolled."""
-    if not is_testing_for_jump(frame):
+    if not is_testing_for_jump(frame) or (function := parse_function(frame.f_code)) is None:
         return None
-    source = "".join(linecache.getlines(frame.f_code.co_filename))
-    return _find_loop_exit_at(source, frame.f_code, frame.f_lineno)
+    return _find_loop_exit_at(function, frame.f_code, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=256)
-def _find_loop_exit_at(source: str, code: CodeType, line: int) -> LoopExit | None:
+def _find_loop_exit_at(function: ast.FunctionDef, code: CodeType, line: int) -> LoopExit | None:
     if {"locals", "vars"} & {*code.co_names}:
         return None
-    for function in ast.walk(parse_source(source)):
-        if isinstance(function, ast.FunctionDef) and function.name == code.co_name:
-            for node, loops in _walk_with_loops(function, []):
-                is_test = isinstance(node, ast.If | ast.While) and loops
-                if is_test and line in get_lines(node, node.test):  # type: ignore[attr-defined]
-                    return _describe_exit(node, loops, code)  # type: ignore[arg-type]
+    for node, loops in _walk_with_loops(function, []):
+        if isinstance(node, ast.If | ast.While) and loops and line in get_lines(node, node.test):
+            return _describe_exit(node, loops, code)
     return None
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from benchmarl.compilation.ir.graph import Graph, GraphBreak, Operation, Value, find_instances
 from benchmarl.compilation.runtime.noise_replay import RowDraw
 from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder
+from benchmarl.compilation.trace.unobserved import unobserved
 from benchmarl.torch_internals import disable_dispatch_modes, get_current_dispatch_mode, get_schema
 
 aten = torch.ops.aten
@@ -61,6 +62,7 @@ class RowFunction:
         except GraphBreak:
             self._classify(set(shapes))
 
+    @unobserved
     def apply(self, tensors: Sequence[Tensor], mask: Tensor) -> list[Tensor]:
         """Make the call for each row in `mask`, as a part of the trace that is being recorded."""
         graph, recorder = self._graph, get_current_dispatch_mode()
