@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
+from torch.autograd.graph import increment_version
 from torch.overrides import TorchFunctionMode
 from torchrl.objectives import HardUpdate, SoftUpdate
 
@@ -62,6 +63,8 @@ class CompiledStep:
 
     def find_obstacle(self) -> str | None:
         """Say why the step cannot be compiled as things are, if it cannot."""
+        if self._weights_obstacle is not None:
+            return self._weights_obstacle
         for name, optimizer in self._optimizers.items():
             if type(optimizer) not in OPTIMIZERS:
                 return f"the optimizer {type(optimizer).__name__} has no compiled step"
@@ -75,7 +78,7 @@ class CompiledStep:
             self._is_usual_updater and all(map(_is_library_method, get_step_methods(updater)))
         ):
             return "the target updater is not TorchRL's own SoftUpdate or HardUpdate"
-        return self._weights_obstacle
+        return None
 
     def run(self, gradients: list[Tensor | None], frozen: frozenset[int]) -> bool:
         """Take the step compiled, or return False. `frozen` has the ids of resting parameters."""
@@ -126,7 +129,12 @@ class CompiledStep:
         return [self._version]
 
     def count_steps(self, count: int) -> None:
-        """Advance a hard updater's counter, which a graph cannot."""
+        """Do what `count` eager steps would have done apart from their arithmetic."""
+        if count:
+            parameters = self._list_parameters()
+            increment_version(parameters)
+            for parameter in parameters:  # A callback may have run a backward pass of its own.
+                parameter.grad = None
         if type(updater := self._updater) is HardUpdate:
             for moves in self._plan_targets(count):
                 updater.counter = 0 if moves else updater.counter + 1
@@ -146,15 +154,16 @@ class CompiledStep:
 
     def _lacks_state(self, gradients: list[Tensor | None], frozen: Collection[int]) -> bool:
         """Return whether a parameter that is about to move has yet to get its optimizer state."""
-        pairs = zip(self._list_parameters(), gradients, strict=True)
-        moving = {id(p) for p, gradient in pairs if gradient is not None and id(p) not in frozen}
-        return any(
-            id(parameter) in moving and not optimizer.state.get(parameter)
-            for optimizer in self._optimizers.values()
-            for group in optimizer.param_groups
-            if type(optimizer) is not optim.SGD or group["momentum"]
-            for parameter in group["params"]
-        )
+        remaining = iter(gradients)
+        for optimizer in self._optimizers.values():
+            is_sgd = type(optimizer) is optim.SGD  # Without momentum, it has no state at all.
+            groups = [group for group in optimizer.param_groups if not is_sgd or group["momentum"]]
+            stateful = {id(p) for group in groups for p in group["params"]}.difference(frozen)
+            for parameter in list_trained_parameters(optimizer):
+                moves = next(remaining) is not None and id(parameter) in stateful
+                if moves and not optimizer.state.get(parameter):
+                    return True
+        return False
 
     def _step(
         self,

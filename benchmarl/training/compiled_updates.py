@@ -156,6 +156,14 @@ class CompiledUpdates:
 
     def _find_parts(self, size: int) -> _Parts | None:
         """Return the code for minibatches of this size, if it is compiled and still valid."""
+        if self._update.has_counters:
+            # A routine leaves the counts of updates as they are, so no code in it may read one.
+            # Code that does cannot be valid for two different counts.
+            with self._update.count_ahead():
+                self._find_valid_parts(size)
+        return self._find_valid_parts(size)
+
+    def _find_valid_parts(self, size: int) -> _Parts | None:
         update = self._update
         if (gradients := update.compute_gradients.find(size)) is None:
             return None

@@ -153,6 +153,7 @@ class Learner:
             len(buffer.transform)
             or any(map(_is_user_definition, definitions))
             or not self.update.has_standard_optimizers()
+            or self.update.has_counters
         )
 
     def follow_schedules(self, frames: int, first_budget: int) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
-from torchrl.objectives import SoftUpdate
+from torchrl.objectives import HardUpdate, SoftUpdate
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.api import Compiler
@@ -119,6 +120,26 @@ class Update:
             if compiler.graph_break_reason is not None:
                 return f"its {name} cannot be compiled: {compiler.graph_break_reason}"
         return None
+
+    @property
+    def has_counters(self) -> bool:
+        """Whether each update changes a count in Python, which a user's code might read."""
+        counts = type(self._algorithm).count_updates is not Algorithm.count_updates
+        return counts or type(self._target_updater) is HardUpdate
+
+    @contextmanager
+    def count_ahead(self) -> Iterator[None]:
+        """Advance those counts inside the block, so that a guard on one of them fails."""
+        updater: Any = self._target_updater
+        self._algorithm.count_updates(self._group, 1)
+        if is_hard := type(updater) is HardUpdate:
+            updater.counter += 1
+        try:
+            yield
+        finally:
+            self._algorithm.count_updates(self._group, -1)
+            if is_hard:
+                updater.counter -= 1
 
     def can_repeat(self) -> bool:
         """Return whether the graphs that are compiled may be run by other code than `__call__`."""

@@ -62,6 +62,28 @@ def test_a_result_is_written_over_its_input_only_where_that_is_safe(function, si
     assert count_copies(compile_and_run(function, make_tensors(size))) == copies
 
 
+def test_two_tensors_with_the_same_memory_see_each_others_writes():
+    x, y = make_tensors(40)
+    aliases = {id(x): x.detach()}
+
+    def write_and_read(x, y):
+        x.add_(1)
+        y.add_(aliases.get(id(x), x))
+
+    assert compile_and_run(write_and_read, [x, y]).compiler.calls == 3
+
+
+def test_tensors_that_overlap_in_part_are_refused():
+    x, y = make_tensors(40)
+    parts = {id(x): x[:10]}
+
+    def write_and_read(x, y):
+        x.add_(1)
+        y.add_(parts.get(id(x), x[:10]).sum())
+
+    assert "overlaps" in compile_and_run(write_and_read, [x, y]).compiler.graph_break_reason
+
+
 def test_a_wrong_back_end_is_noticed_before_it_changes_anything(monkeypatch):
     monkeypatch.setattr(api, "select_backend", make_faulty_backend(lambda: 1.01))
     assert "disagree" in compile_and_run(descend, make_tensors(40)).compiler.graph_break_reason

@@ -9,6 +9,7 @@ from torch import optim
 
 from benchmarl.algorithms import (
     HappoConfig,
+    Iql,
     IqlConfig,
     Mappo,
     MappoConfig,
@@ -281,6 +282,36 @@ def test_any_other_hook_runs_between_the_updates(methods, reason, check):
     assert way.startswith("one by one")
     assert reason in way or reason in find_source_line(way)
     assert in_python > 4
+
+
+class ReadsTheCounter(Iql):
+    def process_loss_vals(self, group, loss_vals):
+        counter = self.get_loss_and_updater(group)[1].counter
+        return loss_vals.set("loss", (1 + counter) * loss_vals["loss"])
+
+
+class ReadsTheCounterConfig(IqlConfig):
+    @staticmethod
+    def associated_class():
+        return ReadsTheCounter
+
+
+@pytest.mark.slow
+def test_a_loss_may_read_a_count_that_the_updates_advance(check):
+    settings = {**HARD, "hard_target_update_frequency": 2, "max_n_iters": 2}
+    check("games/bandit", ReadsTheCounterConfig(), **settings)
+
+
+def test_a_step_clears_the_gradients_and_marks_the_weights_as_changed():
+    run = tiny("games/bandit", "iql", compile="always", **SETTINGS)
+    run.step()
+    weight = get_weight(run.algorithm)
+    weight.sum().backward()
+    outdated = weight.square().sum()
+    run.step()
+    assert weight.grad is None
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outdated.backward()
 
 
 def add_step_hook(run):
