@@ -205,7 +205,8 @@ def _work_on_copies(graph: Graph, written: list[Tensor]) -> Graph:
     """
     storages = {tensor.untyped_storage().data_ptr() for tensor in written}
     captured, layouts, operations = dict(graph.captured), list(graph.layouts), []
-    originals, copies = {_locate(tensor): tensor for tensor in written}, {}
+    originals = {_locate(tensor): tensor for tensor in written}
+    copies: dict[Hashable, Value] = {}
     for value, tensor in graph.captured.items():
         if not (tensor.numel() and tensor.untyped_storage().data_ptr() in storages):
             continue

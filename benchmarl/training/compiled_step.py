@@ -106,7 +106,8 @@ class CompiledStep:
 
     def prepare(self, gradients: list[Tensor | None]) -> list[Any]:
         """Pass the learning rates on, and return the roots whose change invalidates a graph."""
-        rates, settings, tensors = [], [], [*self._targets, *gradients]
+        rates, tensors = [], [*self._targets, *gradients]
+        settings: list[Any] = [getattr(self._updater, "eps", None)]
         for optimizer in self._optimizers.values():
             for group in optimizer.param_groups:
                 rates.append(group["lr"])
@@ -119,7 +120,6 @@ class CompiledStep:
             for tensor, rate in zip(self._learning_rates, rates, strict=False):
                 tensor.fill_(rate)
             self._filled_rates = rates
-        settings.append(getattr(self._updater, "eps", None))
         description = (
             repr(settings),
             [t.data_ptr() if isinstance(t, Tensor) else None for t in tensors],

@@ -208,7 +208,7 @@ class CompiledUpdates:
         if not steps:
             return None
         size, order = upcoming.rows.shape[1], sorted(steps)
-        made_of = [parts.gradients, upcoming.columns, *map(steps.get, order)]
+        made_of: list[object] = [parts.gradients, upcoming.columns, *map(steps.get, order)]
         made_of += *parts.stops_updating, None, *parts.after_update
         routine, old = self._routines.get((size, *order), (None, []))
         if routine is None or routine.capacity < len(kinds) or not _are_same(old, made_of):

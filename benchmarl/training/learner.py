@@ -57,6 +57,7 @@ class Learner:
         self._exploration = policy[-1] if hasattr(policy, "__getitem__") else policy
         self._announced_schedule_length = 0
         self._configured_hyperparameters = self._read_hyperparameters()
+        self._has_user_updater = is_user_code(type(self.target_updater))
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> FlatTensors:
         """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates]."""
@@ -140,7 +141,7 @@ class Learner:
                     result.values.update(flatten_tensors(TensorDict(dict(extra)).detach()))
         algorithm = self.algorithm
         has_user_hooks = not _are_shipped(algorithm.after_update, algorithm.stops_updating)
-        if after_update or has_user_hooks or _is_user_definition(type(self.target_updater)):
+        if after_update or has_user_hooks or self._has_user_updater:
             self.update.check_guards()
 
     def _runs_user_code_between_updates(self) -> bool:

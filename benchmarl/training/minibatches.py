@@ -263,7 +263,8 @@ def choose_minibatches(
     last: Minibatches | None,
 ) -> Minibatches:
     """Return the kind of `Minibatches` that suits the buffer now. That is `last`, if it does."""
-    sampler, kind = buffer.sampler, Minibatches
+    sampler = buffer.sampler
+    kind: type[Minibatches] = Minibatches
     if not (len(buffer.transform) or has_own_generator(buffer)):
         if algorithm.on_policy and type(sampler) is SamplerWithoutReplacement:
             is_usual = sampler.shuffle and not sampler.drop_last
