@@ -216,6 +216,8 @@ class ActorCritic(Algorithm):
         self, group: str, batch: TensorDictBase, critic: "_CriticPass"
     ) -> TensorDictBase:
         """Leave out a recurrent actor's hidden states, which are most of a batch's memory."""
+        if not self.has_rnn:
+            return batch
         keys = [key for key in self.stored_state_keys(group) if key not in critic.critic.in_keys]
         return batch.exclude(*keys, *(("next", key) for key in keys)) if keys else batch
 

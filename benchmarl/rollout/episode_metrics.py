@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -104,7 +105,7 @@ def _average_numbers(values: Tensor) -> float:
     # On a few values, each call to torch takes as long as all of this.
     if 0 < values.numel() <= MAX_VALUES_IN_PYTHON:
         numbers = values.tolist() if values.ndim == 1 else values.flatten().tolist()
-        mean = sum(numbers) / len(numbers)
+        mean = float(np.float32(sum(numbers) / len(numbers)))  # TensorBoard keeps no more digits.
     else:
         mean = values.mean().item()
     return values.nanmean().item() if math.isnan(mean) else mean
