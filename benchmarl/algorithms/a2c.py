@@ -147,12 +147,13 @@ class A2c(ActorCritic, A2cFields):
         actor_loss = loss_vals["loss_objective"] + loss_vals.get("loss_entropy", 0.0)
         return loss_vals.set("loss_objective", actor_loss)
 
-    def _add_values(self, group: str, batch: TensorDictBase, loss: LossModule) -> None:
+    def _run_critic(self, group: str, batch: TensorDictBase, loss: LossModule) -> bool:
         if self.baseline:
-            super()._add_values(group, batch, loss)
-        else:  # With V = 0 and lambda = 1, the advantage is the return.
-            zeros = torch.zeros_like(batch["next", group, "reward"])
-            batch[group, "state_value"] = batch["next", group, "state_value"] = zeros
+            return super()._run_critic(group, batch, loss)
+        # With V = 0 and lambda = 1, the advantage is the return.
+        zeros = torch.zeros_like(batch["next", group, "reward"])
+        batch[group, "state_value"] = batch["next", group, "state_value"] = zeros
+        return False
 
 
 @dataclass

@@ -205,9 +205,9 @@ class ActorCritic(Algorithm):
     def _count_envs_at_once(self, batch: TensorDictBase, critic: "_CriticPass") -> int:
         """Return how many environments of the batch the critic evaluates in one chunk."""
         n_envs, n_steps = batch.shape
-        if not critic.state_shapes:
-            return math.ceil(FRAMES_AT_ONCE / n_steps)
-        frames = max(RECURRENT_FRAMES_AT_ONCE, self.experiment_config.on_policy_minibatch_size)
+        frames = FRAMES_AT_ONCE
+        if critic.state_shapes:
+            frames = max(RECURRENT_FRAMES_AT_ONCE, self.experiment_config.on_policy_minibatch_size)
         most = math.ceil(min(frames, FRAMES_AT_ONCE) / n_steps)
         # Chunks of equal size share one compiled graph.
         return next((n for n in range(most, (most - 1) // 3, -1) if n_envs % n == 0), most)
@@ -251,9 +251,9 @@ class _CriticPass(nn.Module):
         outputs = {key: now["next", key] for key in self.state_shapes}
         value, next_value = now[self.key], self.critic(next_step.update(outputs))[self.key]
         outputs |= {self.key: value, ("next", *self.key): next_value}
-        signals = [batch["next", self.group, name] for name in SIGNALS]
+        reward, done, terminated = signals = [batch["next", self.group, name] for name in SIGNALS]
         if self.gae_factors is not None and all(each.shape == value.shape for each in signals):
-            advantage = compute_gae(value, next_value, *signals, *self.gae_factors)
+            advantage = compute_gae(value, next_value, reward, done, terminated, *self.gae_factors)
             outputs[self.group, "advantage"] = advantage
             outputs[self.group, "value_target"] = advantage + value
         return outputs

@@ -95,7 +95,7 @@ def average_metrics(prefix: str, values: TensorDictBase | FlatTensors) -> Metric
     """Return the mean of each entry, ignoring NaN, under the name `prefix/key`."""
     metrics = {}
     for key, value in values.items() if isinstance(values, dict) else values.items(True, True):
-        name = key if isinstance(key, str) else "/".join(key)
+        name = key if isinstance(key, str) else "/".join(map(str, key))
         metrics[f"{prefix}/{name}"] = _average_numbers(value.float())
     return metrics
 

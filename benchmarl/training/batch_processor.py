@@ -134,7 +134,7 @@ class BatchProcessor:
         kept = self._add_markers(keys)
         return items.select(*(key for key in items.keys(True, True) if key in kept))
 
-    def _add_markers(self, keys: set[NestedKey]) -> set[NestedKey]:
+    def _add_markers(self, keys: set[NestedKey]) -> Collection[Any]:
         return keys | _MARKERS | {(self._group, STEPS), (self._group, AGENT_MASK)}
 
     def _prepare(self, batch: TensorDictBase) -> TensorDictBase:
