@@ -128,7 +128,8 @@ def _are_dict_versions_reliable() -> bool:
     Interpreters differ in how they store attributes, and take shortcuts in code that runs often.
     """
     cls = type("Example", (), {})
-    for owner in (cls(), cls, types.ModuleType("example")):
+    owners: list[Any] = [cls(), cls, types.ModuleType("example")]
+    for owner in owners:
         namespace = gc.get_referents(vars(cls))[0] if owner is cls else vars(owner)
         for number in range(100):
             version = get_dict_version(namespace)

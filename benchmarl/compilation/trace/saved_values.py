@@ -24,7 +24,7 @@ MAX_DEPTH = 6  # A replaced value that is nested deeper than this counts as chan
 
 # Probes that share one function are read in one loop.
 _make_attribute_reader = functools.cache(operator.attrgetter)
-_PLACEMENT_READERS = (
+_PLACEMENT_READERS: tuple[Callable[[Tensor], Any], ...] = (
     *(Tensor.data_ptr, Tensor.stride),
     *map(operator.attrgetter, ("shape", "requires_grad")),
 )
