@@ -29,7 +29,7 @@ from benchmarl.compilation.ir.graph import (
 from benchmarl.compilation.runtime.loop import Loop, LoopWiring
 from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.program import GraphInterpreter
-from benchmarl.compilation.runtime.verify import MismatchCounter
+from benchmarl.compilation.runtime.verify import NUDGES, MismatchCounter
 from benchmarl.compilation.trace.fixed_point import add_source_line
 from benchmarl.compilation.trace.object_state import (
     Node,
@@ -40,7 +40,7 @@ from benchmarl.compilation.trace.object_state import (
 )
 from benchmarl.compilation.trace.observer import Observer
 from benchmarl.compilation.trace.python_guards import Guards
-from benchmarl.compilation.trace.references import ChoiceGraph, index_references
+from benchmarl.compilation.trace.references import ChoiceGraph, hide_choices
 from benchmarl.compilation.trace.reset_attributes import ExactValues
 from benchmarl.compilation.trace.saved_values import ValueComparer
 from benchmarl.compilation.trace.step_caches import StepCaches
@@ -123,6 +123,28 @@ class _Description(NamedTuple):
     objects: ObjectGraph
     input_types: Hashable
     signature: str
+    # The description that hides no choice of a reset, and its signature. Often it is the same one.
+    plain: ObjectGraph
+    plain_signature: str
+
+    @classmethod
+    def of(cls, objects: ObjectGraph, input_types: Hashable) -> _Description:
+        def sign(graph: ObjectGraph) -> str:
+            shapes = [(tensor.shape, tensor.dtype) for tensor in graph.tensors]
+            return hashlib.sha256(repr((graph.nodes, shapes, input_types)).encode()).hexdigest()[
+                :16
+            ]
+
+        plain, signature = (
+            objects.plain if isinstance(objects, ChoiceGraph) else objects,
+            sign(objects),
+        )
+        return cls(
+            objects, input_types, signature, plain, signature if plain is objects else sign(plain)
+        )
+
+    def refresh(self) -> bool:
+        return self.objects.refresh() and (self.plain is self.objects or self.plain.refresh())
 
 
 class ComparisonEvents(NamedTuple):
@@ -216,7 +238,15 @@ class CompiledLoop:
     ) -> tuple[FlatTensors, FlatTensors] | None:
         loop, state = compiled.loop, [*objects.tensors, *inputs.values()]
         outputs = self._allocate_outputs(loop.outputs.memory, at_most)
-        handler = resets and resets.make_stop_handler(loop, objects, signature, inputs)
+        described = objects
+        if resets and isinstance(objects, ChoiceGraph):
+            # A reset's graph is for an exact description, whose tensors must then be the same.
+            self._describe(inputs)
+            assert self._description is not None
+            *_, described, signature = self._description
+            if list(map(id, described.tensors)) != list(map(id, objects.tensors)):
+                resets = None
+        handler = resets and resets.make_stop_handler(loop, described, signature, inputs)
         steps = loop.run(state, outputs, handler)
         self.has_stopped = loop.has_stopped
         self._record_steps(steps, loop.program.failure)
@@ -251,17 +281,14 @@ class CompiledLoop:
         """Return the objects as they are now, and the signature of a step from here."""
         input_types = tuple((key, tensor.shape, tensor.dtype) for key, tensor in inputs.items())
         last = self._description
-        if last is None or last.input_types != input_types or not last.objects.refresh():
-            objects = self._describe_objects()
-            shapes = [(tensor.shape, tensor.dtype) for tensor in objects.tensors]
-            digest = hashlib.sha256(repr((objects.nodes, shapes, input_types)).encode())
-            last = self._description = _Description(objects, input_types, digest.hexdigest()[:16])
+        if last is None or last.input_types != input_types or not last.refresh():
+            last = self._description = _Description.of(self._describe_objects(), input_types)
         return last.objects, last.signature
 
     def _describe_objects(self) -> ObjectGraph:
         objects = self._target.objects()
         exact = ExactValues(self._compiler.extra_state)
-        return index_references(objects, exact) if self.generalizes else objects
+        return hide_choices(objects, exact) if self.generalizes else objects
 
     def _get_scope(self, objects: ObjectGraph) -> Scope:
         """Return where a step finds the values, such as globals, that `objects` do not hold."""
@@ -339,9 +366,13 @@ class CompiledLoop:
 
     def _fill_caches(self, inputs: FlatTensors) -> None:
         """Take a step in a dry run, so that the trace is not that of TorchRL's first call."""
+        objects = self._describe(inputs)[0]
         try:
             with self._dry_run(inputs) as (observer, copies):
                 observer.run(self._target.step, copies)
+            # This spares a trace. Later it could take a branch that a restored run alone would see.
+            if isinstance(objects, ChoiceGraph) and not self._compiler.has_run:
+                objects.check_reads(observer)
         except SideEffect as effect:
             # A restored run must not depend on this step's noise if its graph has other noise.
             if not self._compiler.extra_state.get("pads_noise"):
@@ -429,6 +460,9 @@ class CompiledLoop:
         events = self._compare_steps(compiled, signature, inputs, counter, VERIFICATION_STEPS)
         if events.guard_failures > VERIFICATION_STEPS // 10:
             return compiled.loop.program.failure
+        if counter.find_mismatch() and not counter.find_systematic_mismatch():
+            counter = MismatchCounter(n_nudges=NUDGES)
+            self._compare_steps(compiled, signature, inputs, counter, VERIFICATION_STEPS)
         worst = counter.find_mismatch()
         return f"the compiled step disagrees with the eager one in {worst}" if worst else None
 
@@ -466,7 +500,6 @@ class CompiledLoop:
         state for which the graph is not valid.
         """
         target, (loop, guards), failures = self._target, compiled, 0
-        memory = torch.empty_like(loop.outputs.memory).unsqueeze(0)
         # A single step follows the traced path. Further steps may take other paths, or reset.
         is_known_pure = steps == 1 and not guards.saw_user_code
         with self._dry_run(inputs, is_known_pure=is_known_pure) as (observer, inputs):
@@ -474,22 +507,22 @@ class CompiledLoop:
             (objects, _), stop_rows = self._describe(inputs), 0
             try:
                 for step in range(steps):
-                    before = [tensor.clone() for tensor in (*objects.tensors, *inputs.values())]
-                    restore_rng = loop.program.noise.save_rng()
-                    has_run = loop.run(before, memory)
-                    restore_rng()
-                    failures += not has_run
+                    before = [*objects.tensors, *inputs.values()]
+                    starts = [list(map(counter.nudge, before)) for _ in range(counter.n_nudges)]
+                    nudged = [each for start in starts if (each := _try_step(loop, start))]
+                    result = _try_step(loop, [tensor.clone() for tensor in before])
+                    failures += result is None
                     # If the guards held, the step only repeats the trace of trusted code.
-                    is_repeat = step and has_run and not guards.saw_user_code
+                    is_repeat = step and result and not guards.saw_user_code
                     run = operator.call if is_repeat else observer.run
                     with replay_noise(loop.program, before):
                         outputs, inputs, should_stop = run(target.step, inputs)
                     objects, next_signature = self._describe(inputs)
-                    if has_run:
-                        counter.add_outputs(loop.unpack_outputs(memory[0]), outputs)
-                    if has_run and next_signature == signature:
-                        after = [*objects.tensors, *inputs.values()]
-                        counter.add_state(loop.read_state(before), after, loop.program.reads)
+                    if result:
+                        counter.add_outputs(result[0], outputs, [each[0] for each in nudged])
+                    if result and next_signature == signature:
+                        after, reads = [*objects.tensors, *inputs.values()], loop.program.reads
+                        counter.add_state(result[1], after, reads, [each[1] for each in nudged])
                     if step == 0 and observer.has_changed():
                         return ComparisonEvents(failures, "an eager step changes a Python value")
                     stop_rows += target.batch_size * bool(should_stop)
@@ -503,6 +536,15 @@ class CompiledLoop:
             except SideEffect as effect:
                 return ComparisonEvents(failures, str(effect))
         return ComparisonEvents(failures, None)
+
+
+def _try_step(loop: Loop, state: list[Tensor]) -> tuple[FlatTensors, list[Tensor]] | None:
+    """Return one step's outputs and new state, unless a guard fails. No random stream advances."""
+    memory = torch.empty_like(loop.outputs.memory).unsqueeze(0)
+    restore_rng = loop.program.noise.save_rng()
+    has_run = loop.run(state, memory)
+    restore_rng()
+    return (loop.unpack_outputs(memory[0]), loop.read_state(state)) if has_run else None
 
 
 def _find_views(after: list[Tensor], before: list[Tensor]) -> list[tuple[int, dict]]:

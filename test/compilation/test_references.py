@@ -155,6 +155,37 @@ def test_one_trace_serves_all_goals():
     assert len(compiler.extra_state["forms"]) == 1
 
 
+class Shuffles(Toy):
+    def __init__(self):
+        super().__init__()
+        self.bodies = [Body(number) for number in range(3)]
+
+    def reset(self):
+        self.order = [self.bodies[i] for i in torch.randperm(3).tolist()]
+        self.episode = int(self.clock)
+
+    def advance(self):
+        return self.bodies[1].edge * self.clock
+
+
+@pytest.mark.parametrize(
+    ("advance", "exact"),
+    [
+        (Shuffles.advance, None),
+        (lambda self: self.order[0].edge, ["value order"]),
+        (lambda self: getattr(self, "order".lower())[0].edge, ["value episode", "value order"]),
+    ],
+)
+def test_what_a_reset_sets_counts_only_if_a_step_may_read_it(advance, exact):
+    cls, compiler, results = type("Case", (Shuffles,), {"advance": advance}), make_compiler(), []
+    for each in (compiler, make_compiler(enabled=False)):
+        torch.manual_seed(0)
+        results.append(observe(cls(), each, 30))
+    torch.testing.assert_close(*results)
+    assert compiler.extra_state.get("exact") == exact
+    assert exact or len(compiler.extra_state["forms"]) == 1
+
+
 def test_a_restore_with_another_goal_needs_no_other_graph():
     split, compiler = observe_split(Chase, make_compiler, 140, split_at=80)
     assert torch.equal(split, observe(Chase(), make_compiler(), 140))

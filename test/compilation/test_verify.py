@@ -38,3 +38,18 @@ def test_a_few_outliers_are_allowed_unless_they_fill_a_tensor(
     counter = MismatchCounter()
     counter.add_outputs(compiled, eager)
     assert (counter.find_mismatch(), counter.find_systematic_mismatch()) == (overall, systematic)
+
+
+def test_a_value_may_differ_by_what_the_last_bits_of_the_state_change_in_that_value():
+    compiled, nudged = torch.tensor([0.0, 0.0]), [[torch.tensor([0.01, 0.0])]]
+    for eager, expected in (([0.02, 0], None), ([0.03, 0], "its state"), ([0, 0.02], "its state")):
+        counter = MismatchCounter()
+        counter.add_state([compiled], [torch.tensor(eager)], [0], nudged)
+        assert counter.find_mismatch() == expected
+
+
+def test_a_nudge_changes_only_the_last_bit_and_leaves_counts_alone():
+    values = torch.tensor([0.0, 7.0, 0.3, -1.7])
+    nudged = MismatchCounter().nudge(values)
+    assert (nudged != values).tolist() == [False, False, True, True]
+    assert torch.equal(nudged.nextafter(values), values)

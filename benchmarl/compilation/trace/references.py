@@ -33,27 +33,25 @@ from benchmarl.compilation.trace.stand_ins import Choice, StandIn, get_choice, i
 _REVEALING_BUILT_INS, _REVEALING_NAMES = {"id", "type"}, {"is_", "is_not"}
 
 
-def index_references(objects: ObjectGraph, exact: ExactValues) -> ObjectGraph:
-    """Return a `ChoiceGraph` if a reset points an attribute at one of several like roots.
+def hide_choices(objects: ObjectGraph, exact: ExactValues) -> ObjectGraph:
+    """Return a `ChoiceGraph` if a reset seems to choose anything, and otherwise `objects`.
 
     Args:
-        objects: An exact description. It is returned as it is if it has no such reference.
+        objects: An exact description.
         exact: The attributes that have to be described exactly.
     """
     names = guess_reset_attributes(objects.roots)
-    roots = [("node", i) for i in range(len(objects.roots))]
-    roots += [("node", i) for i, value in enumerate(objects.objects) if isinstance(value, StandIn)]
-    has_reference = any(
-        code in roots and not exact.has("choice", key)
-        for kind, _, entries in objects.nodes
-        if kind == "object"
-        for key, code in entries
-        if key in names
-    )
-    if not (has_reference and can_watch_identity_tests()):
+    has_reference = can_omit = False
+    for owner, (kind, _, _) in zip(objects.objects, objects.nodes, strict=True):
+        for name in vars(owner).keys() & names if kind == "object" else ():
+            value = vars(owner)[name]
+            can_omit |= _can_omit(value, objects.roots) and not exact.has("value", name)
+            if not exact.has("choice", name):
+                has_reference |= len(_find_candidates(value, objects.roots, names)) > 1
+    has_reference = has_reference and can_watch_identity_tests()
+    if not (has_reference or can_omit):
         return objects
-    graph = ChoiceGraph(objects, names, exact)
-    return graph if graph.choices else objects
+    return ChoiceGraph(objects, names, exact, indexes_references=has_reference)
 
 
 class ChoiceGraph(ObjectGraph):
@@ -61,21 +59,30 @@ class ChoiceGraph(ObjectGraph):
 
     It differs from an exact description only in the attributes that a reset assigns:
 
-    - A reference to a root is an index into the roots that are like it, in one more tensor.
-    - A tensor gets a number of its own, even if another such attribute holds the same one.
-    - A number, string or enum is left out, since a reset may mark its choice with a color.
+    - A number, string, enum or list of roots is left out, as long as no step names the attribute.
+    - With `indexes_references`, a reference to a root is an index into the roots that are like it,
+      in one more tensor. A tensor then gets a number of its own, even if another such attribute
+      holds the same one, as after `agent.color = goal.color`.
 
     Attributes:
+        plain: The exact description from which this one was made.
         choices: For each reference, its object's attributes, its name and its candidates.
     """
 
-    def __init__(self, plain: ObjectGraph, names: Collection[str], exact: ExactValues):
+    def __init__(
+        self,
+        plain: ObjectGraph,
+        names: Collection[str],
+        exact: ExactValues,
+        *,
+        indexes_references: bool,
+    ):
+        self._indexes_references = indexes_references
         self.choices: dict[int, tuple[dict[str, Any], str, list[Any]]] = {}  # By tensor number.
-        self._plain, self._names, self._exact = plain, names, exact
+        self.plain, self._names, self._exact = plain, names, exact
         self._separate: dict[int, str] = {}  # The names of those tensors, by their numbers.
         self._omitted: set[str] = set()
         self._attributes: dict[str, Any] | None = None
-        self._kinds = [_describe_kind(root, names) for root in plain.roots]
         super().__init__(plain.roots, plain.skipped, plain._is_opaque)
         # A step may write into any other tensor, so sharing memory with one does matter.
         shared = [g for g in group_by_storage(self.tensors) if not self._separate.keys() >= {*g}]
@@ -85,11 +92,11 @@ class ChoiceGraph(ObjectGraph):
     def check_reads(self, observer: Observer) -> None:
         """Raise `TraceAgain` if the observed code may have read what this description hides."""
         reads = observer.snapshot.reads
-        if names := self._omitted & reads.tiers.keys():
+        if names := self._omitted if reads.is_reflective else self._omitted & reads.tiers.keys():
             self._exact.require("value", names)
         built_ins = reads.globals.get(id(vars(builtins)), ({}, set()))[1]
         by_user = {name for name in _REVEALING_NAMES if reads.tiers.get(name) is Tier.USER}
-        if reads.is_reflective or built_ins & _REVEALING_BUILT_INS or by_user:
+        if self.choices and (reads.is_reflective or built_ins & _REVEALING_BUILT_INS or by_user):
             self._exact.require("choice", [name for _, name, _ in self.choices.values()])
 
     @contextlib.contextmanager
@@ -110,10 +117,11 @@ class ChoiceGraph(ObjectGraph):
         for i, (attributes, name, candidates) in self.choices.items():
             choices[i] = Choice(name, tensors[i], recorder)
             attributes[name] = choices[i].make_stand_in(candidates)
-        observer.on_call = IdentityWatch(list(choices.values())).watch
+        observer.on_call = IdentityWatch(list(choices.values())).watch if choices else None
         try:
             yield
-            self._check_objects(tensors, choices, recorder, observer)
+            if choices:
+                self._check_objects(tensors, choices, recorder, observer)
         finally:
             observer.on_call = None
             if misused := [choice.name for choice in choices.values() if choice.is_misused]:
@@ -128,7 +136,7 @@ class ChoiceGraph(ObjectGraph):
         observer: Observer,
     ) -> None:
         """Check what the traced step has left in the objects."""
-        now = ChoiceGraph(self._plain, self._names, self._exact)
+        now = ChoiceGraph(self.plain, self._names, self._exact, indexes_references=True)
         held = set(map(get_address, now.tensors))
         with contextlib.ExitStack() as stack:
             for attributes, name, _ in self.choices.values():
@@ -143,14 +151,9 @@ class ChoiceGraph(ObjectGraph):
         for choice in choices.values():
             choice.check_tensors(held)
             choice.is_misused |= has_escaped or indices.count(id(choice.index)) != 1
-        written = {
-            get_address(t)
-            for t, copy in zip(self.tensors, tensors, strict=False)
-            if recorder.has_written(copy)
-        }
-        if names := {
-            n for i, n in self._separate.items() if get_address(self.tensors[i]) in written
-        }:
+        addresses = list(map(get_address, self.tensors))
+        written = {x for i, x in enumerate(addresses) if recorder.has_written(tensors[i])}
+        if names := {name for i, name in self._separate.items() if addresses[i] in written}:
             self._exact.require("tensor", names)
 
     def _expand(self, value: Any) -> Any:
@@ -161,15 +164,18 @@ class ChoiceGraph(ObjectGraph):
         if container is not self._attributes or key not in self._names:
             return super()._encode_entry(container, key, value)
         is_exact = self._exact.has
+        if _can_omit(value, self.roots) and not is_exact("value", key):
+            self._omitted.add(key)
+            return ("omitted",)
+        if not self._indexes_references:
+            return super()._encode_entry(container, key, value)
         if isinstance(value, Tensor) and not is_exact("tensor", key):
             self._separate[len(self.tensors)] = key
             code = self._add_tensor(value)
             self._holders.append((container, key, code))
             return code
-        if isinstance(value, int | float | str | enum.Enum) and not is_exact("value", key):
-            self._omitted.add(key)
-            return ("omitted",)
-        if not is_exact("choice", key) and len(numbers := self._find_candidates(value)) > 1:
+        numbers = _find_candidates(value, self.roots, self._names)
+        if len(numbers) > 1 and not is_exact("choice", key):
             candidates = [self.roots[i] for i in numbers]
             self.choices[len(self.tensors)] = container, key, candidates
             return ("choice", numbers, self._add_tensor(self._make_index(value, candidates)))
@@ -180,21 +186,30 @@ class ChoiceGraph(ObjectGraph):
         self.tensors.append(tensor)
         return ("tensor", len(self.tensors) - 1)
 
-    def _find_candidates(self, value: Any) -> list[int]:
-        """Return the numbers of the roots that are like `value`, if it is a root."""
-        value = get_choice(value)[1][0] if isinstance(value, StandIn) else value
-        kinds = [kind for root, kind in zip(self.roots, self._kinds, strict=True) if root is value]
-        return [i for i, kind in enumerate(self._kinds) if kind in kinds]
-
     def _make_index(self, value: Any, candidates: list[Any]) -> Tensor:
         if isinstance(value, StandIn):
             return get_choice(value)[0].index
         position = next(i for i, candidate in enumerate(candidates) if candidate is value)
-        devices = {tensor.device for tensor in self._plain.tensors}
+        devices = {tensor.device for tensor in self.plain.tensors}
         return torch.tensor(position, device=max(devices, key=lambda d: d.type != "cpu"))
 
 
-def _describe_kind(value: Any, varying: Collection[str]) -> Any:
-    """Return what like objects have in common: their class, and the classes of their parts."""
-    parts = (part for name, part in vars(value).items() if name not in varying)
-    return type(value), {type(part) for part in parts if is_plain_object(part)}
+def _can_omit(value: Any, roots: list[Any]) -> bool:
+    """Return whether `value` is a plain value or a list of them and of roots, with no tensors."""
+    if type(value) in (list, tuple):
+        return all(_can_omit(x, roots) or any(x is root for root in roots) for x in value)
+    return isinstance(value, int | float | str | enum.Enum)
+
+
+def _find_candidates(value: Any, roots: list[Any], varying: Collection[str]) -> list[int]:
+    """If `value` is a root, return the numbers of those with its class and its kinds of parts."""
+
+    def describe_kind(root: Any) -> Any:
+        parts = (part for name, part in vars(root).items() if name not in varying)
+        return {type(part) for part in parts if is_plain_object(part)}
+
+    value = get_choice(value)[1][0] if isinstance(value, StandIn) else value
+    if not (any(value is root for root in roots) and is_plain_object(value)):
+        return []
+    kind = describe_kind(value)
+    return [i for i, x in enumerate(roots) if type(x) is type(value) and describe_kind(x) == kind]
