@@ -29,6 +29,7 @@ OpOverload = torch._ops.OpOverload
 VariableFunctions = torch._C._VariableFunctions
 # `copy_tensors(targets, sources)` copies a whole list in one call.
 copy_tensors = torch._foreach_copy_
+clone_tensors = getattr(torch, "_foreach_clone", lambda tensors: list(map(Tensor.clone, tensors)))
 # The operators with which a TensorDict changes all its tensors, and their forms for one tensor.
 LIST_OPERATORS: dict[Callable, Callable] = {
     torch._foreach_copy_: Tensor.copy_,
@@ -57,6 +58,11 @@ get_current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 DisableTorchDispatch = torch._C._DisableTorchDispatch
 DisableTorchFunction = torch._C.DisableTorchFunction
+
+
+def is_dispatch_excluded() -> bool:
+    """Return whether torch is hiding operations from dispatch modes, as a constructor does."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
 class FastDispatchMode(TorchDispatchMode):

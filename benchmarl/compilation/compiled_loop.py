@@ -348,7 +348,7 @@ class CompiledLoop:
 
         def build(graph: Graph, guards: Guards) -> CompiledStep:
             backend = self._compiler.build_backend(graph, changed_value)
-            if graph.eager_draws:
+            if graph.pads_noise:
                 self._compiler.extra_state["pads_noise"] = True
             return CompiledStep(Loop(backend, wirings[-1]), guards)
 

@@ -23,9 +23,9 @@ from benchmarl.compilation.compiled_loop import (
     SignatureChanged,
     Steppable,
 )
-from benchmarl.compilation.ir.graph import Graph, GraphBreak, SideEffect
+from benchmarl.compilation.ir.graph import Graph, GraphBreak, SideEffect, Value
 from benchmarl.compilation.runtime.loop import Loop, LoopWiring
-from benchmarl.compilation.runtime.noise_replay import NoiseReplay
+from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.verify import MismatchCounter
 from benchmarl.compilation.trace.object_state import ObjectGraph, find_difference
 from benchmarl.compilation.trace.observer import Observer
@@ -133,9 +133,7 @@ class _CompiledReset(CompiledLoop):
             return self._target.step(inputs)[1]
         if result := self._take_steps(*found, inputs, 1):
             return result[1]
-        loop = found[0].loop
-        loop.program.noise.draw()
-        with self._replay_noise(loop, inputs):
+        with self._replay_noise(found[0].loop, found[1], inputs, has_failed=True):
             return self._target.step(inputs)[1]
 
     def compile_ahead(self, inputs: FlatTensors) -> None:
@@ -170,10 +168,13 @@ class _CompiledReset(CompiledLoop):
         return self._target.mark_finished(inputs, mask)
 
     @contextlib.contextmanager
-    def _replay_noise(self, loop: Loop, inputs: FlatTensors) -> Iterator[None]:
-        """Give an eager reset the noise that was drawn last for `loop`."""
+    def _replay_noise(
+        self, loop: Loop, objects: ObjectGraph, inputs: FlatTensors, *, has_failed: bool = False
+    ) -> Iterator[None]:
+        """Give an eager reset the noise that the next call of `loop` would get."""
         rows = self._target.find_finished(inputs).nonzero().flatten().tolist()
-        replay = NoiseReplay(loop.program.graph, loop.program.noise.tensors, rows)
+        state = [*objects.tensors, *inputs.values()]
+        replay = replay_noise(loop.program, state, has_failed=has_failed, called_rows=rows)
         with self._target.patch_for_replay(), replay:
             yield
 
@@ -208,7 +209,7 @@ class _CompiledReset(CompiledLoop):
 
     def _trace_row(self, objects: ObjectGraph, row: int, observer: Observer) -> RowFunction:
         """Trace the reset of one environment, with `row` as the example."""
-        target, indices = self._target, list[RowIndex]()
+        target, row_views = self._target, set[Value]()
         changed_attribute = None
 
         def get_python_state() -> Any:
@@ -219,7 +220,7 @@ class _CompiledReset(CompiledLoop):
             nonlocal changed_attribute
             objects.rebind(before)
             tracer.python_state = get_python_state
-            indices.append(index := RowIndex(row, tracer.recorder))
+            index = RowIndex(row, lambda view: row_views.add(tracer.recorder.value_of(view)))
             with target.patch_for_tracing(tracer):
                 observer.run(target.reset_row, index)
             if index.misuse:
@@ -234,7 +235,7 @@ class _CompiledReset(CompiledLoop):
         graph = self._compiler.trace(reset, objects.tensors, target.batch_size)
         if changed_attribute is not None:
             raise SignatureChanged(changed_attribute, observer)
-        return RowFunction(graph, indices[0].row_views)
+        return RowFunction(graph, row_views)
 
     def _find_changing_line(self, inputs: FlatTensors) -> str | None:
         return super()._find_changing_line(self._choose_example(inputs))
@@ -262,7 +263,9 @@ class _CompiledReset(CompiledLoop):
                     failures += 1
             before = [tensor.clone() for tensor in (*objects.tensors, *example.values())]
             for _ in range(steps):
+                restore_rng = loop.program.noise.save_rng()
                 if loop.run(before, memory):
+                    restore_rng()
                     break
                 loop.program.noise.draw()
             else:
@@ -271,7 +274,7 @@ class _CompiledReset(CompiledLoop):
             rows = target.find_finished(example).clone()
             rows[rows.int().argmin()] = True
             try:
-                with self._replay_noise(loop, example):
+                with self._replay_noise(loop, objects, example):
                     _, example, _ = observer.run(target.step, example)
             except SideEffect as effect:
                 return ComparisonEvents(failures, str(effect))

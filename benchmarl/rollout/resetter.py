@@ -130,6 +130,7 @@ class _ResetBody:
 
     @contextlib.contextmanager
     def patch_for_tracing(self, tracer: Tracer) -> Iterator[None]:
+        tracer.recorder.may_pad_noise = True  # An eager reset that follows replays the noise.
         with (
             self._simulator.patch_for_tracing(tracer),
             self.resets.patch(tracer),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarl.compilation.ir.graph import GraphBreak
-from benchmarl.compilation.runtime.noise_replay import NoiseReplay
+from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.program import GraphInterpreter, Program
 from benchmarl.compilation.trace.row_index import RowIndex
 from benchmarl.compilation.trace.tracer import trace
@@ -20,18 +20,19 @@ def make_state(n_rows=ROWS):
 
 def vectorize(function, n_rows=ROWS):
     """Return a program that takes a state and a mask, and calls `function` for the mask's rows."""
-    state, indices = make_state(n_rows), []
+    state, views = make_state(n_rows), set()
     state["y"][0] = 0.1
 
     def call_for_one_row(tracer, tensors):
-        indices.append(RowIndex(0, tracer.recorder))
-        function(copy := dict(zip(state, tensors, strict=True)), indices[0])
-        if indices[0].misuse:
-            raise GraphBreak(indices[0].misuse)
+        tracer.python_state, tracer.recorder.may_pad_noise = lambda: None, True
+        index = RowIndex(0, lambda view: views.add(tracer.recorder.value_of(view)))
+        function(copy := dict(zip(state, tensors, strict=True)), index)
+        if index.misuse:
+            raise GraphBreak(index.misuse)
         return list(copy.values())
 
     single = trace(call_for_one_row, list(state.values()), {}, n_rows)
-    rows = RowFunction(single, indices[0].row_views)
+    rows = RowFunction(single, views)
     arguments = [*state.values(), torch.ones(n_rows, dtype=torch.bool)]
     graph = trace(lambda _, tensors: rows.apply(tensors[:-1], tensors[-1]), arguments, {}, n_rows)
     return Program(GraphInterpreter(graph))
@@ -42,8 +43,9 @@ def run_both_ways(program, function, state, rows):
     mask = torch.isin(torch.arange(len(state["y"])), torch.tensor(rows))
     for argument, tensor in zip(program.arguments, [*state.values(), mask], strict=True):
         argument.copy_(tensor)
-    has_run = program.run()
-    with NoiseReplay(program.graph, program.noise.tensors, rows):
+    with torch.random.fork_rng():
+        has_run = program.run()
+    with replay_noise(program, program.arguments, called_rows=rows):
         for row in rows:
             function(state, row)
     return has_run, program.results, list(state.values())
@@ -90,6 +92,25 @@ def permutes_and_chooses(s, i):
     s["y"][i] = torch.multinomial(s["x"][i] + 1, 1) + torch.normal(s["y"][i], s["y"][i])
 
 
+def samples_by_rejection(s, i):
+    position = torch.rand(1, 2)
+    while position.sum() > 1.4:
+        position = torch.rand(1, 2)
+    s["x"][i] = position
+
+
+def resamples_a_selection(s, i):
+    points = torch.rand(3, 2)
+    while (points.sum(-1) > 1.5).any():
+        is_bad = points.sum(-1) > 1.5
+        points[is_bad] = torch.rand_like(points[is_bad])
+    s["x"][i] = points.sum(0)
+
+
+def builds_a_tensor_from_draws(s, i):
+    s["x"][i] = torch.tensor([torch.rand(()), s["y"][i]])
+
+
 def checks_the_type(s, i):
     s["y"][i] = isinstance(i, int) + (i != None)  # noqa: E711
 
@@ -107,6 +128,9 @@ def checks_the_type(s, i):
         (uses_all_rows_of_a_draw, ROWS),
         (recomputes_all_rows, ROWS),
         (permutes_and_chooses, ROWS),
+        (samples_by_rejection, ROWS),
+        (resamples_a_selection, ROWS),
+        (builds_a_tensor_from_draws, ROWS),
         (checks_the_type, ROWS),
     ],
 )

@@ -177,6 +177,23 @@ def test_a_reset_that_reads_the_last_episode_is_compiled_and_keeps_its_two_cases
     assert get_report(collector).count("compiled (1 graph(s)") == 2
 
 
+class KeepsTheGoalAway(CountsEpisodes):
+    def also(self, env_index):
+        rows = slice(None) if env_index is None else env_index
+        goal = self.goal.state.pos[rows].reshape(-1, 2).clone()
+        while (goal.norm(dim=-1) < 0.6).any():
+            is_close = goal.norm(dim=-1) < 0.6
+            goal = torch.where(is_close[:, None], 2 * torch.rand_like(goal) - 1, goal)
+        self.goal.set_pos(goal, batch_index=env_index)
+
+
+@pytest.mark.slow
+def test_a_rejection_loop_of_the_users_is_compiled():
+    statistics = compare_start_states(from_vmas(KeepsTheGoalAway, max_steps=8))
+    assert None not in statistics
+    assert max(statistics) < MAX_STATISTIC
+
+
 class CountsInPython(CountsEpisodes):
     def also(self, env_index):
         self.count += env_index is not None

@@ -99,6 +99,9 @@ class EagerDraw(NamedTuple):
     conditions: list[Value]  # The call is made only if all of these are true.
     rows: list[Value]  # At most one mask, which selects from the noise along `axis`.
     axis: int
+    # If the graph makes a call for many rows at once, each of those calls makes this draw. The set
+    # then has those of the values above whose first dimension runs over the calls.
+    per_call: frozenset[Value] | None = None
 
 
 @dataclasses.dataclass
@@ -126,6 +129,11 @@ class Graph:
     @property
     def inputs(self) -> list[Value]:
         return [*self.arguments, *self.captured, *self.random_inputs]
+
+    @property
+    def pads_noise(self) -> bool:
+        """Whether the graph draws numbers that the eager code would not, or in another order."""
+        return any(d.conditions or d.rows or d.per_call is not None for d in self.eager_draws)
 
     @functools.cached_property
     def digest(self) -> str:

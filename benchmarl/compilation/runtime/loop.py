@@ -12,7 +12,7 @@ from benchmarl.compilation.ir.graph import Graph, Layout
 from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
 from benchmarl.compilation.runtime.routine import Copy, Routine, Run, StopUnless, When, WriteRow
 from benchmarl.rng import RngState
-from benchmarl.torch_internals import copy_tensors
+from benchmarl.torch_internals import clone_tensors, copy_tensors
 
 # On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
 ASYNCHRONOUS_DEVICES = {"cuda"}
@@ -176,12 +176,14 @@ class Loop:
     def read_state(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the state after the last `run`, given the `tensors` that it started from."""
         tensors, arguments = list(tensors), self.program.arguments
-        changed = {i for wiring in self._applied for i in wiring.changed}
         # This maps each replaced tensor to whatever has replaced it last.
         makers = {i: w for w in self._applied for i in w.changed if i not in w.in_place}
-        for i in changed:
-            # Other code may hold a tensor that is mutated, so that one keeps its identity.
-            tensors[i] = arguments[i].clone() if i in makers else tensors[i].copy_(arguments[i])
+        # Other code may hold a tensor that is mutated, so that one keeps its identity.
+        if mutated := {i for w in self._applied for i in w.in_place} - makers.keys():
+            copy_tensors([tensors[i] for i in mutated], [arguments[i] for i in mutated])
+        clones = clone_tensors([arguments[i] for i in makers]) if makers else ()
+        for i, clone in zip(makers, clones, strict=True):
+            tensors[i] = clone
         for wiring in self._applied:
             for size, views in wiring.views:
                 memory = tensors[next(iter(views))].new_zeros(size)

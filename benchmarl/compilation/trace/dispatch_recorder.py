@@ -369,7 +369,7 @@ class DispatchRecorder(FastDispatchMode):
         self._guards_before_draw = len(self.guards)
         tensors = [noise, guards, [each.test for each in conditions], rows]
         values = replace_instances(Tensor, tensors, self.value_of)
-        self.eager_draws.append(EagerDraw._make([distribution, *values, axis]))
+        self.eager_draws.append(EagerDraw._make([distribution, *values, axis, None]))
         return noise
 
     def add_random_input(self, draw: Callable[[], Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _SHAPES = Tensor | list | tuple
@@ -24,3 +25,22 @@ def widen_draw(draw: functools.partial, count: int) -> functools.partial | None:
             args[i] = value.new_empty([*value.shape, count]) if is_tensor else [*value, count]
             return functools.partial(draw.func, *args, **draw.keywords)
     return None
+
+
+def repeat_draw(draw: Any, count: int) -> functools.partial:
+    """Return a call that makes `count` such draws along a new first dimension."""
+
+    def add_dimension(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.new_empty([count, *value.shape])
+        return [count, *value] if isinstance(value, _SHAPES) else value
+
+    if draw.func.overloadpacket is torch.ops.aten.randperm:
+        options = {name: draw.keywords.get(name) for name in ("dtype", "device")}
+        return functools.partial(_draw_permutations, count, draw.args[0], **options)
+    return functools.partial(draw.func, *map(add_dimension, draw.args), **draw.keywords)
+
+
+def _draw_permutations(count: int, length: int, dtype: Any, device: Any) -> Tensor:
+    keys = torch.rand(count, length, dtype=torch.float64, device=device)
+    return keys.argsort(dim=1).to(dtype or torch.int64)

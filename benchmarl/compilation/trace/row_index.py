@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import GraphBreak, Value, find_instances
+from benchmarl.compilation.ir.graph import GraphBreak, find_instances
 from benchmarl.compilation.trace import purity
-from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, locate_caller
+from benchmarl.compilation.trace.dispatch_recorder import locate_caller
 
 
 class RowIndex:
@@ -18,15 +19,17 @@ class RowIndex:
     Code that can learn nothing else about its index does the same for every row. So any other use,
     such as `index % 2` or `some_list[index]`, is a graph break.
 
+    Args:
+        row: The example that is traced.
+        on_select: Receives each `tensor[index]`.
+
     Attributes:
-        row_views: The values that were selected with this index.
         misuse: The first other use. It is kept because the traced code may catch the exception.
     """
 
-    def __init__(self, row: int, recorder: DispatchRecorder):
-        self.row_views: set[Value] = set()
+    def __init__(self, row: int, on_select: Callable[[Tensor], object]):
         self.misuse: str | None = None
-        self._row, self._recorder = row, recorder
+        self._row, self._on_select = row, on_select
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -42,7 +45,7 @@ class RowIndex:
         if first is not self:
             self._refuse()
         row = args[0].select(0, self._row)
-        self.row_views.add(self._recorder.value_of(row))
+        self._on_select(row)
         return func(row, tuple(rest) or ..., *args[2:])
 
     def __eq__(self, other: object) -> bool:
@@ -67,6 +70,6 @@ class RowIndex:
         )
         raise GraphBreak(self.misuse)
 
-    __bool__ = __hash__ = __index__ = __repr__ = __format__ = __getattr__ = _refuse
+    __bool__ = __hash__ = __index__ = __repr__ = __format__ = _refuse
     __gt__ = __le__ = __neg__ = __add__ = __sub__ = __mul__ = __mod__ = __and__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __truediv__ = __floordiv__ = __divmod__ = _refuse

@@ -18,7 +18,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchmarl.compilation.ir.graph import Graph, GraphBreak, PythonStateChange, TraceAgain
+from benchmarl.compilation.ir.graph import (
+    Graph,
+    GraphBreak,
+    PythonStateChange,
+    TraceAgain,
+    find_instances,
+)
 from benchmarl.compilation.trace.dispatch_recorder import (
     Condition,
     DispatchRecorder,
@@ -36,11 +42,14 @@ from benchmarl.compilation.trace.masked_indexing import (
 )
 from benchmarl.compilation.trace.masked_operations import call_with_selections
 from benchmarl.rng import local_seed
-from benchmarl.torch_internals import set_tensor_data
+from benchmarl.torch_internals import DisableTorchDispatch, is_dispatch_excluded, set_tensor_data
 
 # These hand a tensor's values to Python without going through torch's dispatcher.
 _LEAKS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+# These copy the numbers of any tensors in a list, which the dispatcher does not see either.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_SCALAR_READS = {Tensor.__bool__, Tensor.__float__, Tensor.__index__, Tensor.__int__, Tensor.item}
 # `tolist()` is allowed up to this length, with a guard on each number.
 _SHORT_LIST = 4
 
@@ -81,6 +90,15 @@ class Tracer(TorchFunctionMode):
             return call_with_selections(self._indexer, func, args, kwargs or {})
         if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
             return [number.item() for number in args[0]]
+        if (
+            func in _CONSTRUCTORS
+            and (built := _stack_tensors(func, args, kwargs or {})) is not None
+        ):
+            return built
+        if (func in _SCALAR_READS and is_dispatch_excluded()) or (
+            func in _INDEXING and _has_tensor_in_list(args[1])
+        ):
+            raise GraphBreak(f"{locate_caller()} copies numbers from a list of tensors")
         if func in _LEAKS:
             raise GraphBreak(f"{locate_caller()} reads a tensor with {func.__name__}()")
         if func == set_tensor_data:
@@ -150,6 +168,28 @@ class Tracer(TorchFunctionMode):
         return (not loop_exit.stays_if,)
 
 
+def _stack_tensors(constructor: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Make a call such as `torch.tensor([x[0], 1])` of operations, if its list holds a tensor."""
+    position = int(constructor is Tensor.new_tensor)
+    data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
+    if isinstance(data, Tensor) or not find_instances(Tensor, data):
+        return None
+    with DisableTorchDispatch():
+        like = constructor(*args, **kwargs)
+
+    def flatten(item: Any) -> list[Tensor]:
+        if isinstance(item, list | tuple):
+            return [part for each in item for part in flatten(each)]
+        return [torch.as_tensor(item, dtype=like.dtype, device=like.device).detach().reshape(-1)]
+
+    return torch.cat(flatten(data)).view(like.shape).requires_grad_(like.requires_grad)
+
+
+def _has_tensor_in_list(index: Any) -> bool:
+    parts = index if isinstance(index, tuple | list) else ()
+    return any(isinstance(x, list | tuple) and find_instances(Tensor, x) for x in parts)
+
+
 Traceable = Callable[[Tracer, list[Tensor]], Sequence[Tensor]]
 
 
@@ -201,7 +241,6 @@ def trace(
     if wrote_outside and not may_write_outside:
         raise GraphBreak("it writes into a module's buffer or another tensor that is not its input")
 
-    draws = recorder.eager_draws
     return Graph(
         operations=recorder.operations,
         layouts=recorder.layouts,
@@ -212,7 +251,7 @@ def trace(
         results=outputs,
         guard_lines=[line for line, _ in recorder.guards],
         batch_size=batch_size,
-        eager_draws=draws if any(draw.conditions or draw.rows for draw in draws) else [],
+        eager_draws=recorder.eager_draws,
     )
 
 

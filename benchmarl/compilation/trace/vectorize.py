@@ -9,15 +9,23 @@ once. A write through `tensor[index]` becomes a write into the rows of a mask.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import Graph, GraphBreak, Operation, Value, find_instances
-from benchmarl.compilation.runtime.noise_replay import RowDraw
+from benchmarl.compilation.ir.graph import (
+    EagerDraw,
+    Graph,
+    GraphBreak,
+    Operation,
+    Value,
+    find_instances,
+    replace_instances,
+)
 from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder
+from benchmarl.compilation.trace.random_draws import repeat_draw
 from benchmarl.compilation.trace.unobserved import unobserved
 from benchmarl.torch_internals import disable_dispatch_modes, get_current_dispatch_mode, get_schema
 
@@ -74,17 +82,28 @@ class RowFunction:
         with disable_dispatch_modes():
             for value, (draw, stream) in graph.random_inputs.items():
                 recorder.stream = stream
-                n_rows = len(mask) if value in self._per_call else None
-                values[value] = recorder.add_random_input(RowDraw.of(draw, n_rows))
+                for_all = repeat_draw(draw, len(mask)) if value in self._per_call else draw
+                values[value] = recorder.add_random_input(for_all)
         recorder.stream = outer_stream
         for operation in self._operations:
             results = self._apply_operation(operation, values, mask)
             values.update(zip(operation.results, results, strict=True))
+        recorder.eager_draws += [
+            self._translate_draw(draw, lambda value: recorder.value_of(values[value]))
+            for draw in graph.eager_draws
+        ]
         *results, guards = (values[value] for value in graph.results)
         if graph.results[-1] in self._per_call:
             guards = (guards | ~mask.unsqueeze(1)).all(0)
         recorder.guards += zip(graph.guard_lines, guards, strict=False)
         return results
+
+    def _translate_draw(self, draw: EagerDraw, translate: Callable[[Value], Value]) -> EagerDraw:
+        """Return a draw of the call for one row, in terms of the values of the calls for all."""
+        named = [draw.noise, draw.guards, draw.conditions, draw.rows]
+        per_call = frozenset(map(translate, self._per_call & {*find_instances(Value, named)}))
+        translated = replace_instances(Value, named, translate)
+        return EagerDraw._make([draw.distribution, *translated, draw.axis, per_call])
 
     def _apply_operation(
         self, operation: Operation, values: dict[Value, Tensor], mask: Tensor

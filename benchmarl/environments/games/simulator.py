@@ -49,8 +49,7 @@ class _GameResets(TraceableResets):
         """Draw from the global generator, and record that it stands for the game's."""
         game, generator = self._game, self._game.generator
         if tracer is not None:
-            tracer.recorder.stream = generator
-        game.generator = None  # type: ignore[assignment]
+            tracer.recorder.stream, game.generator = generator, None  # type: ignore[assignment]
         try:
             yield
         finally:

@@ -2,7 +2,8 @@
 
 `ScenarioUtils` proposes positions until one is free, which takes a different number of rounds each
 time. Taking the first free one of a fixed number of proposals gives the same distribution, as long
-as VMAS's own loop takes over in the rare case that none is free.
+as VMAS's own loop takes over in the rare case that none is free. The tracer could unroll
+that loop, but would draw several times as many numbers, in a graph that is several times as long.
 """
 
 from __future__ import annotations
