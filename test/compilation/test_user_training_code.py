@@ -217,7 +217,9 @@ def test_rechecks_change_no_bit(task, monkeypatch):
     record = api.Compiler.record_recheck
 
     def record_and_note(compiler, mismatch):
-        mismatches.append(mismatch)
+        # Resets are rechecked only in the iterations that have one.
+        if mismatch or not compiler.part.startswith("Resets"):
+            mismatches.append(mismatch)
         record(compiler, mismatch)
 
     monkeypatch.setattr(api, "CALLS_BETWEEN_RECHECKS", 1)

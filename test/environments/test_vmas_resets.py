@@ -68,12 +68,14 @@ def compare_start_states(task, n_envs=48, repeats=6):
     """Return the statistic of compiled against eager start states, for some and for all."""
     collector, statistics = start_collector(task, n_envs), []
     for mask in (torch.arange(n_envs) % 6 > 0, torch.ones(n_envs, dtype=torch.bool)):
-        sides = [[reset(collector, mask)]]
+        reset(collector, mask)
         case = "all" if mask.all() else "some"
         if f"{case} environments: compiled" not in get_report(collector):
             statistics.append(None)
             continue
-        sides[0] += [reset(collector, mask) for _ in range(repeats - 1)]
+        # Both start from one random state, as a reset of all may draw a single sample for all.
+        with collector._simulator.rollback_on_exit():
+            sides = [[reset(collector, mask) for _ in range(repeats)]]
         sides.append([reset(collector, mask, is_compiled=False) for _ in range(repeats)])
         torch.testing.assert_close(sides[0][0][~mask], sides[1][-1][~mask], rtol=0, atol=1e-5)
         compiled, eager = (torch.cat([each[mask] for each in side]) for side in sides)
@@ -101,7 +103,6 @@ MAX_STATISTIC = 0.23
 )
 def test_start_states_are_distributed_as_eager_ones_and_the_others_go_on(task):
     statistics = compare_start_states(task)
-    print(task, statistics)
     if task in ("dropout", "balance", "navigation"):
         assert None not in statistics
     assert all(statistic < MAX_STATISTIC for statistic in filter(None, statistics))
