@@ -50,6 +50,10 @@ class _UpdateRoutine:
         steps: The kinds of step that a pass can take.
         gathered: The arguments of the gradients' graph, each with the column that it comes from.
         shape: The number of passes, and the size of a minibatch.
+
+    Attributes:
+        capacity: The number of passes.
+        values: The logged values, with a row for each pass.
     """
 
     def __init__(
@@ -59,10 +63,10 @@ class _UpdateRoutine:
         gathered: list[tuple[Tensor, Column]],
         shape: tuple[int, int],
     ):
-        self.capacity, self.n_unlogged = shape[0], 0
+        self.capacity = shape[0]
         self._program, result = parts.gradients.program, parts.gradients.result
         self._rows, self._links = torch.empty(2, *shape, dtype=torch.int64)
-        self._values = {
+        self.values = {
             key: value.new_empty(self.capacity, *value.shape)
             for key, value in result.values.items()
         }
@@ -75,7 +79,7 @@ class _UpdateRoutine:
             for target, (source, ends) in gathered
         ]
         actions: list[Action] = [*parts.stops_updating, StopUnless(result.is_finite)]
-        actions += (WriteRow(rows, result.values[key]) for key, rows in self._values.items())
+        actions += (WriteRow(rows, result.values[key]) for key, rows in self.values.items())
         for kind, step in steps.items():
             if len(steps) == 1:
                 actions += step.routine.actions
@@ -85,22 +89,18 @@ class _UpdateRoutine:
                 actions += ReadRow(flag, self._is_kind[kind]), When(flag, step.routine.actions)
         self._routine = self._program.make_routine(gathers, [*actions, *parts.after_update])
 
-    def run(self, upcoming: Upcoming, kinds: list[StepKind]) -> tuple[int, Action | None]:
-        """Do a pass for each of `kinds`, and return what `Program.repeat` does, counted from 0."""
-        count, first = len(kinds), self.n_unlogged
+    def run(
+        self, first: int, upcoming: Upcoming, kinds: list[StepKind]
+    ) -> tuple[int, Action | None]:
+        """Do a pass for each of `kinds`, from the pass `first` on. See `Program.repeat`."""
+        count = len(kinds)
         passes = slice(first, first + count)
         self._rows[passes] = upcoming.rows[:count]
         if upcoming.links is not None:
             self._links[passes] = upcoming.links[:count]
         for kind, flags in self._is_kind.items():
             flags[passes] = torch.tensor([each == kind for each in kinds])
-        reached, cause = self._program.repeat(self._routine, first, first + count)
-        return reached - first, cause
-
-    def move_values(self, log: UpdateLog) -> None:
-        """Add the values of the first `n_unlogged` passes to `log`."""
-        if self.n_unlogged:
-            log.add_rows(self._values, self.n_unlogged)
+        return self._program.repeat(self._routine, first, first + count)
 
 
 class CompiledUpdates:
@@ -117,16 +117,13 @@ class CompiledUpdates:
         Returns:
             The gradients of that update, if they have been computed already.
         """
-        update, left = self._update, log.n_updates - log.count
-        if not update.can_repeat():
-            return None
+        update = self._update
         # The indices are drawn in turn with the loss's noise, if it has any. And one interruption
         # may be followed by more, each of which would waste what was drawn ahead.
         may_draw_ahead = log.count == 0 and not update.compute_gradients.draws_noise
         found: dict[int, _Parts | None] = {}
-        last, pending = None, None
-        while left:
-            upcoming = minibatches.peek(left, may_draw_ahead=may_draw_ahead)
+        while log.count < log.n_updates and update.can_repeat():
+            upcoming = minibatches.peek(log.n_updates - log.count, may_draw_ahead=may_draw_ahead)
             count, size = upcoming.rows.shape
             if size not in found or update.compute_gradients.checks_each_call:
                 found[size] = self._find_parts(size)
@@ -135,24 +132,28 @@ class CompiledUpdates:
             if parts is None or routine is None:
                 minibatches.advance(0)
                 break
-            if last is not routine or routine.n_unlogged + len(kinds) > routine.capacity:
-                if last is not None:
-                    last.move_values(log)
-                routine.n_unlogged = 0
 
-            last, (reached, cause) = routine, routine.run(upcoming, kinds)
+            room = min(log.n_updates - log.count, routine.capacity)
+            first, (reached, cause) = 0, routine.run(0, upcoming, kinds)
+            # If all steps are alike, the routine also serves the next minibatches of this size.
+            while cause is None and reached == first + count < room and not update.has_counters:
+                minibatches.advance(count)
+                first, last = reached, upcoming
+                upcoming = minibatches.peek(room - first, may_draw_ahead=may_draw_ahead)
+                count = len(upcoming.rows)
+                if upcoming.rows.shape[1] != size or upcoming.columns is not last.columns:
+                    count = 0
+                    break
+                reached, cause = routine.run(first, upcoming, kinds[:1] * count)
+
             has_stepped = cause is None or any(cause is each for each in parts.after_update)
             n_applied = reached if has_stepped else reached - 1
-            left -= n_applied
-            routine.n_unlogged += n_applied
-            minibatches.advance(n_applied)
+            minibatches.advance(n_applied - first)
+            log.add_rows(routine.values, n_applied)
             update.record_repeats(reached, n_applied, needs_hook=has_stepped and cause is not None)
-            if cause is not None or reached < count:
-                pending = None if has_stepped else parts.gradients.result
-                break
-        if last is not None:
-            last.move_values(log)
-        return pending
+            if cause is not None or reached < first + count:
+                return None if has_stepped else parts.gradients.result
+        return None
 
     def _find_parts(self, size: int) -> _Parts | None:
         """Return the code for minibatches of this size, if it is compiled and still valid."""

@@ -257,8 +257,8 @@ class LossGradients:
 
     def guarded_objects(self) -> tuple[list[Any], list[Any]]:
         # The optimizers' hyperparameters are not part of a trace, but their parameter lists are.
-        trained = tuple(
-            (name, *list_trained_parameters(optimizer))
-            for name, optimizer in self._optimizers.items()
-        )
-        return [self, trained], []
+        optimizers = self._optimizers.items()
+        trained = [
+            part for name, each in optimizers for part in (name, *list_trained_parameters(each))
+        ]
+        return [self, *trained], []

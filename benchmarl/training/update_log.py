@@ -31,10 +31,17 @@ class UpdateLog:
 
     def add_rows(self, rows: FlatTensors, count: int) -> None:
         """Add `count` updates, whose values are the first rows of `rows`."""
+        if count == self.n_updates == next(iter(rows.values())).shape[0]:
+            dtype = torch.get_default_dtype()
+            self._columns = {
+                k: v.clone() if v.dtype is dtype else v.to(dtype) for k, v in rows.items()
+            }
+            self.count = count
+            return
         for key, values in rows.items():
-            if count == len(values) == self.n_updates:
-                self._columns[key] = values.to(torch.get_default_dtype(), copy=True)
-            elif key in self._columns and self._columns[key].shape[1:] == values.shape[1:]:
+            if count and key not in self._columns:
+                self._write(key, self.count, values[0])
+            if count and self._columns[key].shape[1:] == values.shape[1:]:
                 self._columns[key][self.count : self.count + count] = values[:count]
             else:
                 for number in range(count):
