@@ -9,7 +9,7 @@ The folders are the stages of the pipeline, in this order:
 5. `runtime` calls a kernel on fixed buffers and checks its guards.
 
 `trace_and_verify` drives the stages and compares the result with eager execution. Its users are
-`CompiledFunction`, for a function of a minibatch, and `CompiledLoop`, for a simulator's step.
-`api.Compiler` holds the decision between compiled and eager for one part of a run. Set
-`BENCHMARL_DEBUG=graph,plan` to see what was compiled.
+`CompiledFunction`, for a function of a minibatch, `CompiledProcedure`, for code that writes into
+tensors, and `CompiledLoop`, for a simulator's step. `api.Compiler` holds the decision between
+compiled and eager for one part of a run. Set `BENCHMARL_DEBUG=graph,plan` to see what was compiled.
 """
