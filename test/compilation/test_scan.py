@@ -75,6 +75,24 @@ def test_recurrent_layers_and_their_gradients_match_the_eager_loop_without_pytho
     assert is_native(check(function, make, weights=weights))
 
 
+def test_a_scan_under_autocast_is_near_the_exact_one_and_needs_no_python():
+    network, ones = GruLayers(16, 16, 1, True, 0.0), torch.ones(6, 4, 1)
+
+    def function(x, *, use_bfloat16=True):
+        with torch.autocast("cpu", enabled=use_bfloat16, cache_enabled=False):
+            output, _ = network(x, [x.new_zeros(4, 1, 16)], ones, None)
+        return torch.autograd.grad(output.square().sum(), list(network.parameters()))
+
+    x = torch.randn(6, 4, 16)
+    graph = trace_function(function, [x])
+    graph.is_mixed_precision = True
+    program = Program(CpuBackend(graph), [x])
+    assert program.run()
+    assert is_native(program)
+    for actual, exact in zip(program.results, function(x, use_bfloat16=False), strict=True):
+        assert (actual - exact).norm() < 0.02 * exact.norm()
+
+
 def make_function(step, layers):
     weights = [weight for layer in layers for weight in layer]
 

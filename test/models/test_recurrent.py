@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchrl.data import Composite, Unbounded
 
-from benchmarl.algorithms import IqlConfig, MappoConfig
+from benchmarl.algorithms import IqlConfig, MappoConfig, actor_critic
 from benchmarl.algorithms.components.recurrent import add_history
 from benchmarl.data.replay.sequences import Sequences
 from benchmarl.errors import ConfigError
@@ -129,7 +129,15 @@ def test_training_starts_from_the_stored_state(kind, cut):
     assert_close((result["max_ratio"], result["mean_ratio"]), (torch.tensor(1.0),) * 2)
 
 
-def test_a_critics_state_goes_on_from_batch_to_batch():
+@pytest.mark.slow
+def test_a_recurrent_critics_pass_needs_one_graph_for_all_batches():
+    run = trained("games/bandit", "mappo", critic=small_rnn(), compile="always", max_n_iters=2)
+    assert "batch of agents: compiled (1 graph(s)" in run.compile_report()
+
+
+@pytest.mark.parametrize("frames_at_once", [1, 100])
+def test_a_critics_state_goes_on_from_batch_to_batch(frames_at_once, monkeypatch):
+    monkeypatch.setattr(actor_critic, "FRAMES_AT_ONCE", frames_at_once)
     run = three_environments("mappo", MlpConfig([4]), critic=small_rnn())
     first, second = (run.algorithm.process_batch("agents", run.collector.collect()) for _ in "12")
     whole = torch.cat([b.select("is_init", ("agents", "observation")) for b in (first, second)], 1)

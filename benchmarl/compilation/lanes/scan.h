@@ -62,7 +62,7 @@ class Prefetcher {
 // GCC would otherwise load the vector again in each multiplication, and so be bound by loads.
 INLINE Vector load_once(const Vector* from) {
   Vector loaded = *from;
-#if defined(__AVX__) && !defined(TILE_MODEL)
+#if defined(__AVX__)
   asm("" : "+v"(loaded));
 #endif
   return loaded;

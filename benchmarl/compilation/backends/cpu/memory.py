@@ -15,8 +15,11 @@ def find_lifetimes(steps: Iterable[FusedLoop | Instruction]) -> dict[int, range]
     """Return for each buffer the steps from the first that uses it to the last."""
     lifetimes: dict[int, range] = {}
     for now, step in enumerate(steps):
-        is_loop = isinstance(step, FusedLoop)
-        instructions = [each.instruction for each in step.instructions] if is_loop else [step]
+        instructions = (
+            [each.instruction for each in step.instructions]
+            if isinstance(step, FusedLoop)
+            else [step]
+        )
         for buffer in {b for each in instructions for b in (*each.reads, *each.writes)}:
             lifetimes[buffer] = range(lifetimes.get(buffer, range(now, now)).start, now + 1)
     return lifetimes

@@ -47,7 +47,7 @@ def bind_row_product(
     # These are the fields of `RowProduct` in scan.h.
     places = (word for view in (result, left, right, bias) for word in (view.buffer, view.offset))
     strides = left.stride[0], *right.stride, *bias.stride
-    fields = addresses, *places, packed, rows, depth, columns, *strides, 0, 0
+    fields: list[Tensor | int] = [addresses, *places, packed, rows, depth, columns, *strides, 0, 0]
     packing = WeightPacking(machine, "pack_row_product", fields)
     packing.buffers = {view.buffer for view in (right, *biases)}
     return [packing, RowProduct(machine, "run_row_product", fields)]
