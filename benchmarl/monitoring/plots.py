@@ -116,7 +116,8 @@ class _Canvas:
         column, row = divmod(place, self._legend_rows)
         x, y = _WIDTH * (0.17 + 0.38 * column), _LEGEND_TOP + row * _LINE_HEIGHT
         self.write((x + 100, y), label, "lm")
-        lines, markers = [[(x, y), (x + 70, y)]], [(x + 35, y)]
+        lines: list[list[_Point]] = [[(x, y), (x + 70, y)]]
+        markers: list[_Point] = [(x + 35, y)]
         # A return that is not finite leaves a gap.
         for is_finite, run in itertools.groupby(points, lambda point: math.isfinite(point[1])):
             if is_finite:
@@ -129,8 +130,8 @@ class _Canvas:
             ink, markers = (red, green, blue), [line[0] for line in lines if len(line) == 1]
         for line in lines:
             self._pen.line(line, ink, 5)
-        for x, y in markers:
-            self._pen.ellipse((x - _TICK, y - _TICK, x + _TICK, y + _TICK), ink)
+        for left, top in ((x - _TICK, y - _TICK) for x, y in markers):
+            self._pen.ellipse((left, top, left + 2 * _TICK, top + 2 * _TICK), ink)
 
     def _locate(self, point: _Point) -> _Point:
         x = self._x_axis.locate(point[0], self._left, _RIGHT)
