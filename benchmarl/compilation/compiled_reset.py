@@ -51,6 +51,9 @@ class Resettable(Steppable, Protocol):
     def mark_finished(self, inputs: FlatTensors, mask: Tensor, /) -> FlatTensors:
         """Return a copy of `inputs` in which just the environments in `mask` are finished."""
 
+    def speed_up_full_reset(self, notes: dict[str, Any], /) -> contextlib.AbstractContextManager:
+        """Return a context for a reset of all that cannot be compiled. `notes` are saved."""
+
     def reset_row(self, index: int, /) -> None:
         """Reset the state of one environment."""
 
@@ -130,7 +133,11 @@ class _CompiledReset(CompiledLoop):
         self._notice_patches()
         self._used_bytes = 0
         if (found := self._prepare(inputs)) is None:
-            return self._target.step(inputs)[1]
+            with contextlib.ExitStack() as stack:
+                if not (self._is_partial or self._compiler.active):
+                    notes = self._compiler.extra_state
+                    stack.enter_context(self._target.speed_up_full_reset(notes))
+                return self._target.step(inputs)[1]
         if result := self._take_steps(*found, inputs, 1):
             return result[1]
         with self._replay_noise(found[0].loop, found[1], inputs, has_failed=True):

@@ -51,6 +51,10 @@ class TraceableResets:
         """
         return contextlib.nullcontext()
 
+    def speed_up_full_reset(self, notes: dict[str, Any]) -> contextlib.AbstractContextManager:
+        """Return a context for a reset of all that cannot be compiled. `notes` are saved."""
+        return contextlib.nullcontext()
+
     def reset_row(self, index: int) -> None:
         """Reset the state of one environment."""
         raise NotImplementedError

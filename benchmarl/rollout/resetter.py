@@ -101,6 +101,7 @@ class _ResetBody:
         self.resets = resets = simulator.traceable_resets()
         self.resets_rows_singly = resets.resets_rows_singly
         self.reset_row, self.replace_row_resets = resets.reset_row, resets.replace_row_resets
+        self.speed_up_full_reset = resets.speed_up_full_reset
         self._simulator, self._done_keys = simulator, list(simulator.env.done_keys)
 
     def objects(self) -> ObjectGraph:

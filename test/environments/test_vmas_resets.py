@@ -120,6 +120,15 @@ def test_the_comparison_notices_start_states_that_verification_cannot(monkeypatc
     assert min(compare_start_states("dropout")) > MAX_STATISTIC
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "expected"), [("sampling", True), ("simple_adversary", False)])
+def test_a_slow_reset_of_all_is_made_row_by_row_if_that_gives_the_same(task, expected):
+    collector, everyone = start_collector(task), torch.ones(12, dtype=torch.bool)
+    states = torch.cat([reset(collector, everyone) for _ in range(4)])
+    assert collector.resets.state_dict()["all"]["notes"]["row_by_row"] is expected
+    assert len(states.unique(dim=0)) == 48
+
+
 @pytest.mark.parametrize("n_proposals", [1, 48])
 def test_proposals_give_the_positions_of_vmas_even_if_none_is_free(n_proposals, monkeypatch):
     monkeypatch.setattr(spawning, "MAX_PROPOSALS", n_proposals)

@@ -172,35 +172,6 @@ class ObjectGraph:
         """The objects' classes, and the opaque values, such as functions, that they hold."""
         return [*dict.fromkeys(map(type, self.objects)), *self.opaque]
 
-    def match_tensors(
-        self, earlier: ObjectGraph, error: Callable[[str], Exception]
-    ) -> dict[int, int]:
-        """Map the index of each tensor to that of the tensor in the same place in `earlier`.
-
-        If anything other than tensors differs, this raises `error(name of the difference)`.
-        """
-        pairs: dict[int, int] = {}
-
-        def match(now: Any, then: Any) -> bool:
-            match now, then:
-                case ("tensor", int(i)), ("tensor", int(j)):
-                    return pairs.setdefault(i, j) == j
-                case ("tuple", list(items)), ("tuple", list(others)):
-                    return len(items) == len(others) and all(map(match, items, others))
-            return now == then
-
-        for (kind, name, entries), then in zip(self.nodes, earlier.nodes, strict=False):
-            if (kind, name, len(entries)) != (*then[:2], len(then[2])):
-                raise error(f"a {name}")
-            for entry, other in zip(entries, then[2], strict=True):
-                if kind in _SEQUENCES:
-                    is_alike = match(entry, other)
-                else:
-                    is_alike = entry[0] == other[0] and match(entry[1], other[1])
-                if not is_alike:
-                    raise error(f"{name}.{entry[0]}" if kind == "object" else f"a {kind}")
-        return pairs
-
     def _load(
         self,
         nodes: Sequence[Node],

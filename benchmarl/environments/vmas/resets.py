@@ -15,7 +15,8 @@ from vmas.simulator.utils import ScenarioUtils
 
 from benchmarl.compilation.ir.graph import GraphBreak, PythonStateChange
 from benchmarl.compilation.trace.tracer import Tracer
-from benchmarl.environments.simulator import TraceableResets
+from benchmarl.environments.simulator import TensorSimulator, TraceableResets
+from benchmarl.environments.vmas import row_by_row
 from benchmarl.environments.vmas.internals import override_attributes, snapshot_untraceable_rngs
 from benchmarl.environments.vmas.spawning import patch_spawning
 from benchmarl.rng import RngState
@@ -29,14 +30,15 @@ class VmasResets(TraceableResets):
     """TorchRL calls `reset()` if all episodes have ended, and else `reset_at(i)` for each of them.
 
     Args:
-        wrapper: TorchRL's wrapper of the environments.
+        simulator: The environments.
         rng: The random stream that VMAS draws from.
     """
 
     resets_rows_singly = True
 
-    def __init__(self, wrapper: VmasWrapper, rng: RngState):
-        self._wrapper, self._vmas, self._rng = wrapper, get_wrapped_env(wrapper), rng
+    def __init__(self, simulator: TensorSimulator, rng: RngState):
+        self._simulator, self._wrapper, self._rng = simulator, simulator.env.base_env, rng
+        self._vmas = get_wrapped_env(self._wrapper)
 
     @property
     def may_end_early(self) -> bool:
@@ -44,6 +46,16 @@ class VmasResets(TraceableResets):
 
     def guarded_objects(self) -> list[Any]:
         return [self._wrapper, ScenarioUtils]
+
+    def speed_up_full_reset(self, notes: dict[str, Any]) -> contextlib.AbstractContextManager:
+        simulator, vmas = self._simulator, self._vmas
+        if notes.get("row_by_row", True) and row_by_row.may_reset_row_by_row(simulator, vmas):
+            if "row_by_row" not in notes:
+                notes["row_by_row"] = row_by_row.is_row_by_row_better(simulator, vmas)
+            if notes["row_by_row"]:
+                reset = functools.partial(row_by_row.reset_row_by_row, vmas)
+                return override_attributes(vmas, reset=reset)
+        return contextlib.nullcontext()
 
     def reset_row(self, index: int) -> None:
         with self.keep_sharing(index):

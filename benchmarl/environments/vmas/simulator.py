@@ -47,7 +47,7 @@ class VmasSimulator(TensorSimulator):
         return self._rng.active()
 
     def traceable_resets(self) -> VmasResets:
-        return VmasResets(self.env.base_env, self._rng)
+        return VmasResets(self, self._rng)
 
     def allow_gradients(self) -> None:
         self._vmas.grad_enabled = True

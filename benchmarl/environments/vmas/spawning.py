@@ -76,8 +76,9 @@ def _propose(
     proposals = uniform * uniform.new_tensor(sides) + uniform.new_tensor(lows)
     if not occupied.shape[1]:
         return proposals, torch.ones_like(proposals[..., :1], dtype=torch.bool)
-    gaps = torch.linalg.vector_norm(proposals.unsqueeze(2) - occupied.unsqueeze(1), dim=-1)
-    is_free = ~(gaps < distance).any(-1, keepdim=True)
+    gaps = proposals.unsqueeze(2) - occupied.unsqueeze(1)
+    closest = (gaps * gaps).sum(-1).amin(-1, keepdim=True)
+    is_free = ~(closest < distance * abs(distance))
     position = proposals[:, -1:]
     for i in reversed(range(count - 1)):
         position = torch.where(is_free[:, i : i + 1], proposals[:, i : i + 1], position)
