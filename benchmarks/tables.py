@@ -38,6 +38,29 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Warm start, s": "{warm_start_seconds:.0f}",
         },
     ),
+    "arithmetic": (
+        "Work",
+        {
+            "GFLOP per iteration": "{gflop_per_iteration:.3g}",
+            "GFLOP/s": "{gflops:.0f}",
+            "Share of the peak": "{percent_of_peak:.0f}%",
+        },
+    ),
+    "overhead": (
+        "Algorithm and task",
+        {
+            "Iteration, ms": "{iteration_milliseconds:.1f}",
+            "Outside compiled code, ms": "{outside_milliseconds:.1f}",
+        },
+    ),
+    "startup": (
+        "Workload",
+        {
+            "Import, s": "{import_seconds:.1f}",
+            "Warm start, s": "{warm_start_seconds:.1f}",
+            "Difference, s": "{extra_seconds:.1f}",
+        },
+    ),
     "algorithms": (
         "Algorithm",
         {"Frames/s": "{frames_per_second:,.0f}", "Relative to BenchMARL's MAPPO": "{relative:.1f}"},

@@ -27,9 +27,9 @@ from benchmarl.compilation.trace.dispatch_recorder import Scalar
 from benchmarl.compilation.trace.python_guards import Guards
 from benchmarl.compilation.trace.tracer import Traceable, trace
 
-# Raise this with a change that makes compiled code round differently, or draw other random numbers.
+# Raise this with a change that makes a run round differently, or draw other random numbers.
 # Checkpoints that do not name a version have the first.
-COMPILER_VERSION = 2
+NUMERICS_VERSION = 2
 
 # A Python value that keeps changing would cause a recompilation each time. A part may therefore
 # compile this many graphs, and one more for every `CALLS_PER_RECOMPILE` compiled calls.
@@ -327,7 +327,7 @@ class Compiler:
     def state_dict(self) -> dict[str, Any]:
         # The keys are part of the checkpoint format.
         return {
-            "version": COMPILER_VERSION,
+            "version": NUMERICS_VERSION,
             "refusal": self.graph_break_reason,
             "was_unavailable": self.was_unavailable,
             "misses": self._consecutive_failures,
@@ -342,7 +342,7 @@ class Compiler:
         if state is None:
             return
         self.calls, self.guard_failures, self.last_guard_failure = state["counts"]
-        if state.get("version") != COMPILER_VERSION and "doubt" not in state["notes"]:
+        if state.get("version") != NUMERICS_VERSION and "doubt" not in state["notes"]:
             # Another version's graphs would use up the recompile limit, and its graph breaks may
             # no longer be any. Only a part whose results are in doubt stays as it was.
             return

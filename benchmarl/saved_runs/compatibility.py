@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 import benchmarl
-from benchmarl.compilation.api import COMPILER_VERSION
+from benchmarl.compilation.api import NUMERICS_VERSION
 from benchmarl.compilation.cache import describe_processor
 from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.errors import ConfigError
@@ -47,7 +47,7 @@ def describe_platform(*, threads: int, compiled: bool, devices: tuple[str, str])
         "processor": describe_processor(),
         "threads": threads,
         "compiled": compiled,
-        "compiler_version": COMPILER_VERSION,
+        "numerics_version": NUMERICS_VERSION,
         "devices": ", ".join(devices),
     }
 
@@ -110,11 +110,11 @@ def find_group_changes(saved: Mapping[str, Any], now: Mapping[str, Any], group: 
 def report_changes(saved: Mapping[str, Any], now: Mapping[str, Any], changes: Changes) -> None:
     """Warn if the platform has changed. `saved` and `now` each have a "platform" entry."""
     before, after = dict(saved["platform"]), dict(now["platform"])
-    old_version, new_version = (each.pop("compiler_version", 1) for each in (before, after))
-    if old_version != new_version and before.get("compiled") and after.get("compiled"):
+    old_version, new_version = (each.pop("numerics_version", 1) for each in (before, after))
+    if old_version != new_version:
         log_message(
-            "This run was compiled by another release. Rounding differs from here on, so its "
-            "results will differ from an uninterrupted run's under that release."
+            "This run was saved by another release. Rounding differs from here on, so its results "
+            "may differ from an uninterrupted run's under that release."
         )
     if differences := {k: (before[k], v) for k, v in after.items() if before.get(k, v) != v}:
         log_message(f"Results may differ from an uninterrupted run's: {_describe(differences)}.")

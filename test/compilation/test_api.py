@@ -114,7 +114,7 @@ def test_a_failed_recheck_makes_all_parts_eager_and_names_the_frames_in_doubt():
 
 @pytest.mark.parametrize(
     ("version", "notes", "stays_eager"),
-    [(api.COMPILER_VERSION, {}, True), (1, {}, False), (1, {"doubt": "a mismatch"}, True)],
+    [(api.NUMERICS_VERSION, {}, True), (1, {}, False), (1, {"doubt": "a mismatch"}, True)],
 )
 def test_a_graph_break_of_another_compiler_version_is_tried_again(version, notes, stays_eager):
     saved = make_compiler()

@@ -105,13 +105,13 @@ def test_a_change_of_platform_is_reported(capsys):
 
 
 @pytest.mark.parametrize("compiled", [True, False])
-def test_a_run_that_another_release_compiled_is_told_that_rounding_differs(compiled, capsys):
+def test_a_run_that_another_release_saved_is_told_that_rounding_differs(compiled, capsys):
     now = compatibility.describe_platform(threads=1, compiled=compiled, devices=("cpu", "cpu"))
     compatibility.report_changes({"platform": now}, {"platform": now}, {})
     assert not capsys.readouterr().err
-    released = {key: value for key, value in now.items() if key != "compiler_version"}
+    released = {key: value for key, value in now.items() if key != "numerics_version"}
     compatibility.report_changes({"platform": released}, {"platform": now}, {})
-    assert ("Rounding differs from here on" in capsys.readouterr().err) == compiled
+    assert "Rounding differs from here on" in capsys.readouterr().err
 
 
 def test_another_seed_is_another_run_by_name_but_not_by_restore_file(balance_run):

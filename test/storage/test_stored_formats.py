@@ -53,7 +53,7 @@ def test_a_run_of_each_checkpoint_format_resumes_to_the_stored_weights(version, 
     assert (run.n_iters_performed, run.task.config["max_steps"]) == (2, 8)
     notices = capsys.readouterr().err
     assert "could not" not in notices
-    assert ("Rounding differs from here on" in notices) == (version == 3)
+    assert "Rounding differs from here on" in notices
 
     state, learner = run.state_dict(), saved["benchmarl"]["learners"]["agents"]
     for part, value in learner.items():
