@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Collection
 from types import MethodType
 from typing import Any, NamedTuple
@@ -199,10 +200,21 @@ class _KeepTensors(TorchFunctionMode):
     It also splits the operators on lists of tensors, and those with `out`, into plain ones.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_power: tuple[Tensor, float, Tensor] | None = None  # Result, base and exponent.
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func is Tensor.item:
             return args[0].clone()
+        # Python computes Adam's `1 - beta**step` in float64. In float32, that form loses 3 digits.
+        if func is Tensor.__rpow__ and isinstance(args[1], float) and args[1] > 0:
+            self._last_power = func(*args), args[1], args[0]
+            return self._last_power[0]
+        if func is Tensor.__rsub__ and self._last_power and args[0] is self._last_power[0]:
+            _, base, exponent = self._last_power
+            return args[1] - 1 - torch.expm1(exponent * math.log(base))
         if func in LIST_OPERATORS:
             for target, source in zip(*args[:2], strict=True):
                 LIST_OPERATORS[func](target, source, *args[2:], **kwargs)

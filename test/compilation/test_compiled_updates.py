@@ -16,11 +16,13 @@ from benchmarl.algorithms import (
     MasacConfig,
     Matd3Config,
 )
+from benchmarl.compilation.api import Compiler
 from benchmarl.errors import DivergedError
 from benchmarl.experiment import Callback
 from benchmarl.models import GruConfig, MlpConfig
 from benchmarl.training import compiled_step, minibatches
 from benchmarl.training.compiled_step import OPTIMIZERS
+from benchmarl.training.optimizers import step_optimizers
 from benchmarl.training.update import Update
 from support.compiling import ChangeAfterIterations, find_source_line, slow, split_tiers
 from support.helpers import LEARNERS, assert_same, tiny, trained
@@ -165,6 +167,17 @@ def test_a_learning_rate_needs_no_new_graph_and_may_be_zero():
     assert_same(before, optimizer.param_groups[0]["params"])
     compiler = run.learners["agents"].update.compilers["optimizer step"]
     assert (len(compiler.state_dict()["trusted"]), compiler.calls) == (1, 14)
+
+
+def test_adams_bias_correction_is_as_precise_as_torchs():
+    weights = [torch.zeros(40, requires_grad=True) for _ in range(2)]
+    eager, compiled = (optim.Adam([weight], lr=1, fused=True) for weight in weights)
+    compiler = Compiler("The update", enabled=True, retry_unavailable=False, log=print)
+    step, gradients = compiled_step.CompiledStep({"": compiled}, None, compiler), [torch.ones(40)]
+    step_optimizers([eager, compiled], 2 * gradients, ())
+    step_optimizers([eager], gradients, ())
+    assert step.run(gradients, frozenset())
+    torch.testing.assert_close(*weights, rtol=5e-7, atol=0)
 
 
 def reload_state(run):
