@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from vmas.simulator.core import Agent, Landmark, World
 
 from benchmarl.compilation import api
 from benchmarl.experiment import Callback
@@ -272,6 +273,48 @@ def test_a_branch_that_first_flips_after_thousands_of_steps_is_taken():
     rewards = run.collector.collect()["next", "agents", "reward"][0, :, 0, 0]
     assert rewards.tolist() == [0] * 3000 + [1] * 300
     assert run.collector.compiler.calls > 3200
+
+
+class SpeaksAndCounts(CountsInPython):
+    def make_world(self, batch_dim, device):
+        world = World(batch_dim, device, dim_c=2)
+        world.add_agent(Agent("agent_0", collide=False, silent=False))
+        self.goal = Landmark("goal", collide=False)
+        world.add_landmark(self.goal)
+        return world
+
+    def reward(self, agent):
+        self.count += 1
+        return agent.state.c.sum(-1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compile_only_steps")
+def test_physics_that_is_compiled_alone_passes_messages_on():
+    run = compare_with_eager(lambda: {"task": ScenarioTask(SpeaksAndCounts)})
+    assert run.collector.stepper.physics_compiler.calls >= 20
+
+
+class ChoosesAGoal(Reach):
+    def make_world(self, batch_dim, device):
+        world = super().make_world(batch_dim, device)
+        world.add_landmark(Landmark("other", collide=False))
+        return world
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.goal = random.choice(self.world.landmarks)
+
+    def reward(self, agent):
+        return -self.world.get_distance(agent, self.goal)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compile_only_steps")
+def test_a_goal_that_is_passed_to_the_simulator_needs_one_graph():
+    compiler = compare_with_eager(lambda: {"task": ScenarioTask(ChoosesAGoal)}).collector.compiler
+    assert "compiled (1 graph(s)" in compiler.report()
+    assert "exact" not in compiler.extra_state
 
 
 class ReadsAGlobal(Reach):

@@ -1,4 +1,4 @@
-"""Every VMAS task gives the same steps and start states compiled as it does eagerly."""
+"""Every VMAS task is compiled whole, and takes the same steps as it does eagerly."""
 
 import pytest
 import torch
@@ -11,8 +11,6 @@ from support.helpers import tiny
 from support.restore_cases import TASKS
 from support.restoring import check_split_equals_straight
 
-# Their own code cannot be traced, so that only their physics is compiled.
-PHYSICS_ONLY = {"discovery", "football"}
 STIFF = {"ball_trajectory", "buzz_wire"}  # Light bodies on joints.
 SIZES = {
     "on_policy_n_envs_per_worker": 10,
@@ -21,7 +19,7 @@ SIZES = {
     "evaluation_interval": 1480,
 }
 # The slow tier has one task for each feature of VMAS that `test_compiled_runs.py` lacks: joints,
-# stiff joints, goals that are Python references, and a scenario that cannot be traced.
+# stiff joints, goals that are Python references, and a rejection loop.
 BY_FEATURE = {"joint_passage", "buzz_wire", "simple_reference", "discovery"}
 
 
@@ -43,7 +41,7 @@ def test_long_rollouts_agree_with_the_eager_step_and_restore(task, continuous):
     settings["prefer_continuous_actions"] = continuous
     straight = check_split_equals_straight({task: {"task": task, **settings}})[task]
 
-    assert straight.collector.compiler.active == (task not in PHYSICS_ONLY)
+    assert straight.collector.compiler.active
     assert all(learner.compiler.active for learner in straight.learners.values())
     check_steps_agree(straight, 60, is_stiff=task in STIFF)
 
@@ -52,24 +50,32 @@ def test_long_rollouts_agree_with_the_eager_step_and_restore(task, continuous):
 @pytest.mark.parametrize(
     "task",
     [
-        (
-            slow
-            if task in ("navigation", "simple_reference", "give_way", "dispersion")
-            else exhaustive
-        )(task)
-        for task in TASKS
+        slow("simple_reference"),
+        *map(exhaustive, ("simple_adversary", "simple_speaker_listener", "ball_passage")),
     ],
 )
-def test_200_episodes_have_the_eager_paths_start_states_and_goals(task):
-    """With the same seed, the start states are equal and not just equally distributed."""
+def test_one_trace_serves_whatever_the_resets_choose_in_python(task):
+    """These resets run eagerly, so with the same seed the episodes start alike."""
 
-    def starts(mode):
+    def collect(mode):
         sizes = {**SIZES, "on_policy_collected_frames_per_batch": 1110, "evaluation": False}
-        run = tiny(task, task_config={"max_steps": 5}, compile=mode, **sizes)
-        batch = run.collector.collect()[run.collector.episode_starts]
-        stepper = run.collector.stepper
-        assert (stepper.compiler.calls + stepper.physics_compiler.calls > 80) == (mode == "always")
-        assert len(batch) >= 200
-        return {group: batch[group, "observation"] for group in run.group_map}
+        run = tiny(task, task_config={"max_steps": 3}, compile=mode, **sizes)
+        batch = run.collector.collect()
+        keys = [
+            ("next", group, key) for group in run.group_map for key in ("observation", "reward")
+        ]
+        return run.collector.compiler, {key: batch[key] for key in keys}
 
-    torch.testing.assert_close(starts("always"), starts("never"), rtol=1e-4, atol=1e-4)
+    (compiler, compiled), (_, eager) = collect("always"), collect("never")
+    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-2)
+    assert "compiled (1 graph(s), 11" in compiler.report()
+    assert len(compiler.extra_state["forms"]) <= 2  # The very first step may set attributes.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("compile_only_steps")
+@pytest.mark.parametrize("seed", [0, 2, 12])
+def test_stiff_joints_pass_verification_in_only_two_environments(seed):
+    run = tiny("buzz_wire", seed=seed, compile="always", evaluation=False)
+    run.collector.collect()
+    assert run.collector.compiler.active

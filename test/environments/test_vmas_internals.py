@@ -22,7 +22,10 @@ def env():
 def test_the_world_and_its_agents_have_the_names(env):
     for name in (internals.APPLY_CONTACT_FORCES, internals.APPLY_JOINT_FORCES):
         assert inspect.ismethod(getattr(env.world, name))
-    assert vars(env.agents[0]).keys() >= set(internals.NON_PHYSICS_ATTRIBUTES)
+    assert vars(env.agents[0]).keys() >= {
+        internals.ACTION_ATTRIBUTE,
+        *internals.NON_PHYSICS_ATTRIBUTES,
+    }
     assert vars(env).keys() >= set(internals.VIEWER_ATTRIBUTES)
     assert importlib.util.find_spec(internals.STATELESS_MODULES[-1])
 

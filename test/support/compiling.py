@@ -1,5 +1,6 @@
 """Helpers and scenarios that the tests of the compiler share."""
 
+import contextlib
 import linecache
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.compilation.api import Compiler
+from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.program import GraphInterpreter
 from benchmarl.experiment import Callback
 from benchmarl.tensordict_utils import flatten_tensors
@@ -92,6 +94,13 @@ def check_steps_agree(run, n_steps, *, is_stiff=False, is_strict=False):
             collector.stepper.step_function(current)
             return bodies()
 
+    def use_the_compiled_noise():
+        inputs = flatten_tensors(current)
+        pads_noise = stepper.compiler.active and "pads_noise" in stepper.compiler.extra_state
+        if not (found := pads_noise and stepper._compiled_loop._prepare(inputs)):
+            return contextlib.nullcontext()
+        return replay_noise(found[0].loop.program, [*found[1].tensors, *inputs.values()])
+
     with (
         simulator.active(),
         torch.no_grad(),
@@ -108,7 +117,8 @@ def check_steps_agree(run, n_steps, *, is_stiff=False, is_strict=False):
                     actual = flatten_tensors(stepper.step_eagerly(current)[0].clone())
                 state = bodies()
             other = nudged() if is_stiff else None
-            eager, current = collector.stepper.step_function(current)
+            with use_the_compiled_noise():
+                eager, current = collector.stepper.step_function(current)
             rows.append(eager)
             assert actual.keys() == flatten_tensors(eager).keys()
             pairs = [(value, eager[key], "observation" in key) for key, value in actual.items()]
