@@ -246,7 +246,7 @@ class CompiledLoop:
             *_, described, signature = self._description
             if list(map(id, described.tensors)) != list(map(id, objects.tensors)):
                 resets = None
-        handler = resets and resets.make_stop_handler(loop, described, signature, inputs)
+        handler = resets.make_stop_handler(loop, described, signature, inputs) if resets else None
         steps = loop.run(state, outputs, handler)
         self.has_stopped = loop.has_stopped
         self._record_steps(steps, loop.program.failure)

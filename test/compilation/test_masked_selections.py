@@ -64,6 +64,20 @@ def select_along_a_later_dimension(x, mask):
     return y
 
 
+def index_with_positions(x, mask):
+    rows, (others,) = mask.nonzero().flatten(), torch.where(~mask)
+    x[rows, 0] += x[rows][:, 1] * rows[:, None]
+    x[others] = 1
+    x[torch.nonzero(x[:, 2, 0] > 0).squeeze(1), 2] = 0
+    return x * (rows.numel() > 1)
+
+
+def index_with_changed_positions(x, mask):
+    rows = mask.nonzero(as_tuple=True)[0]
+    rows -= 1
+    return assign(x, rows, 0)
+
+
 def take_the_gradient_of_a_root(x, mask):
     x = torch.where(mask[:, None, None], x.abs(), -1).requires_grad_()
     return torch.autograd.grad(x[mask].sqrt().mean(), x)[0]
@@ -77,6 +91,7 @@ CONVERTED = [
     gather_within_rows,
     change_the_mask_between_uses,
     select_along_a_later_dimension,
+    index_with_positions,
     take_the_gradient_of_a_root,
     lambda x, mask: x[mask].abs().log().sum(0) + x[mask].mean((0, 2))[:, None],
     lambda x, mask: torch.stack([(x[mask] > 1).any(), (x[mask] > -1).all()]),
@@ -123,6 +138,11 @@ def test_selections_by_different_masks_are_guarded_to_be_the_same():
         lambda x, mask: x * x[mask].numel(),
         lambda x, mask: x[: x[mask].shape[0]].sum(),
         lambda x, mask: x * len(range(x[mask].shape[0])),
+        index_with_changed_positions,
+        lambda x, mask: assign(x, mask.nonzero()[:, 0] - 1, 0),
+        lambda x, mask: x[mask.nonzero()].sum(),
+        lambda x, mask: x[mask.nonzero().squeeze()].sum(),
+        lambda x, mask: x[mask[:3].nonzero()[:, 0]].sum(),
         lambda x, mask: x[mask][0],
         lambda x, mask: x[mask][1:].sum(),
         lambda x, mask: x[mask].max(),

@@ -130,7 +130,8 @@ def _is_read_after(code: CodeType, lines: range, name: str) -> bool:
         following = [] if each.opname.startswith(_ENDS) else [i + 1]
         return following + ([index_at[each.argval]] if each.opcode in dis.hasjrel else [])
 
-    inside = {i for i, each in enumerate(instructions) if each.positions.lineno in lines}  # type: ignore[union-attr]
+    numbers = (getattr(each.positions, "lineno", None) for each in instructions)
+    inside = {i for i, number in enumerate(numbers) if number is not None and number in lines}
     pending = [j for i in inside for j in list_successors(i) if j not in inside]
     pending += [index_at[handler.target] for handler in bytecode.exception_entries]  # type: ignore[attr-defined]
     seen = set()

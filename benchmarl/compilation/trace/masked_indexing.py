@@ -16,6 +16,7 @@ from benchmarl.compilation.ir.graph import GraphBreak
 from benchmarl.compilation.trace.dispatch_recorder import (
     DispatchRecorder,
     Placeholder,
+    get_address,
     locate_caller,
 )
 
@@ -92,10 +93,20 @@ class MaskedIndexer:
     def __init__(self, recorder: DispatchRecorder):
         self.recorder = recorder
         self._known: dict[int, tuple[Tensor, Rows]] = {}  # The rows of a mask, by its id.
+        self._positions: dict[int, tuple[Tensor, Rows]] = {}  # By the address of a `nonzero`.
+
+    def list_positions(self, mask: Tensor) -> Selection:
+        """Return `mask.nonzero()[:, 0]`, which as an index stands for the mask again."""
+        if isinstance(mask, Placeholder) or mask.ndim != 1:
+            break_graph()
+        positions, rows = torch.arange(len(mask), device=mask.device), Rows(mask != 0)
+        self._positions[get_address(positions)] = positions, rows
+        self._known[id(rows.mask)] = rows.mask, rows
+        return make_selection(positions, rows, 0)
 
     def read(self, source: Tensor, index: Any) -> Tensor:
         """Return `source[index]`."""
-        view, mask, start = _apply_basic_indices(source, index)
+        view, mask, start = _apply_basic_indices(source, self._replace_positions(index))
         if mask is None:
             return view
         padded, rows = get_padded(view), self._find_rows(view, mask, start)
@@ -106,7 +117,7 @@ class MaskedIndexer:
 
     def write(self, target: Tensor, index: Any, value: Any) -> None:
         """Do `target[index] = value`."""
-        view, mask, start = _apply_basic_indices(target, index)
+        view, mask, start = _apply_basic_indices(target, self._replace_positions(index))
         if mask is None:
             if not isinstance(view, Selection):
                 break_graph()
@@ -143,6 +154,18 @@ class MaskedIndexer:
             break_graph()
         if rows.mask is not others.mask:
             self.recorder.require((rows.to_mask() == others.to_mask()).all())
+
+    def _replace_positions(self, index: Any) -> tuple:
+        """Return `index` with the mask in place of an unchanged result of `list_positions`."""
+
+        def replace(part: Any) -> Any:
+            if isinstance(part, Selection) and part.padded.stride() == (1,):
+                positions, rows = self._positions.get(get_address(part.padded), (None, part.rows))
+                if positions is not None and not self.recorder.has_written(positions):
+                    return rows.mask
+            return part
+
+        return tuple(map(replace, _list_parts(index)))
 
     def _check_fits(self, operand: Any, rows: Rows, axis: int) -> None:
         """Check that `operand` has these rows along the negative `axis`, or is the same for all."""

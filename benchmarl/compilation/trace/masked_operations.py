@@ -128,6 +128,29 @@ def _read_shape(call: _Call) -> Any:
     return tuple(shape) if dim is None else shape[dim]
 
 
+def _count_elements(call: _Call) -> VaryingSize:
+    source = call.get_only_selection()
+    mask = source.rows.mask
+    return VaryingSize.make(rows=Rows(mask, source.padded.numel() // max(len(mask), 1)))
+
+
+def _list_nonzero(call: _Call) -> Any:
+    """Call `nonzero`, or `torch.where` with one argument, on a tensor with one dimension."""
+    if call.name == "where" and len(call.args) + len(call.kwargs) > 1:
+        return _apply_elementwise(call)
+    positions = call.indexer.list_positions(call.operands[0])
+    if call.name == "where" or call.kwargs.get("as_tuple"):
+        return (positions,)
+    return make_selection(positions.padded.unsqueeze(1), positions.rows, 0)
+
+
+def _flatten(call: _Call) -> Selection:
+    call.get_only_selection()
+    if len(call.args) + len(call.kwargs) > 1:
+        break_graph()
+    return _reshape(call._replace(function=Tensor.reshape, args=(call.args[0], -1)))
+
+
 def _multiply_size(call: _Call) -> VaryingSize:
     size, factor = call.args
     if not isinstance(size, VaryingSize) or type(factor) is not int or factor < 1:
@@ -302,6 +325,9 @@ _RULES = {
     **_assign_rule(_read_shape, "shape size"),
     **_assign_rule(_reshape, "view reshape"),
     **_assign_rule(_join, "cat concat stack"),
+    **_assign_rule(_list_nonzero, "nonzero where"),
+    "numel": _count_elements,
+    "flatten": _flatten,
     "expand": _expand,
     "unsqueeze": _unsqueeze,
     "gather": _gather,

@@ -20,10 +20,13 @@ def widen_draw(draw: functools.partial, count: int) -> functools.partial | None:
     """Return a call that makes `count` such draws along a new last dimension, if there is one."""
     args = list(draw.args)
     for i, value in enumerate(args):
-        if isinstance(value, _SHAPES):
-            is_tensor = isinstance(value, Tensor)
-            args[i] = value.new_empty([*value.shape, count]) if is_tensor else [*value, count]
-            return functools.partial(draw.func, *args, **draw.keywords)
+        if isinstance(value, Tensor):
+            args[i] = value.new_empty([*value.shape, count])
+        elif isinstance(value, list | tuple):
+            args[i] = [*value, count]
+        else:
+            continue
+        return functools.partial(draw.func, *args, **draw.keywords)
     return None
 
 

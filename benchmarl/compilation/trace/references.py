@@ -82,7 +82,7 @@ class ChoiceGraph(ObjectGraph):
         self.plain, self._names, self._exact = plain, names, exact
         self._separate: dict[int, str] = {}  # The names of those tensors, by their numbers.
         self._omitted: set[str] = set()
-        self._attributes: dict[str, Any] | None = None
+        self._attributes: Any = None  # Those of the object that is being described.
         super().__init__(plain.roots, plain.skipped, plain._is_opaque)
         # A step may write into any other tensor, so sharing memory with one does matter.
         shared = [g for g in group_by_storage(self.tensors) if not self._separate.keys() >= {*g}]

@@ -50,7 +50,8 @@ class Choice:
                 if not hasattr(type(getattr(cls, name, None)), "__set__")
             }
             members |= {"__class__": cls, "__module__": __name__, "_choice_": (self, candidates)}
-            self._classes[key] = type(cls)(cls.__name__, (StandIn, cls), members)
+            metaclass: Any = type(cls)
+            self._classes[key] = metaclass(cls.__name__, (StandIn, cls), members)
         self.made.append(object.__new__(self._classes[key]))
         return self.made[-1]
 

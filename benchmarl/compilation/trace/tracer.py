@@ -86,7 +86,7 @@ class Tracer(TorchFunctionMode):
             del self._assumed[code]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Selection in types or VaryingSize in types or (func in _INDEXING and has_mask(args[1])):
+        if Selection in types or VaryingSize in types or _makes_selection(func, args, kwargs):
             return call_with_selections(self._indexer, func, args, kwargs or {})
         if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
             return [number.item() for number in args[0]]
@@ -253,6 +253,14 @@ def trace(
         batch_size=batch_size,
         eager_draws=recorder.eager_draws,
     )
+
+
+def _makes_selection(func: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether a call on ordinary tensors selects a number of rows that varies."""
+    if func in _INDEXING:
+        return has_mask(args[1])
+    is_nonzero = (func is torch.where and not kwargs) or func in (torch.nonzero, Tensor.nonzero)
+    return is_nonzero and len(args) == 1 and args[0].ndim == 1
 
 
 @contextlib.contextmanager
