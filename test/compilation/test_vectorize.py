@@ -87,6 +87,11 @@ def recomputes_all_rows(s, i):
     s["y"] = s["x"].sum(-1)
 
 
+def is_undone_by_the_next_call(s, i):
+    recomputes_all_rows(s, i)
+    s["y"][i] = 0
+
+
 def permutes_and_chooses(s, i):
     s["x"][i] = TABLE[torch.randperm(ROWS)[:2], 0]
     s["y"][i] = torch.multinomial(s["x"][i] + 1, 1) + torch.normal(s["y"][i], s["y"][i])
@@ -127,6 +132,7 @@ def checks_the_type(s, i):
         (draws_for_all_and_uses_one_row, 4),
         (uses_all_rows_of_a_draw, ROWS),
         (recomputes_all_rows, ROWS),
+        (is_undone_by_the_next_call, ROWS),
         (permutes_and_chooses, ROWS),
         (samples_by_rejection, ROWS),
         (resamples_a_selection, ROWS),
@@ -183,11 +189,6 @@ def branches_on_other_rows(s, i):
     s["y"][i] += 2 if (s["y"] > 100).any() else 1
 
 
-def is_undone_by_the_next_call(s, i):
-    s["y"] = s["x"].sum(-1)
-    s["y"][i] = 0
-
-
 def singles_out_an_index(s, i):
     s["y"][i] = i == 7
 
@@ -216,7 +217,6 @@ def indexes_another_dimension(s, i):
         (changes_all_rows_one_day, "changes the other environments"),
         (reads_other_rows, "reads what the resets of others change"),
         (branches_on_other_rows, "reads what the resets of others change"),
-        (is_undone_by_the_next_call, "changes the other environments"),
         (singles_out_an_index, "index other than"),
         (looks_up_a_list, "index other than"),
         (catches_the_refusal, "index other than"),

@@ -77,7 +77,7 @@ def compare_start_states(task, n_envs=48, repeats=6):
         with collector._simulator.rollback_on_exit():
             sides = [[reset(collector, mask) for _ in range(repeats)]]
         sides.append([reset(collector, mask, is_compiled=False) for _ in range(repeats)])
-        torch.testing.assert_close(sides[0][0][~mask], sides[1][-1][~mask], rtol=0, atol=1e-5)
+        torch.testing.assert_close(sides[0][-1][~mask], sides[1][-1][~mask], rtol=0, atol=1e-5)
         compiled, eager = (torch.cat([each[mask] for each in side]) for side in sides)
         assert len(compiled.unique(dim=0)) >= 0.8 * len(eager.unique(dim=0))
         statistics.append(compute_ks_statistic(compiled, eager))

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from benchmarl.algorithms import MappoConfig, MasacConfig, algorithm_config_registry
+from benchmarl.environments.vmas.spawning import patch_spawning
+from benchmarl.rollout.resetter import Resetter
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
 from support.restore_cases import MODELS, TASKS, stateful_settings
@@ -93,12 +95,19 @@ def test_every_algorithm_restores_with_every_model(algorithm):
 
 
 @pytest.mark.parametrize(("algorithm", "model"), COMPILED)
-def test_a_compiled_run_equals_an_eager_one_and_restores(algorithm, model):
+def test_a_compiled_run_equals_an_eager_one_and_restores(algorithm, model, monkeypatch):
     # Attention has gradients near 0, whose rounding Adam magnifies.
     settings = {"adam_eps": 1e-4} if algorithm == "mat" else {}
     (compiled,) = check_algorithms([(algorithm, model, 0)], compile="always", **settings).values()
     assert all(learner.compiler.active for learner in compiled.learners.values())
     assert compiled.collector.compiler.active
+    reset = Resetter.__call__
+
+    def reset_with_the_same_samples(*arguments):
+        with patch_spawning(None):
+            return reset(*arguments)
+
+    monkeypatch.setattr(Resetter, "__call__", reset_with_the_same_samples)
     eager = trained(**stateful_settings(algorithm, model, 0), compile="never", **settings)
     torch.testing.assert_close(weights(compiled), weights(eager), rtol=1e-4, atol=1e-5)
 

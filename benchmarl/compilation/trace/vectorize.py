@@ -75,19 +75,16 @@ class RowFunction:
         """Make the call for each row in `mask`, as a part of the trace that is being recorded."""
         graph, recorder = self._graph, get_current_dispatch_mode()
         assert isinstance(recorder, DispatchRecorder)
-        values = dict(zip(self._arguments, tensors, strict=True)) | graph.captured
-        values[graph.arguments[0]] = tensors[0]  # The guards are put on its device.
-        values |= {value: aten.lift_fresh.default(each) for value, each in graph.constants.items()}
+        inputs = graph.captured | {graph.arguments[0]: tensors[0]}  # The guards go on its device.
+        inputs |= {value: aten.lift_fresh.default(each) for value, each in graph.constants.items()}
         outer_stream = recorder.stream
         with disable_dispatch_modes():
             for value, (draw, stream) in graph.random_inputs.items():
                 recorder.stream = stream
                 for_all = repeat_draw(draw, len(mask)) if value in self._per_call else draw
-                values[value] = recorder.add_random_input(for_all)
+                inputs[value] = recorder.add_random_input(for_all)
         recorder.stream = outer_stream
-        for operation in self._operations:
-            results = self._apply_operation(operation, values, mask)
-            values.update(zip(operation.results, results, strict=True))
+        values = self._evaluate(inputs, tensors, mask)
         recorder.eager_draws += [
             self._translate_draw(draw, lambda value: recorder.value_of(values[value]))
             for draw in graph.eager_draws
@@ -96,7 +93,26 @@ class RowFunction:
         if graph.results[-1] in self._per_call:
             guards = (guards | ~mask.unsqueeze(1)).all(0)
         recorder.guards += zip(graph.guard_lines, guards, strict=False)
+        if self._overwritten:
+            # A call for no row does to the others what the next call would. The last has no next.
+            copies = [tensor.clone() for tensor in results]
+            later = self._evaluate(inputs, copies, torch.zeros_like(mask))
+            numbers = torch.arange(len(mask), device=mask.device)
+            is_last = numbers == (numbers * mask).amax()
+            for i in self._overwritten:
+                rows = is_last.view(-1, *[1] * (results[i].ndim - 1))
+                results[i].copy_(torch.where(rows, results[i], later[graph.results[i]]))
         return results
+
+    def _evaluate(
+        self, inputs: dict[Value, Tensor], tensors: Sequence[Tensor], mask: Tensor
+    ) -> dict[Value, Tensor]:
+        """Return all values of the calls for `mask`, which may write into `tensors`."""
+        values = inputs | dict(zip(self._arguments, tensors, strict=True))
+        for operation in self._operations:
+            results = self._apply_operation(operation, values, mask)
+            values.update(zip(operation.results, results, strict=True))
+        return values
 
     def _translate_draw(self, draw: EagerDraw, translate: Callable[[Value], Value]) -> EagerDraw:
         """Return a draw of the call for one row, in terms of the values of the calls for all."""
@@ -168,10 +184,10 @@ class RowFunction:
                 raise GraphBreak("a reset's tensors are too large to make for all environments")
 
     def _check_order_is_irrelevant(self) -> None:
-        """Raise `GraphBreak` if one call might see, or undo, what the call for another row does.
+        """Raise `GraphBreak` if one call might see what the call for another row does.
 
         A call may do more than write its own row: VMAS's scenarios often compute a tensor anew for
-        all rows. That is harmless if no call reads the old tensor, or later writes its row into it.
+        all rows. That is harmless if no call reads the old tensor.
         """
         base, per_call, graph = self._base, self._per_call, self._graph
         # These three are keyed by a value's base.
@@ -218,9 +234,10 @@ class RowFunction:
         read_whole |= set() if graph.results[-1] in per_call else sources.get(results[-1], set())
         if read_whole & {_CALLS, *changed, *recomputed}:
             raise GraphBreak("one environment's reset reads what the resets of others change")
-        is_reread = any(recomputed & sources.get(value, set()) for value in results)
-        if is_reread or any(results[i] in row_written for i in recomputed):
+        if any(recomputed & sources.get(value, set()) for value in results):
             raise GraphBreak("one environment's reset changes the other environments")
+        # In these, each call overwrites the row that the call before it has written.
+        self._overwritten = [i for i in sorted(recomputed) if results[i] in row_written]
 
 
 def _is_write(operation: Operation) -> bool:
