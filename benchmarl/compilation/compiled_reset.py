@@ -187,7 +187,8 @@ class _CompiledReset(CompiledLoop):
 
     def _fill_caches(self, inputs: FlatTensors) -> None:
         # A side effect is left for the trace to find, which takes the same branches every time.
-        target, skip_state = self._target, contextlib.nullcontext()
+        target = self._target
+        skip_state: contextlib.AbstractContextManager = contextlib.nullcontext()
         if target.resets_rows_singly:
             skip_state = target.replace_row_resets(lambda _: None)
         with (
@@ -289,6 +290,8 @@ class _CompiledReset(CompiledLoop):
             if next_signature != signature or observer.has_changed():
                 return ComparisonEvents(failures, "an eager reset changes a Python value")
             sides = loop.read_state(before), [*objects.tensors, *example.values()]
-            compared = ([t[rows] if t.shape[:1] == rows.shape else t for t in s] for s in sides)
-            counter.add_state(*compared, read=range(len(before)))
+            actual, expected = (
+                [x[rows] if x.shape[:1] == rows.shape else x for x in side] for side in sides
+            )
+            counter.add_state(actual, expected, read=range(len(before)))
         return ComparisonEvents(failures, None)

@@ -104,7 +104,7 @@ class Observer:
             # On a GPU, the backward pass would otherwise run in a thread that has no hooks.
             with torch.autograd.set_multithreading_enabled(False), _suspend_other_hooks():
                 # Inside another hook, as at a debugger's prompt, a plain call would fire no hooks.
-                result = sys.call_tracing(self._run_with_hooks, (function, arguments))
+                result = sys.call_tracing(self._run_observed, (function, arguments))
         except (_StopObservedCode, Exception):
             if self._effect is None:
                 raise
@@ -113,7 +113,7 @@ class Observer:
         self._watch_imports()
         return result
 
-    def _run_with_hooks(self, function: Callable[..., Result], arguments: Iterable[Any]) -> Result:
+    def _run_observed(self, function: Callable[..., Result], arguments: Iterable[Any]) -> Result:
         sys.setprofile(self._on_event)
         try:
             return function(*arguments)
@@ -412,7 +412,7 @@ def _locate(frame: FrameType, event: str = "line") -> str:
     start = frame.f_back if event == "return" and frame.f_back else frame
     locations = []
     for each, line in traceback.walk_stack(start):
-        if each.f_code is Observer._run_with_hooks.__code__:
+        if each.f_code is Observer._run_observed.__code__:
             break
         origin = purity.origin_of_code(each.f_code, each.f_globals)
         rank = (origin is not Origin.USER) + (not _is_user_frame(origin, each))
