@@ -3,6 +3,8 @@
 It imports nothing of this library, so that BenchMARL 1.5.2 can run it too.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from vmas.simulator.core import Agent, Landmark, Sphere, World
@@ -39,8 +41,8 @@ class EarlyEnds(BaseScenario):
         )
         rows = slice(None) if env_index is None else env_index
         # The length of an episode is geometric, and infinite if the probability is 0.
-        survival = torch.rand_like(self.steps_left[rows]).log()
-        self.steps_left[rows] = survival / torch.tensor(-self.end_probability).log1p()
+        rate = abs(math.log1p(-self.end_probability))
+        self.steps_left[rows] = -torch.rand_like(self.steps_left[rows]).log() / rate
 
     def post_step(self) -> None:
         self.steps_left -= 1
