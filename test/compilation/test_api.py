@@ -58,6 +58,7 @@ def test_a_saved_branch_that_raises_on_the_current_data_is_only_a_guard_failure(
 
 def test_every_saved_decision_is_restored():
     state = {
+        "version": api.NUMERICS_VERSION,
         "refusal": "a reason",
         "was_unavailable": True,
         "misses": 3,

@@ -40,7 +40,7 @@ class Library:
         self.run = loaded.run
         self.run_routine = loaded.run_routine
         self.run_routine.restype = ctypes.c_bool
-        self.run_routine.argtypes = [*[ctypes.c_void_p, ctypes.c_int64] * 2, ctypes.c_int]
+        self.run_routine.argtypes = (ctypes.c_void_p, ctypes.c_int64) * 2 + (ctypes.c_int,)
         self.width: int = loaded.width()  # The number of lanes in one SIMD vector.
         self.has_bfloat16: bool = loaded.has_bfloat16()
         self.opcodes = {name: i for i, name in enumerate(loaded.operations().decode().split())}

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout
 from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
-from benchmarl.compilation.runtime.routine import Copy, Routine, Run, StopUnless, When, WriteRow
+from benchmarl.compilation.runtime.routine import (
+    Action,
+    Copy,
+    Routine,
+    Run,
+    StopUnless,
+    When,
+    WriteRow,
+)
 from benchmarl.rng import RngState
 from benchmarl.torch_internals import clone_tensors, copy_tensors
 
@@ -139,7 +147,7 @@ class Loop:
         key = storage.data_ptr(), len(storage)
         if self._destination is None or self._destination.key != key:
             stops = self._should_stop.new_zeros(len(storage))
-            after_step = [
+            after_step: list[Action] = [
                 Copy(self._before.memory, self._after.memory),
                 WriteRow(storage, self.outputs.memory),
                 WriteRow(stops, self._should_stop),

@@ -163,7 +163,7 @@ class Program:
 
     def make_routine(self, before: Sequence[Action], after: Sequence[Action]) -> Routine:
         """Return a routine for `repeat`: `before`, the graph, and `after` if its guards hold."""
-        call = *self.noise.read_actions, self._run, self._check
+        call: list[Action] = [*self.noise.read_actions, self._run, self._check]
         return self.backend.make_routine([*before, *call, *after])
 
     def repeat(self, routine: Routine, first: int, end: int) -> tuple[int, Action | None]:
