@@ -12,8 +12,9 @@ from support.helpers import ROOT
 
 FOLDER = ROOT / "benchmarks"
 HELPERS = ("result_files", "tables", "timing", "workloads")
-# The JAX loop takes no arguments, and needs a virtual environment of its own.
-SCRIPTS = {path.stem for path in FOLDER.glob("*.py")} - {*HELPERS, "jaxmarl_ippo"} | {"tables"}
+# Two programs that need virtual environments of their own, and a scenario.
+OTHERS = ("jaxmarl_ippo", "upstream_late", "early_ends")
+SCRIPTS = {path.stem for path in FOLDER.glob("*.py")} - {*HELPERS, *OTHERS} | {"tables"}
 
 
 @pytest.fixture(autouse=True)
