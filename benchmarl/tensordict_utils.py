@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import unravel_key
 from torchrl.envs import EnvBase
 
 from benchmarl.torchrl_internals import get_unchecked_constructor
@@ -36,9 +39,48 @@ class Column(NamedTuple):
     ends: torch.Tensor | None = None
 
 
+def get_tensors(data: TensorDictBase, path: tuple[str, ...] = ()) -> FlatTensors:
+    """Return `dict(data.items(True, True))`, but faster. `path` is put before each key."""
+    tensors: FlatTensors = {}
+    for name, value in data.items():
+        if isinstance(value, torch.Tensor):
+            tensors[(*path, name) if path else name] = value
+        elif type(value) is TensorDict:
+            tensors |= get_tensors(value, (*path, name))
+        else:  # TensorDict knows what counts as a leaf in a tensorclass or a lazy stack.
+            return {unravel_key((*path, key)): leaf for key, leaf in data.items(True, True)}
+    return tensors
+
+
+def detach_if_needed(data: TensorDictBase) -> TensorDictBase:
+    """Return `data` without its autograd graph. Few batches have one, and detaching is slow."""
+    has_graph = any(map(operator.attrgetter("requires_grad"), get_tensors(data).values()))
+    return data.detach() if has_graph else data
+
+
+def copy_without(
+    data: TensorDictBase, keys: Collection[NestedKey], path: tuple[str, ...] = ()
+) -> TensorDictBase:
+    """Return `data.exclude(*keys).copy()`, in one pass. `path` says where `data` is nested."""
+    if type(data) is not TensorDict:
+        whole = [(key,) if isinstance(key, str) else key for key in keys]
+        below = [key for key in whole if key[: len(path)] == path]
+        return data.exclude(*(key[len(path) :] for key in below)).copy()
+    values = {
+        name: value if isinstance(value, torch.Tensor) else copy_without(value, keys, (*path, name))
+        for name, value in data.items()
+        if ((*path, name) if path else name) not in keys
+    }
+    names = data.names
+    return _make_tensordict(
+        values, data.batch_size, data.device, names if any(names) else None, nested=False
+    )
+
+
 def flatten_tensors(data: TensorDictBase) -> FlatTensors:
     """Return the tensors of `data` by nested key, sorted so that insertion order is irrelevant."""
-    return dict(sorted(data.items(True, True), key=lambda item: str(item[0])))
+    tensors = get_tensors(data)
+    return {key: tensors[key] for key in sorted(tensors, key=str)}
 
 
 def unflatten_tensors(
@@ -73,7 +115,7 @@ class TensorDictBuilder:
     """Builds TensorDicts of the same form as `example`, many times as fast as the constructor."""
 
     def __init__(self, example: TensorDictBase):
-        self._form = _describe_tensors(dict(example.items(True, True)))
+        self._form = _describe_tensors(get_tensors(example))
         self._root = _describe_nesting(example, ())
 
     def fits(self, tensors: FlatTensors) -> bool:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensordict import TensorDict, TensorDictBase
     from torch import Tensor
-    from torchrl.data import ReplayBuffer, Sampler, TensorStorage
+    from torchrl.data import ReplayBuffer, RoundRobinWriter, Sampler, TensorStorage
     from torchrl.envs import EnvBase, Transform
     from torchrl.objectives.utils import TargetNetUpdater
 
@@ -102,6 +102,21 @@ def get_stored_data(storage: TensorStorage) -> TensorDictBase:
 def restart_sampler(sampler: Sampler) -> None:
     """Make a sampler forget its epoch, as emptying its buffer does."""
     sampler._empty()
+
+
+def tracks_writes(buffer: ReplayBuffer) -> bool:
+    """Return whether a write also has to reach another buffer, or a count for each slot."""
+    writer = buffer._writer
+    is_shared = len(buffer._storage._attached_entities) > 1
+    return is_shared or writer._track_generations or writer._generation is not None
+
+
+def advance_writer(writer: RoundRobinWriter, count: int, capacity: int) -> int:
+    """Count `count` items as written, and return the index at which the first of them belongs."""
+    first = writer._cursor
+    writer._cursor = (first + count) % capacity
+    writer._write_count += count
+    return first
 
 
 def get_unchecked_constructor(cls: type[TensorDict]) -> Callable[..., TensorDict]:

@@ -522,7 +522,10 @@ class Algorithm(abc.ABC):
         Returns:
             The network's outputs, each shaped [n_envs, time, ...].
         """
-        chunks = list(torch.arange(len(batch)).split(envs_at_once))
+        n_envs = len(batch)
+        chunks = [
+            torch.arange(i, min(i + envs_at_once, n_envs)) for i in range(0, n_envs, envs_at_once)
+        ]
         with torch.no_grad():
             results = self.predictors.get(group, _predict_eagerly)(network, batch, chunks)
         if len(results) == 1:

@@ -255,7 +255,7 @@ class CompiledLoop:
             return None
         self._used_bytes += steps * outputs.shape[1]
         state, n_held = loop.read_state(state), len(objects.tensors)
-        objects.rebind(state[:n_held])
+        objects.advance(state[:n_held])
         return loop.unpack_outputs(outputs[:steps]), dict(zip(inputs, state[n_held:], strict=True))
 
     def replay_failed_step(self) -> contextlib.AbstractContextManager:

@@ -7,7 +7,6 @@ simulator may reset all of its environments differently than some, and each case
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -101,11 +100,13 @@ class CompiledResets:
         """
         running = dict(zip(inputs, loop.program.arguments[len(objects.tensors) :], strict=True))
         # No Python value changes while the loop runs, so the guards are checked once.
-        find_loop = functools.cache(lambda case: case.find_valid_loop(objects, signature))
+        loops: dict[_CompiledReset, Loop | None] = {}
 
         def reset() -> bool:
             case = self._choose(running)
-            if (found := find_loop(case)) is None or not loop.insert(found):
+            if case not in loops:
+                loops[case] = case.find_valid_loop(objects, signature)
+            if (found := loops[case]) is None or not loop.insert(found):
                 return False
             case.count_call()
             return True
@@ -113,7 +114,8 @@ class CompiledResets:
         return reset
 
     def _choose(self, inputs: FlatTensors) -> _CompiledReset:
-        return self._all if self._target.find_finished(inputs).all() else self._some
+        is_finished = self._target.find_finished(inputs).numpy(force=True)
+        return self._all if all(is_finished) else self._some  # This stops at the first False.
 
 
 class _CompiledReset(CompiledLoop):

@@ -18,6 +18,7 @@ from benchmarl.rollout.opponents import SelfPlaySource
 from benchmarl.rollout.recorder import RecordingSource
 from benchmarl.run_spec import RunSpec
 from benchmarl.subnormals import flush_subnormals
+from benchmarl.tensordict_utils import detach_if_needed
 
 
 class Trainer:
@@ -44,7 +45,7 @@ class Trainer:
         # Update each group's networks.
         with parts.random_streams["training"].active():
             for group in list(progress.train_group_map):
-                metrics |= self._train_group(group, _detach(batch))
+                metrics |= self._train_group(group, detach_if_needed(batch))
         if parts.opponents.pools and self.has_crossed(config.self_play_interval, frames_before):
             parts.opponents.add_snapshots()
         trained = time.perf_counter()
@@ -121,7 +122,7 @@ class Trainer:
         parts = self._parts
         self._count_frames(batch, is_counted)
         if is_counted:
-            self._collection_metrics = self._summarize_episodes(_detach(batch))
+            self._collection_metrics = self._summarize_episodes(detach_if_needed(batch))
         if parts.hooks.callbacks:
             with parts.random_streams["callbacks"].active():
                 parts.hooks.call_episode_hooks(batch, parts.collector.episode_starts)
@@ -176,11 +177,6 @@ class Trainer:
             with parts.random_streams["training"].active():
                 for processor in short:
                     processor.store(batch.detach())
-
-
-def _detach(batch: TensorDictBase) -> TensorDictBase:
-    """Return `batch` without its autograd graph. Few batches have one, and detaching is slow."""
-    return batch.detach() if batch.requires_grad else batch
 
 
 class _ObservedSource:

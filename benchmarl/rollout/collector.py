@@ -24,6 +24,7 @@ from benchmarl.rollout.stepper import Rollout, Stepper
 from benchmarl.tensordict_utils import (
     FlatTensors,
     TensorDictBuilder,
+    detach_if_needed,
     flatten_tensors,
     unflatten_tensors,
 )
@@ -132,7 +133,7 @@ class Collector:
             chunks = [chunk.to_tensors() for chunk in rollout]
             if self._with_grad:
                 self._simulator.detach_state()
-            self._current = rollout.current.detach()
+            self._current = detach_if_needed(rollout.current)
 
         batch = self._assemble_batch(chunks)
         if is_counted:
@@ -171,7 +172,9 @@ class Collector:
         """Return each step's episode number, given `done`, and update `episode_starts`."""
         # NumPy is several times as fast as torch on so few values. Both arrays get one more step,
         # which is the first of the next batch.
-        starts = np.hstack([self._is_episode_start[:, None], done.numpy(force=True)[..., 0]])
+        starts = np.concatenate(
+            [self._is_episode_start[:, None], done.numpy(force=True)[..., 0]], 1
+        )
         # Environment i of n has the episodes i, i + n, i + 2n and so on.
         ids = len(starts) * starts.astype(np.int64)
         ids[:, 0] = self._episode_ids

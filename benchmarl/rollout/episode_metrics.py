@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from benchmarl.tensordict_utils import FlatTensors
+from benchmarl.tensordict_utils import FlatTensors, get_tensors
 
 Metrics = dict[str, float]
 
@@ -34,10 +34,13 @@ def average_over_groups(values: Mapping[str, Tensor]) -> Tensor:
 
 def get_finished_returns(batch: TensorDictBase, groups: Iterable[str]) -> dict[str, Tensor]:
     """Return each group's returns in the episodes that end in `batch`, or {} if none ends."""
-    done = batch["next", "done"].squeeze(-1)
-    if not done.any():
+    done = batch.get(("next", "done"))
+    # On so few values, NumPy finds the indices several times as fast as torch applies a mask.
+    (positions,) = done.numpy(force=True).ravel().nonzero()
+    if not len(positions):
         return {}
-    return {group: get_group_reward(batch, group, "episode_reward")[done] for group in groups}
+    ends = torch.from_numpy(positions).to(done.device)
+    return {group: get_group_reward(batch, group, "episode_reward").take(ends) for group in groups}
 
 
 def summarize_returns(prefix: str, returns: Mapping[str, Tensor]) -> Metrics:
@@ -94,7 +97,7 @@ def measure_episodes(
 def average_metrics(prefix: str, values: TensorDictBase | FlatTensors) -> Metrics:
     """Return the mean of each entry, ignoring NaN, under the name `prefix/key`."""
     metrics = {}
-    for key, value in values.items() if isinstance(values, dict) else values.items(True, True):
+    for key, value in (values if isinstance(values, dict) else get_tensors(values)).items():
         name = key if isinstance(key, str) else "/".join(map(str, key))
         metrics[f"{prefix}/{name}"] = _average_numbers(value.float())
     return metrics

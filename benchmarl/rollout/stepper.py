@@ -160,6 +160,9 @@ class Stepper:
         self._compiled_loop: CompiledLoop | None = None
         self._host_stepper: HostStepper | None = None
         self._compiled_physics = None
+        # The latest compiled steps, shaped [time, envs, ...] and [envs, time, ...].
+        self._time_major: FlatTensors = {}
+        self._env_major: FlatTensors = {}
         if isinstance(simulator, VectorSimulator):
             self._host_stepper = HostStepper(simulator.env, policy, act, self._step_env, compiler)
         if isinstance(simulator, TensorSimulator):
@@ -210,8 +213,11 @@ class Stepper:
         if result is None:
             return None
         time_major, next_input = result
-        steps = {key: tensor.transpose(0, 1) for key, tensor in time_major.items()}
-        return steps, replace_tensors(current, next_input)
+        # The loop returns the same dict for as long as it fills the same memory.
+        if time_major is not self._time_major:
+            self._time_major = time_major
+            self._env_major = {key: tensor.transpose(0, 1) for key, tensor in time_major.items()}
+        return dict(self._env_major), replace_tensors(current, next_input)
 
     def step_eagerly(self, current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """Call `step_function`. After a graph break, the physics within it may run compiled."""

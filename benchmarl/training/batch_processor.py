@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.utils import expand_right
+from tensordict.utils import expand_right, unravel_key
 from torch import Tensor, nn
 from torchrl.data import PrioritizedSampler
 from torchrl.envs import Transform
@@ -19,6 +19,7 @@ from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.data.replay.n_step import STEPS
+from benchmarl.data.replay.off_policy import try_to_append
 from benchmarl.data.replay.on_policy import BatchOverwriter
 from benchmarl.data.replay.prioritized import PriorityTreeSampler
 from benchmarl.data.replay.storage import TransitionStorage
@@ -31,7 +32,8 @@ from benchmarl.policies.normalization import (
     RewardNormalizer,
     get_reward_keys,
 )
-from benchmarl.tensordict_utils import FlatTensors, Minibatch, TensorDictBuilder
+from benchmarl.tensordict_utils import FlatTensors, Minibatch, copy_without, get_tensors
+from benchmarl.torch_internals import clone_tensors
 from benchmarl.torchrl_internals import (
     BUFFER_BATCH_SIZE,
     BUFFER_SAMPLER,
@@ -75,7 +77,6 @@ class BatchProcessor:
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
         self._overwriter = BatchOverwriter(self.buffer)
-        self._frame_builder: TensorDictBuilder | None = None
         self._refill_to = 0
         self._is_restored = False
 
@@ -104,24 +105,18 @@ class BatchProcessor:
     def _extend_replay(self, items: TensorDictBase, *, are_frames: bool) -> None:
         if self._is_restored:
             self._fit_restored_replay(items.reshape(-1) if are_frames else items)
-        if are_frames:
-            self.buffer.extend(self._list_frames(items))
-        else:
+        if not are_frames:
             self.buffer.extend(self._select_keys(self.stored_keys, items))
+        elif not try_to_append(self.buffer, self._list_frames(items), items.numel()):
+            self.buffer.extend(self._select_keys(self.stored_keys, items).reshape(-1))
         if not self.needs_refill:
             self._refill_to = 0
 
-    def _list_frames(self, batch: TensorDictBase) -> TensorDictBase:
-        """Return the keys of `batch` that are stored, in one dimension of frames."""
-        if self.stored_keys is None:
-            return batch.reshape(-1)
-        kept = self._add_markers(self.stored_keys)
-        tensors = {k: t.flatten(0, batch.ndim - 1) for k, t in batch.items(True, True) if k in kept}
-        if self._frame_builder is None or not self._frame_builder.fits(tensors):
-            frames = self._select_keys(self.stored_keys, batch).reshape(-1)
-            self._frame_builder = TensorDictBuilder(frames)
-            return frames
-        return self._frame_builder.build(tensors)
+    def _list_frames(self, batch: TensorDictBase) -> FlatTensors:
+        """Return the tensors of `batch` that are stored, in one dimension of frames."""
+        tensors, last_dim = get_tensors(batch), batch.ndim - 1
+        kept = tensors if self.stored_keys is None else self._add_markers(self.stored_keys)
+        return {key: tensor.flatten(0, last_dim) for key, tensor in tensors.items() if key in kept}
 
     def skip_batch(self) -> None:
         """Drop the pending turn-based transitions, whose next states are in the skipped batch."""
@@ -142,8 +137,9 @@ class BatchProcessor:
         group, algorithm = self._group, self._algorithm
         read = algorithm.groups_read(group)
         unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
-        batch = batch.exclude(*unused, *(("next", key) for key in unused)).copy()
-        batch = batch.to(self._config.train_device)
+        batch = copy_without(batch, {*unused, *(unravel_key(("next", key)) for key in unused)})
+        if batch.device != torch.device(self._config.train_device):
+            batch = batch.to(self._config.train_device)
         if self._turns is not None:
             if getattr(algorithm, "n_step", 1) > 1 and self._turns.has_waits(batch):
                 raise ConfigError(
@@ -326,7 +322,7 @@ class ValuePass:
         function = self._functions[network]
         function.check_guards()
         results = (function(Minibatch(batch, rows)) for rows in parts)
-        copies = [{key: value.clone() for key, value in result.items()} for result in results]
+        copies = [dict(zip(each, clone_tensors([*each.values()]), strict=True)) for each in results]
         function.release_inputs()
         return copies
 

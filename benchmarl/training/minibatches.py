@@ -27,7 +27,7 @@ from torchrl.data import (
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.data.replay.storage import TransitionStorage
-from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors
+from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, get_tensors
 from benchmarl.torchrl_internals import get_stored_data, has_own_generator
 
 # Uniform replay draws several minibatches at once, up to this many observation elements.
@@ -198,7 +198,7 @@ class Epochs(PredictableMinibatches):
     def _locate(self, indices: Tensor) -> Upcoming:
         if not self._has_columns:
             stored, self._has_columns = get_stored_data(self._buffer.storage), True
-            self._keep_columns([*stored.values(True, True)], lambda: _list_columns(stored))
+            self._keep_columns([*get_tensors(stored).values()], lambda: _list_columns(stored))
         return Upcoming(self._columns, indices)
 
 

@@ -7,6 +7,7 @@ from tensordict import NestedKey
 from torch import Tensor
 
 from benchmarl.tensordict_utils import FlatTensors
+from benchmarl.torch_internals import clone_tensors
 
 
 class UpdateLog:
@@ -33,9 +34,8 @@ class UpdateLog:
         """Add `count` updates, whose values are the first rows of `rows`."""
         if count == self.n_updates == next(iter(rows.values())).shape[0]:
             dtype = torch.get_default_dtype()
-            self._columns = {
-                k: v.clone() if v.dtype is dtype else v.to(dtype) for k, v in rows.items()
-            }
+            copies = zip(rows, clone_tensors([*rows.values()]), strict=True)
+            self._columns = {k: v if v.dtype is dtype else v.to(dtype) for k, v in copies}
             self.count = count
             return
         for key, values in rows.items():

@@ -97,9 +97,14 @@ def test_a_refresh_follows_a_tensor_that_was_replaced_everywhere():
         lambda world: world.queue.append(2),
     ],
 )
-def test_a_refresh_gives_up_after_any_other_change(change):
+@pytest.mark.parametrize("has_advanced", [False, True])
+def test_a_refresh_gives_up_after_any_other_change(change, has_advanced):
     world = make_world()
     graph = ObjectGraph([world])
+    if has_advanced:
+        graph.advance([tensor + 5 for tensor in graph.tensors])
+        assert graph.refresh()
+        assert graph.tensors[0] is world.position
     change(world)
     assert not graph.refresh()
 

@@ -36,6 +36,7 @@ _CODE = (
 _IMMUTABLE = (torch.device, np.dtype, range, slice, pathlib.PurePath)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SEQUENCES = {"list": list, "set": set, "deque": collections.deque}
+_get_tensor_type = operator.attrgetter("shape", "dtype")
 
 # A value is encoded as itself if it is primitive, and else as a tuple that starts with its kind.
 # A node is a mutable object that several values may refer to: (kind, class name, entries).
@@ -88,9 +89,9 @@ class ObjectGraph:
         for value in self.objects:  # The list grows as more objects are found.
             self.nodes.append(self._expand(value))
         self._views = [view for value in self.objects for view in _get_live_views(value)]
-        self._entries = list(itertools.chain.from_iterable(self._views))
+        self._entries = self._list_entries()
         self._sizes = list(map(len, self._views))
-        self._tensor_types = [(tensor.shape, tensor.dtype) for tensor in self.tensors]
+        self._tensor_types = list(map(_get_tensor_type, self.tensors))
 
     def refresh(self) -> bool:
         """Update `tensors` if nothing else has changed, and return whether that was the case.
@@ -100,7 +101,24 @@ class ObjectGraph:
         """
         if self._has_generator or list(map(len, self._views)) != self._sizes:
             return False
-        entries = list(itertools.chain.from_iterable(self._views))
+        entries = self._list_entries()
+        is_untouched = all(map(operator.is_, self._entries, entries))
+        tensors = self.tensors if is_untouched else self._find_successors(entries)
+        if (
+            tensors is None
+            or len(set(map(id, tensors))) < len(tensors)
+            or list(map(_get_tensor_type, tensors)) != self._tensor_types
+            or any(serialize_array(array) != serialized for array, serialized in self._arrays)
+        ):
+            return False
+        self.tensors, self._entries = tensors, entries
+        return True
+
+    def _list_entries(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._views))
+
+    def _find_successors(self, entries: list[Any]) -> list[Tensor] | None:
+        """Return what stands in place of each tensor in `entries`, or None if more has changed."""
         successors: dict[int, Any] = {}
         moved = 0
         differs = map(operator.is_not, self._entries, entries)
@@ -108,24 +126,17 @@ class ObjectGraph:
             if isinstance(old, Tensor) and isinstance(new, Tensor):
                 moved += 1
                 if successors.setdefault(id(old), new) is not new:
-                    return False
+                    return None
             elif type(old) not in _PRIMITIVES or type(old) is not type(new) or old != new:
-                return False
-        tensors = [successors.get(id(tensor), tensor) for tensor in self.tensors]
+                return None
         references = (
             n
             for n, t in zip(self._references.values(), self.tensors, strict=True)
             if id(t) in successors
         )
-        if (
-            moved != sum(references)
-            or len(set(map(id, tensors))) < len(tensors)
-            or [(tensor.shape, tensor.dtype) for tensor in tensors] != self._tensor_types
-            or any(serialize_array(array) != serialized for array, serialized in self._arrays)
-        ):
-            return False
-        self.tensors, self._entries = tensors, entries
-        return True
+        if moved != sum(references):
+            return None
+        return [successors.get(id(tensor), tensor) for tensor in self.tensors]
 
     def rebind(self, tensors: Sequence[Tensor]) -> None:
         """Make the objects hold `tensors` wherever they held `self.tensors`."""
@@ -133,6 +144,14 @@ class ObjectGraph:
         for container, key, code in self._holders:
             is_tensor = code[0] == "tensor"
             container[key] = tensors[code[1]] if is_tensor else decoder.value(code, container[key])
+
+    def advance(self, tensors: Sequence[Tensor]) -> None:
+        """Do `rebind`, and describe the result, which leaves the next `refresh` little to do.
+
+        Nothing else may have changed since this graph was built or refreshed.
+        """
+        self.rebind(tensors)
+        self.tensors, self._entries = list(tensors), self._list_entries()
 
     def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
         """Restore the objects to what another graph of the same program described.

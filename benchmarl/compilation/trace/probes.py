@@ -82,14 +82,21 @@ class ProbeReadings:
         self._dicts = [probe.mapping for probe in probes.dicts.values()]
         self._entries = [(probe, *probe.read()) for probe in probes.dicts.values()]
         self._versions = list(map(get_dict_version, self._dicts))
-        self._filled = [view for view in probes.views if len(view)]
+        # Most views are empty, such as a module's tables of hooks, and `any` is quickest on those.
+        self._empty: list[Collection[Any]] = []
+        self._others: list[Collection[Any]] = []
+        for view in probes.views:
+            # A subclass that defines `__bool__` may be false although it has items.
+            is_empty = not (len(view) or hasattr(type(view), "__bool__"))
+            (self._empty if is_empty else self._others).append(view)
         self._values, self._objects = self._read_values(), list(self._read_objects())
 
     def are_unchanged(self) -> bool:
         """Return whether every probe gives what it gave at first."""
         try:
             return (
-                self._read_values() == self._values
+                not any(self._empty)
+                and self._read_values() == self._values
                 and all(map(operator.is_, self._objects, self._read_objects()))
                 and self._are_dicts_unchanged()
             )
@@ -111,10 +118,10 @@ class ProbeReadings:
         return True
 
     def _read_values(self) -> list[Any]:
-        return [*map(len, self._probes.views), *_apply(self._probes.by_value)]
+        return [*map(len, self._others), *_apply(self._probes.by_value)]
 
     def _read_objects(self) -> Iterator[Any]:
-        return itertools.chain(*self._filled, _apply(self._probes.by_identity))
+        return itertools.chain(*self._others, _apply(self._probes.by_identity))
 
 
 def _apply(readers: Readers) -> Iterator[Any]:

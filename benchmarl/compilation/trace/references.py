@@ -89,6 +89,10 @@ class ChoiceGraph(ObjectGraph):
         aliases = [group for group in shared if not self._separate.keys().isdisjoint(group)]
         self.nodes.append(("list", "shared tensors", aliases))
 
+    def advance(self, tensors: Sequence[Tensor]) -> None:
+        # Which tensors are shared is part of this description, so `refresh` has to see what moved.
+        self.rebind(tensors)
+
     def check_reads(self, observer: Observer) -> None:
         """Raise `TraceAgain` if the observed code may have read what this description hides."""
         reads = observer.snapshot.reads

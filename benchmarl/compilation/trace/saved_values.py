@@ -6,6 +6,7 @@ import array
 import copy
 import enum
 import functools
+import itertools
 import operator
 import random
 import types
@@ -70,8 +71,10 @@ class ValueComparer:
         return self.are_same(before, after, depth + 1)
 
     def are_same(self, old: Sequence[Any], new: Sequence[Any], depth: int = 0) -> bool:
-        pairs = zip(old, new, strict=False)
-        return len(old) == len(new) and all(self.is_same(a, b, depth) for a, b in pairs)
+        if len(old) != len(new):
+            return False
+        replaced = itertools.compress(zip(old, new, strict=True), map(operator.is_not, old, new))
+        return all(self.is_same(a, b, depth) for a, b in replaced)
 
 
 class SavedValue(Protocol):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensordict import TensorDictBase, is_leaf_nontensor
+import torch
+from tensordict import NestedKey, TensorDictBase, is_leaf_nontensor
 from torchrl.data import (
     LazyTensorStorage,
     ReplayBuffer,
@@ -28,6 +29,7 @@ class BatchOverwriter:
         self._buffer = buffer
         self._stored: TensorDictBase | None = None
         self._views: FlatTensors = {}  # The stored tensors, shaped like those of the last batch.
+        self._form: dict[NestedKey, tuple[torch.Size, bool]] = {}  # Shapes, and no `requires_grad`.
 
     def write(self, batch: TensorDictBase, item_dims: int) -> None:
         """Make `batch` the buffer's content. Its first `item_dims` dimensions count the items."""
@@ -44,15 +46,13 @@ class BatchOverwriter:
             if {*stored.keys(True, True)} - {"index"} == tensors.keys():
                 self._stored = stored
                 self._views = {key: stored[key].view(t.shape) for key, t in tensors.items()}
+                self._form = {key: (tensor.shape, False) for key, tensor in tensors.items()}
 
     def _can_overwrite(self, tensors: FlatTensors) -> bool:
-        views = self._views
         return (
             self._is_usual_and_full()
             and get_stored_data(self._buffer.storage) is self._stored
-            and tensors.keys() == views.keys()
-            and all(tensor.shape == views[key].shape for key, tensor in tensors.items())
-            and not any(tensor.requires_grad for tensor in tensors.values())
+            and {key: (t.shape, t.requires_grad) for key, t in tensors.items()} == self._form
         )
 
     def _is_usual_and_full(self) -> bool:

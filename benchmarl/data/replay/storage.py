@@ -16,7 +16,7 @@ from torch import Tensor
 from torchrl.data.replay_buffers import Storage
 
 from benchmarl.data.replay.n_step import STEPS
-from benchmarl.tensordict_utils import Column, FlatTensors
+from benchmarl.tensordict_utils import Column, FlatTensors, get_tensors
 
 # This column holds the index of the frame whose observation is each frame's next observation.
 # A value of -1 - k means that the next observation is `_ends[k]`.
@@ -108,16 +108,22 @@ class TransitionStorage(Storage):
             cursor, data = cursor[-self.max_size :], data[-self.max_size :]
         if not self._columns:
             self._allocate_columns(data)
-        tensors = {key: tensor.detach().to(self.device) for key, tensor in data.items(True, True)}
+        self.write(cursor.numpy(force=True), get_tensors(data))
+
+    def write(self, indices: np.ndarray, tensors: FlatTensors) -> None:
+        """Do the work of `set`, once that has allocated the columns, for `max_size` items at most.
+
+        The indices are an array, since NumPy is several times as fast as torch on so few numbers.
+        """
+        tensors = {key: tensor.detach().to(self.device) for key, tensor in tensors.items()}
         if self._shares_loaded_state:
             # An earlier release stored a task's values without casting them to their specs.
             for stored in (self._columns, self._ends):
-                stored.update({k: v.to(data[k].dtype) for k, v in stored.items() if k in data})
+                stored |= {k: v.to(tensors[k].dtype) for k, v in stored.items() if k in tensors}
             self._copy_loaded_state()
-        # NumPy is several times as fast as torch at the few sums and comparisons of indices.
-        indices = cursor.numpy(force=True)
-        is_range = (np.diff(indices) == 1).all()
-        rows = slice(indices[0], indices[-1] + 1) if is_range else cursor.to(self.device)
+        first, count = int(indices[0]), len(indices)
+        is_range = indices.tobytes() == np.arange(first, first + count).tobytes()
+        rows = slice(first, first + count) if is_range else self._to_tensor(indices)
         self._unlink_items(indices[indices < self._length])
         self._length = max(self._length, int(indices.max()) + 1)
         links = self._link_frames(indices, tensors)
@@ -251,11 +257,12 @@ class TransitionStorage(Storage):
             later = np.minimum(np.arange(len(positions)) + steps, len(positions) - 1)
             is_end = np.zeros(len(later), dtype=bool)
             for wanted, offered in pairs:
-                mismatch = wanted != offered.index_select(0, self._to_tensor(later))
-                is_end |= mismatch.numpy(force=True).reshape(len(later), -1).any(-1)
+                is_end |= _find_unequal_rows(
+                    wanted, offered.index_select(0, self._to_tensor(later))
+                )
             # A link never dangles: its target was written later, and so is overwritten later.
             links = positions[later].astype(np.int32)
-            if len(ending := np.flatnonzero(is_end)):
+            if len(ending := is_end.nonzero()[0]):
                 slots = self._reserve_end_slots(len(ending))
                 links[ending] = -1 - slots
                 for key, ends in self._ends.items():
@@ -284,7 +291,7 @@ class TransitionStorage(Storage):
     def _find_end_slots(self, indices: np.ndarray) -> np.ndarray:
         """Return the rows of `_ends` that these items link to."""
         rows, names = self._to_tensor(indices), self._columns.keys() & {_LINKS, _STACK_LINKS}
-        links = np.stack([self._columns[n].index_select(0, rows).numpy(force=True) for n in names])
+        links = np.array([self._columns[n].index_select(0, rows).numpy(force=True) for n in names])
         return -1 - links[links < 0]
 
     def _reserve_end_slots(self, count: int) -> np.ndarray:
@@ -295,7 +302,7 @@ class TransitionStorage(Storage):
             size = max(int(needed), size + size // 4)
             self._ends = {key: self._resize(ends, size) for key, ends in self._ends.items()}
             self._is_end_taken = np.pad(self._is_end_taken, (0, size - len(self._is_end_taken)))
-        slots = np.flatnonzero(~self._is_end_taken)[:count]
+        slots = (~self._is_end_taken).nonzero()[0][:count]
         self._is_end_taken[slots] = True
         return slots
 
@@ -356,6 +363,15 @@ class TransitionStorage(Storage):
 def is_stack(key: NestedKey) -> bool:
     """Return whether `key` names a frame stack."""
     return key[-2:] == ("observation", STACK)
+
+
+def _find_unequal_rows(first: Tensor, second: Tensor) -> np.ndarray:
+    """Return whether the tensors differ at each index of their first dimension."""
+    if first.is_cpu and first.dtype == second.dtype == torch.float32:
+        differs = first.numpy() != second.numpy()  # Torch's comparison is not vectorized.
+    else:
+        differs = (first != second).numpy(force=True)
+    return differs.reshape(len(differs), -1).any(-1)
 
 
 def _take_prefix(column: Tensor, length: int) -> Tensor:

@@ -30,6 +30,7 @@ from benchmarl.compilation.runtime.routine import (
 )
 
 _NativeStep = LoopRange | NativeCall
+_Position = ctypes.c_int64 * 2  # The numbers of a pass and of a command.
 
 
 class _Kind(enum.IntEnum):
@@ -89,7 +90,7 @@ class NativeRoutine(Routine):
     def run(self, first: int, end: int) -> Stop | None:
         if first < 0 or end > self._max_passes:
             raise IndexError(f"The routine has rows for only {self._max_passes} passes.")
-        position = (ctypes.c_int64 * 2)(first, 0)
+        position = _Position(first, 0)
         commands, threads = self.locate_commands(), torch.get_num_threads()
         while position[0] < end:
             if self._library.run_routine(*commands, position, end, threads):
