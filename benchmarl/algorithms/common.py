@@ -569,10 +569,10 @@ def expand_team_signals(batch: TensorDictBase, group: str) -> TensorDictBase:
     Returns:
         `batch`, with each of the three under `("next", group)`, shaped [..., n_agents, 1].
     """
+    following, shape = batch.get("next"), batch.get(group).shape
     for name in SIGNALS:
-        if batch.get(("next", group, name), None) is None:
-            team_value = batch["next", name].unsqueeze(-2)
-            batch["next", group, name] = team_value.expand(*batch[group].shape, 1)
+        if following.get((group, name), None) is None:
+            following.set((group, name), following[name].unsqueeze(-2).expand(*shape, 1))
     return batch
 
 

@@ -189,17 +189,24 @@ class Loop:
         # Other code may hold a tensor that is mutated, so that one keeps its identity.
         if mutated := {i for w in self._applied for i in w.in_place} - makers.keys():
             copy_tensors([tensors[i] for i in mutated], [arguments[i] for i in mutated])
-        clones = clone_tensors([arguments[i] for i in makers]) if makers else ()
-        for i, clone in zip(makers, clones, strict=True):
+        # A tensor that shares its memory with another is copied below.
+        shared = {i for w in self._applied for _, views in w.views for i in views if makers[i] is w}
+        separate = [i for i in makers if i not in shared]
+        clones = clone_tensors([arguments[i] for i in separate]) if separate else ()
+        for i, clone in zip(separate, clones, strict=True):
             tensors[i] = clone
         for wiring in self._applied:
             for size, views in wiring.views:
-                memory = tensors[next(iter(views))].new_zeros(size)
+                memory = arguments[next(iter(views))].new_zeros(size)
                 for i, ((shape, stride, *_), offset) in views.items():
                     if makers[i] is wiring:
                         view = memory.as_strided(shape, stride, offset)
-                        once = tuple(slice(None if step else 1) for step in stride)
-                        view[once], tensors[i] = tensors[i][once], view
+                        tensors[i] = view
+                        if 0 in stride:  # Torch refuses to write to an element several times.
+                            once = tuple(slice(None if step else 1) for step in stride)
+                            view[once] = arguments[i][once]
+                        else:
+                            view.copy_(arguments[i])
         return tensors
 
     def unpack_outputs(self, storage: Tensor) -> dict[Any, Tensor]:

@@ -89,7 +89,7 @@ class ObjectGraph:
         for value in self.objects:  # The list grows as more objects are found.
             self.nodes.append(self._expand(value))
         self._views = [view for value in self.objects for view in _get_live_views(value)]
-        self._entries = self._list_entries()
+        self._entries = list(self._read_entries())
         self._sizes = list(map(len, self._views))
         self._tensor_types = list(map(_get_tensor_type, self.tensors))
 
@@ -101,8 +101,8 @@ class ObjectGraph:
         """
         if self._has_generator or list(map(len, self._views)) != self._sizes:
             return False
-        entries = self._list_entries()
-        is_untouched = all(map(operator.is_, self._entries, entries))
+        is_untouched = all(map(operator.is_, self._entries, self._read_entries()))
+        entries = self._entries if is_untouched else list(self._read_entries())
         tensors = self.tensors if is_untouched else self._find_successors(entries)
         if (
             tensors is None
@@ -114,8 +114,8 @@ class ObjectGraph:
         self.tensors, self._entries = tensors, entries
         return True
 
-    def _list_entries(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._views))
+    def _read_entries(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._views)
 
     def _find_successors(self, entries: list[Any]) -> list[Tensor] | None:
         """Return what stands in place of each tensor in `entries`, or None if more has changed."""
@@ -151,7 +151,7 @@ class ObjectGraph:
         Nothing else may have changed since this graph was built or refreshed.
         """
         self.rebind(tensors)
-        self.tensors, self._entries = list(tensors), self._list_entries()
+        self.tensors, self._entries = list(tensors), list(self._read_entries())
 
     def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
         """Restore the objects to what another graph of the same program described.
