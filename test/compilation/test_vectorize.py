@@ -92,6 +92,27 @@ def is_undone_by_the_next_call(s, i):
     s["y"][i] = 0
 
 
+def recomputes_before_it_writes(s, i):
+    s["y"] = s["x"].sum(-1)
+    s["x"][i] = torch.rand(2)
+
+
+def select_row(i, *, is_inverted=False):
+    mask = (torch.ones if is_inverted else torch.zeros)(ROWS, dtype=torch.bool)
+    mask[i] = not is_inverted
+    return mask
+
+
+def marks_the_last_call(s, i):
+    s["y"] = select_row(i).float()
+
+
+def moves_the_rows_to_another_dimension(s, i):
+    s["x"][i] = torch.rand(2)
+    corners = torch.stack([s["x"] + 1, s["x"] @ TABLE[:2], s["x"][:, [1, 0]]])
+    s["y"][i] = corners.norm(dim=-1).amin(0)[i] + corners[1][i].sum()
+
+
 def permutes_and_chooses(s, i):
     s["x"][i] = TABLE[torch.randperm(ROWS)[:2], 0]
     s["y"][i] = torch.multinomial(s["x"][i] + 1, 1) + torch.normal(s["y"][i], s["y"][i])
@@ -133,6 +154,10 @@ def checks_the_type(s, i):
         (uses_all_rows_of_a_draw, ROWS),
         (recomputes_all_rows, ROWS),
         (is_undone_by_the_next_call, ROWS),
+        (recomputes_before_it_writes, ROWS),
+        (marks_the_last_call, ROWS),
+        (moves_the_rows_to_another_dimension, ROWS),
+        (moves_the_rows_to_another_dimension, 2),
         (permutes_and_chooses, ROWS),
         (samples_by_rejection, ROWS),
         (resamples_a_selection, ROWS),
@@ -153,6 +178,16 @@ def test_each_row_gets_its_own_numbers():
     program = vectorize(fills_a_temporary_tensor)
     _, (x, _, _), _ = run_both_ways(program, fills_a_temporary_tensor, make_state(), [*range(ROWS)])
     assert len(x[:, 0].unique()) == ROWS
+
+
+def test_each_row_gets_its_own_permutation():
+    def takes_one_entry(s, i):
+        s["y"][i] = torch.randperm(ROWS)[i]
+
+    torch.manual_seed(0)
+    program = vectorize(takes_one_entry)
+    _, (_, y, _), _ = run_both_ways(program, takes_one_entry, make_state(), [*range(ROWS)])
+    assert len(y.unique()) < ROWS
 
 
 def test_a_branch_is_guarded_in_the_rows_of_the_mask_and_only_there():
@@ -183,6 +218,36 @@ def changes_all_rows_one_day(s, i):
 
 def reads_other_rows(s, i):
     s["y"][i] += s["y"].mean() > 100
+
+
+def reads_a_neighbor(s, i):
+    s["y"][i] = s["y"].roll(1)[i]
+
+
+def subtracts_the_mean(s, i):
+    s["x"][i] = torch.rand(2)
+    s["y"][i] = (s["x"] - s["x"].mean(0))[i, 0]
+
+
+def finds_the_nearest_row(s, i):
+    s["y"][i] = (s["y"][:, None] - s["y"]).abs().sort(1).values[i, 1]
+
+
+def reads_a_column(s, i):
+    s["y"][i] = s["y"].expand(ROWS, ROWS)[i].max()
+
+
+def writes_the_mean_through_a_mask(s, i):
+    s["y"] = torch.where(select_row(i), s["y"].mean(), s["y"])
+
+
+def writes_through_the_opposite_mask(s, i):
+    s["y"] = torch.where(select_row(i, is_inverted=True), s["y"] + 1, s["y"])
+
+
+def sums_before_it_writes(s, i):
+    s["total"] = s["y"].sum()
+    s["y"][i] = 0
 
 
 def branches_on_other_rows(s, i):
@@ -216,6 +281,13 @@ def indexes_another_dimension(s, i):
         (keeps_the_last_draw, "all environments share"),
         (changes_all_rows_one_day, "changes the other environments"),
         (reads_other_rows, "reads what the resets of others change"),
+        (reads_a_neighbor, "reads what the resets of others change"),
+        (subtracts_the_mean, "reads what the resets of others change"),
+        (finds_the_nearest_row, "reads what the resets of others change"),
+        (reads_a_column, "reads what the resets of others change"),
+        (writes_the_mean_through_a_mask, "reads what the resets of others change"),
+        (sums_before_it_writes, "reads what the resets of others change"),
+        (writes_through_the_opposite_mask, "changes the other environments"),
         (branches_on_other_rows, "reads what the resets of others change"),
         (singles_out_an_index, "index other than"),
         (looks_up_a_list, "index other than"),

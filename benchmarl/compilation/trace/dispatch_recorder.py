@@ -190,12 +190,12 @@ class DispatchRecorder(FastDispatchMode):
                 f"{locate_caller()} calls {func}, which a graph of fixed shapes cannot hold"
             )
 
-        if get_schema(func).is_mutable and torch.Tag.inplace_view not in func.tags:
+        if mutates_values(func):
             self._written.update(
                 map(get_address, find_instances(Tensor, [args[0], kwargs.get("out")]))
             )
         conditions = self.conditions()
-        if not (conditions and get_schema(func).is_mutable) or torch.Tag.inplace_view in func.tags:
+        if not (conditions and mutates_values(func)):
             return self.call(func, *args, **kwargs)
         if "out" in kwargs or not isinstance(args[0], Tensor):
             raise GraphBreak(f"{locate_caller()} calls {func} under a tensor's `if`")
@@ -401,6 +401,11 @@ def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], T
 
 def _flatten(tree: list) -> list:
     return [leaf for item in tree for leaf in (_flatten(item) if type(item) is list else [item])]
+
+
+def mutates_values(func: Any) -> bool:
+    """Return whether an operator writes into memory, and does not just change a tensor's layout."""
+    return get_schema(func).is_mutable and torch.Tag.inplace_view not in func.tags
 
 
 def get_address(tensor: Tensor) -> int:
