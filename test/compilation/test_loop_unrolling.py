@@ -159,6 +159,36 @@ def keep_an_alias(x):
     return x + y
 
 
+def keep_an_alias_of_an_argument(x):
+    def halve(argument):
+        y = argument
+        while (y > 1).any():
+            argument *= 1
+            y = y / 2
+        y += 1
+
+    halve(x)
+    return x
+
+
+def call_a_bound_method(x):
+    def halve(y, note):
+        while (y > 1).any():
+            y /= 2
+            note(0)
+
+    halve(x, (history := []).append)
+    return x + len(history)
+
+
+def transpose_in_place(x):
+    table = torch.arange(4.0).view(2, 2)
+    while (x > 1).any():
+        x /= 2
+        table.t_()
+    return x + table[0]
+
+
 def fail_in_a_later_round(x):
     divisors, i = [2] * 6, 0
     while (x > 1).any():
@@ -249,6 +279,9 @@ def test_one_graph_serves_any_number_of_rounds(function):
         count_in_a_closure,
         advance_an_iterator,
         keep_an_alias,
+        keep_an_alias_of_an_argument,
+        call_a_bound_method,
+        transpose_in_place,
         fail_in_a_later_round,
         do_something_on_exit,
         continue_if_either_holds,

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -83,6 +84,11 @@ def take_the_gradient_of_a_root(x, mask):
     return torch.autograd.grad(x[mask].sqrt().mean(), x)[0]
 
 
+def take_the_gradient_of_a_gather(x, mask):
+    table = torch.arange(4.0).requires_grad_()
+    return torch.autograd.grad(table.gather(0, torch.ones(4).long()[mask]).log().sum(), table)[0]
+
+
 CONVERTED = [
     normalize_nonzero_rows,
     write_through_a_flat_view,
@@ -95,6 +101,9 @@ CONVERTED = [
     take_the_gradient_of_a_root,
     lambda x, mask: x[mask].abs().log().sum(0) + x[mask].mean((0, 2))[:, None],
     lambda x, mask: torch.stack([(x[mask] > 1).any(), (x[mask] > -1).all()]),
+    lambda x, mask: x[mask].sum(np.int64(1)).exp().sum(),
+    lambda x, mask: assign(torch.full((4,), 2**24 + 1), mask, 0.0),
+    lambda x, mask: assign(torch.full((4,), 2**24 + 1), mask, torch.zeros(())),
     lambda x, mask: x[x > 0].sum() * (x[mask].shape[0] > 1),
     lambda x, mask: assign(x, mask, torch.cat([x[mask][:, 1:], x[mask, :1].exp()], 1)),
     lambda x, mask: assign(x, mask, x[mask].softmax(1) * isinstance(x[mask], torch.Tensor)),
@@ -139,6 +148,7 @@ def test_selections_by_different_masks_are_guarded_to_be_the_same():
         lambda x, mask: x[: x[mask].shape[0]].sum(),
         lambda x, mask: x * len(range(x[mask].shape[0])),
         index_with_changed_positions,
+        take_the_gradient_of_a_gather,
         lambda x, mask: assign(x, mask.nonzero()[:, 0] - 1, 0),
         lambda x, mask: x[mask.nonzero()].sum(),
         lambda x, mask: x[mask.nonzero().squeeze()].sum(),

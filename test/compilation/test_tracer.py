@@ -1,5 +1,6 @@
 """What the tracer makes of small functions, and the two ways to replay them without C++."""
 
+import contextlib
 import random
 
 import pytest
@@ -98,6 +99,25 @@ def test_a_trace_gives_the_eager_result_on_other_data_with_the_same_random_numbe
 def test_what_a_graph_cannot_hold_is_a_graph_break(function, reason):
     with pytest.raises(GraphBreak, match=reason):
         trace_function(function, torch.ones(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x[x > 0].max(), "size varies"),
+        (lambda x: x.nonzero(), "fixed shapes"),
+        (lambda x: x[x.sum().long()[None]], "raised IndexError"),
+        (lambda x: torch.linalg.cholesky(x[:3]), "LinAlgError"),
+    ],
+)
+def test_catching_an_error_that_other_data_would_not_raise_is_a_graph_break(function, reason):
+    def catch(x):
+        with contextlib.suppress(Exception):
+            return function(x)
+        return x
+
+    with pytest.raises(GraphBreak, match=reason):
+        trace_function(catch, torch.ones(4, 3))
 
 
 def test_a_failed_guard_leaves_the_arguments_and_the_random_state():

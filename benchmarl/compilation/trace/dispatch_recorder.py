@@ -133,6 +133,8 @@ class DispatchRecorder(FastDispatchMode):
             for all rows of a masked selection. The caller then has to use `replay_noise`.
         eager_draws: What the eager code would draw, in order.
         retry: Set if the trace has to be discarded, even if the traced code swallows exceptions.
+        error: The first exception that the eager code might not get with other data, or at all.
+            Code that catches it takes a path which no guard protects.
     """
 
     def __init__(self, arguments: Sequence[Tensor], specialized_values: dict[str, Scalar]):
@@ -151,6 +153,7 @@ class DispatchRecorder(FastDispatchMode):
         self.may_pad_noise = False
         self.eager_draws: list[EagerDraw] = []
         self.retry: TraceAgain | None = None
+        self.error: Exception | None = None
         self._drawn_rows: tuple[Tensor, int] | None = None
         self._pools: dict[Any, list[Tensor]] = {}
         self._guards_before_draw = 0
@@ -168,10 +171,15 @@ class DispatchRecorder(FastDispatchMode):
         self.arguments = [self._assign_value(tensor) for tensor in arguments]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A tensor subclass or another mode may run the user's code, which has to be observed.
-        if types or get_current_dispatch_mode() is not None:
-            return self._record(func, args, kwargs or {})
-        return self._record_unobserved(func, args, kwargs or {})
+        try:
+            # A tensor subclass or another mode may run the user's code, which has to be observed.
+            if types or get_current_dispatch_mode() is not None:
+                return self._record(func, args, kwargs or {})
+            return self._record_unobserved(func, args, kwargs or {})
+        except Exception as error:
+            if not func.is_view:  # A view fails because of shapes, which never change.
+                self.error = self.error or error
+            raise
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Record one operation. Under a converted `if`, mask its writes with the conditions."""
@@ -195,13 +203,15 @@ class DispatchRecorder(FastDispatchMode):
                 map(get_address, find_instances(Tensor, [args[0], kwargs.get("out")]))
             )
         conditions = self.conditions()
-        if not (conditions and mutates_values(func)):
+        if not (conditions and get_schema(func).is_mutable):
             return self.call(func, *args, **kwargs)
         if "out" in kwargs or not isinstance(args[0], Tensor):
             raise GraphBreak(f"{locate_caller()} calls {func} under a tensor's `if`")
         allocated = self._own_memory.get(get_address(args[0]), -1)
         if not (conditions := [each for each in conditions if allocated < each.start]):
             return self.call(func, *args, **kwargs)
+        if not mutates_values(func):
+            raise GraphBreak(f"{locate_caller()} changes a tensor's layout under a tensor's `if`")
         before = self.call(aten.clone.default, args[0])
         result = self.call(func, *args, **kwargs)
         for condition in conditions:

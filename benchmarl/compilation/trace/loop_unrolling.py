@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from pathlib import Path
-from types import CellType, FrameType, FunctionType
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -74,10 +74,14 @@ class UnrolledLoop:
             for cell in value.__closure__ or ()
         ]
         self._captured = list(map(_read_cell, self._cells))
+        # The caller may hold an argument, and a method such as `history.append` changes its object.
+        replaceable = loop_exit.assigned - {*inspect.getargs(frame.f_code).args}
         kept = [
-            get_padded(value)
+            value.__self__
+            if isinstance(value, MethodType | BuiltinMethodType)
+            else get_padded(value)
             for name, value in variables.items()
-            if name not in loop_exit.assigned or not isinstance(value, Tensor)
+            if name not in replaceable or not isinstance(value, Tensor)
         ]
         self._objects = ObjectGraph([*kept, *self._captured])
         self._tensors = self._objects.tensors

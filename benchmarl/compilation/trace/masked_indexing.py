@@ -76,6 +76,13 @@ def fill_padding(selection: Selection, value: float) -> Tensor:
     return selection.padded.masked_fill(~mask, value)
 
 
+def check_needs_no_gradient(operand: Any) -> None:
+    """Refuse an ordinary tensor whose gradient would sum over the rows that do not exist."""
+    is_shared = isinstance(operand, Tensor) and not isinstance(operand, Selection)
+    if is_shared and operand.requires_grad and torch.is_grad_enabled():
+        break_graph()
+
+
 def break_graph() -> NoReturn:
     """Report a use of a selection that would reveal its number of rows."""
     raise GraphBreak(f"{locate_caller()} uses a masked selection whose size varies")
@@ -132,6 +139,11 @@ class MaskedIndexer:
             value = value.padded.unflatten(-1 - trailing_dims, shape)
         elif isinstance(value, Tensor) and value.ndim > trailing_dims:
             value = value.unflatten(-1 - trailing_dims, [1] * len(shape))
+        # Type promotion would round the rows that are not written.
+        if isinstance(value, Tensor):
+            value = value.to(padded.dtype)
+        elif not padded.is_floating_point():
+            value = padded.new_full((), value)
         padded.copy_(torch.where(rows.mask.view(*shape, *[1] * trailing_dims), value, padded))
 
     def align(self, operands: list[Any]) -> tuple[Rows, int]:
@@ -142,10 +154,7 @@ class MaskedIndexer:
         axis = first.axis - first.padded.ndim
         for operand in operands:
             self._check_fits(operand, first.rows, axis)
-            # The gradient of a shared operand would sum over the rows that do not exist.
-            is_shared = isinstance(operand, Tensor) and not isinstance(operand, Selection)
-            if is_shared and operand.requires_grad and torch.is_grad_enabled():
-                break_graph()
+            check_needs_no_gradient(operand)
         return first.rows, axis
 
     def require_same(self, rows: Rows, others: Rows) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from benchmarl.compilation.trace.masked_indexing import (
     Selection,
     VaryingSize,
     break_graph,
+    check_needs_no_gradient,
     fill_padding,
     get_padded,
     make_selection,
@@ -230,7 +232,8 @@ def _reduce(call: _Call, position: int = 1) -> Any:
     source, dim = call.get_only_selection(), call.get_argument(position, "dim")
     ndim = source.padded.ndim
     # In `x.std(True)`, the second argument is not a dimension.
-    dims = {each % ndim for each in find_instances(int, dim) if not isinstance(each, bool)}
+    named = find_instances(numbers.Integral, dim)
+    dims = {int(each) % ndim for each in named if not isinstance(each, bool)}
     if not dims or source.axis in dims:
         return _reduce_rows(call, source)
     results = call.run()
@@ -273,6 +276,8 @@ def _gather(call: _Call) -> Selection:
     if not isinstance(index, Selection) or isinstance(dim, Placeholder):
         break_graph()
     dim %= index.padded.ndim
+    if not (isinstance(source, Selection) and source.axis == index.axis):
+        check_needs_no_gradient(get_padded(source))
     if isinstance(source, Selection) and source.axis == index.axis != dim:
         call.indexer.require_same(source.rows, index.rows)
         source = source.padded

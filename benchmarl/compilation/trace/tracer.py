@@ -86,14 +86,18 @@ class Tracer(TorchFunctionMode):
             del self._assumed[code]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, types, args, kwargs or {}, caller=sys._getframe(1))
+        except GraphBreak as error:
+            self.recorder.error = self.recorder.error or error
+            raise
+
+    def _call(self, func: Any, types: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         if Selection in types or VaryingSize in types or _makes_selection(func, args, kwargs):
-            return call_with_selections(self._indexer, func, args, kwargs or {})
+            return call_with_selections(self._indexer, func, args, kwargs)
         if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
             return [number.item() for number in args[0]]
-        if (
-            func in _CONSTRUCTORS
-            and (built := _stack_tensors(func, args, kwargs or {})) is not None
-        ):
+        if func in _CONSTRUCTORS and (built := _stack_tensors(func, args, kwargs)) is not None:
             return built
         if (func in _SCALAR_READS and is_dispatch_excluded()) or (
             func in _INDEXING and _has_tensor_in_list(args[1])
@@ -103,9 +107,9 @@ class Tracer(TorchFunctionMode):
             raise GraphBreak(f"{locate_caller()} reads a tensor with {func.__name__}()")
         if func == set_tensor_data:
             raise GraphBreak(f"{locate_caller()} assigns to a tensor's .data")
-        if func is Tensor.__bool__ and (truth := self._convert(args[0], sys._getframe(1))):
-            return truth[0]
-        return func(*args, **(kwargs or {}))
+        if func is Tensor.__bool__ and (truth := self._convert(args[0], caller)) is not None:
+            return truth
+        return func(*args, **kwargs)
 
     def find_open_conditions(self) -> list[Condition]:
         """Return the conditions of the converted statements around the running line."""
@@ -128,11 +132,11 @@ class Tracer(TorchFunctionMode):
             if isinstance(block, UnrolledLoop) and block.is_new:
                 block.give_up()
 
-    def _convert(self, test: Tensor, frame: FrameType) -> tuple[bool] | None:
-        """Return the truth value to give to `frame`, in a tuple, if that needs no guard."""
+    def _convert(self, test: Tensor, frame: FrameType) -> bool | None:
+        """Return the truth value to give to `frame`, or None if the test needs a guard."""
         if frame.f_code in self._assumed:
             self._assumed[frame.f_code].append(test.reshape(()).bool())
-            return (True,)
+            return True
         if self.python_state is None:
             return None
         if (loop_exit := find_loop_exit(frame)) is not None:
@@ -141,7 +145,7 @@ class Tracer(TorchFunctionMode):
             return None
         condition = self.recorder.make_condition(test.reshape(()).bool().clone())
         self._blocks.append(Branch(frame, lines, condition, self.python_state()))
-        return (True,)
+        return True
 
     def _unroll(
         self,
@@ -149,7 +153,7 @@ class Tracer(TorchFunctionMode):
         frame: FrameType,
         loop_exit: LoopExit,
         python_state: Callable[[], object],
-    ) -> tuple[bool] | None:
+    ) -> bool | None:
         """Do what `_convert` does, for a test that could end a loop."""
         if self.recorder.specialized_values.get(name_loop(frame, loop_exit)) == 0:
             return None
@@ -162,10 +166,10 @@ class Tracer(TorchFunctionMode):
             loop = UnrolledLoop(frame, loop_exit, number, self.recorder, python_state())
             self._blocks.append(loop)
         if loop.should_continue(stays, loop_exit):
-            return (loop_exit.stays_if,)
+            return loop_exit.stays_if
         self._blocks.pop()
         loop.finish(python_state())
-        return (not loop_exit.stays_if,)
+        return not loop_exit.stays_if
 
 
 def _stack_tensors(constructor: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -220,7 +224,7 @@ def trace(
     recorder = DispatchRecorder(examples, specialized_values)
     rng_states = _serialize_python_rngs()
     try:
-        with local_seed(), recorder, Tracer(recorder) as tracer, _retry_if_needed(tracer):
+        with local_seed(), recorder, Tracer(recorder) as tracer, _discard_if_void(tracer):
             results = function(tracer, [example.clone() for example in examples])
             guards = [test.reshape(()).to(examples[0].device) for _, test in recorder.guards]
             guards_held = torch.stack(guards or [examples[0].new_ones((), dtype=torch.bool)])
@@ -264,13 +268,16 @@ def _makes_selection(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _retry_if_needed(tracer: Tracer) -> Iterator[None]:
+def _discard_if_void(tracer: Tracer) -> Iterator[None]:
+    """Raise on exit if the trace cannot be used, even if the traced code has caught the reason."""
     try:
         yield
     except Exception:
         tracer.check_for_retry()
         raise
     tracer.check_for_retry()
+    if tracer.recorder.error is not None:
+        raise tracer.recorder.error
 
 
 def _serialize_python_rngs() -> bytes:
