@@ -1,6 +1,7 @@
 """One graph serves every goal that a reset may choose, unless the step can tell the goals apart."""
 
 import enum
+import functools
 
 import pytest
 import torch
@@ -33,6 +34,10 @@ class Body:
     @property
     def edge(self):
         return self.state.pos + self.radius
+
+    @functools.cached_property
+    def first_edge(self):
+        return self.edge
 
 
 def measure(a, b):
@@ -122,6 +127,8 @@ TELLS_APART = {
     "hash": lambda self: self.tint * {self.bodies[2]: 1}.get(self.goal, 0),
     "id": lambda self: self.tint * (id(self.goal) == id(self.bodies[2])),
     "a part's identity": lambda self: self.tint * (self.goal.state is self.bodies[2].state),
+    "a tensor's identity": lambda self: self.goal.edge * (self.tint is self.bodies[2].tint),
+    "a cached property": lambda self: self.goal.first_edge + 0,
     "a name": lambda self: self.tint * self.goal.name.endswith("2"),
     "a class default": lambda self: self.tint * self.goal.bonus,
     "vars": lambda self: self.tint * ("bonus" in vars(self.goal)),

@@ -58,6 +58,26 @@ def test_only_the_very_first_step_is_eager_also_if_the_run_is_restored_at_a_rese
     assert observe_split(Caches, make_compiler, 50, split_at=20)[1].calls == 49
 
 
+class CachesMoreLater(Caches):
+    """The entries depend on a Python value, which is different in every other episode."""
+
+    def reset(self):
+        self.cache, self.is_odd = {}, int(self.clock) % 10 == 5
+
+    def advance(self):
+        observation = super().advance()
+        if self.is_odd:
+            self.cache["more"] = observation + 0
+        return observation
+
+
+def test_the_traces_that_a_restore_repeats_do_not_change_which_steps_are_eager():
+    observe(CachesMoreLater(), straight := make_compiler(), 40)
+    for split_at in (17, 22):
+        restored = observe_split(CachesMoreLater, make_compiler, 40, split_at)[1]
+        assert (restored.calls, restored.extra_state) == (straight.calls, straight.extra_state)
+
+
 @pytest.mark.parametrize(
     "read",
     [

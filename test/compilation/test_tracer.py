@@ -93,7 +93,7 @@ def test_a_trace_gives_the_eager_result_on_other_data_with_the_same_random_numbe
         (lambda x: setattr(x, "data", x + 1), r"\.data"),
         (lambda x: x + random.random(), "random stream"),
         (lambda x: x.normal_(generator=torch.Generator()), "draws random numbers with"),
-        (lambda x: x[9], "raised IndexError"),
+        (lambda x: x[9], r"test_tracer.py:\d+ raised IndexError"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_a_graph_break(function, reason):
@@ -106,7 +106,7 @@ def test_what_a_graph_cannot_hold_is_a_graph_break(function, reason):
     [
         (lambda x: x[x > 0].max(), "size varies"),
         (lambda x: x.nonzero(), "fixed shapes"),
-        (lambda x: x[x.sum().long()[None]], "raised IndexError"),
+        (lambda x: x[x.sum().long()[None]], r"test_tracer.py:\d+ raised IndexError"),
         (lambda x: torch.linalg.cholesky(x[:3]), "LinAlgError"),
     ],
 )

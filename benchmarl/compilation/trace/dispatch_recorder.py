@@ -10,14 +10,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
-import os
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -35,6 +29,7 @@ from benchmarl.compilation.ir.graph import (
     replace_instances,
 )
 from benchmarl.compilation.trace.random_draws import describe_distribution, widen_draw
+from benchmarl.compilation.trace.source_lines import locate_caller
 from benchmarl.compilation.trace.unobserved import unobserved
 from benchmarl.rng import RngState
 from benchmarl.torch_internals import (
@@ -53,14 +48,6 @@ MAX_OPERATIONS = 200_000
 # Like draws in the rounds of loops are made this many at a time, since each call has a fixed cost.
 DRAWS_PER_POOL = 24
 
-_TRACER_FOLDERS = tuple(
-    f"{path}{os.sep}" for path in (Path(torch.__file__).parent, Path(__file__).parents[1])
-)
-_PACKAGE_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
-_LIBRARIES = [
-    f"{os.sep}{Path(name)}{os.sep}"
-    for name in ("torch", "torchrl", "tensordict", "numpy", "vmas/simulator")
-]
 _ALLOWED_ARGUMENT = (
     Scalar | str | torch.dtype | torch.device | torch.layout | torch.memory_format | None
 )
@@ -69,31 +56,6 @@ _FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_"}
 _LIKES = {"rand_like", "randn_like", "randint_like"}
 # The results of these depend on how a tensor is laid out in memory.
 _LAYOUT_DEPENDENT = {aten.view.dtype, aten.as_strided.default, aten.as_strided_.default}
-
-
-def locate_caller() -> str:
-    """Return the source line that is being traced, such as "scenario.py:31", for a message."""
-    return _locate_frame(sys._getframe(1))
-
-
-@unobserved
-def _locate_frame(frame: FrameType) -> str:
-    """Name the innermost line outside torch and the tracer, and the user's line before it."""
-    locations = [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
-    locations = [
-        location for location in locations if not location[0].startswith(_TRACER_FOLDERS)
-    ] or locations
-    # Beyond the tracer's caller, the stack depends on how the run was started.
-    traced = itertools.takewhile(
-        lambda location: not location[0].startswith(_PACKAGE_FOLDER), locations
-    )
-    users = [location for location in traced if not _is_library(location[0])][:1]
-    lines = (f"{Path(file).name}:{line}" for file, line in dict.fromkeys([*users, locations[0]]))
-    return ", through ".join(lines)
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith(_PACKAGE_FOLDER) or any(part in file for part in _LIBRARIES)
 
 
 class Condition(NamedTuple):

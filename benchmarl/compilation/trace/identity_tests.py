@@ -6,23 +6,25 @@ releases them, so an object was an operand exactly if its reference count drops 
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import functools
 import itertools
 import sys
 from collections.abc import Sequence
-from types import CodeType, FrameType, SimpleNamespace
-from typing import Any, Protocol
+from types import CodeType, FrameType
+from typing import Any
 
 # These libraries get only tensors from a simulator.
 _UNRELATED_PACKAGES = ("numpy", "tensordict", "torch", "torchrl")
 
 
-class Watched(Protocol):
+@dataclasses.dataclass
+class Watched:
     """Objects that must not be compared, with the flag to set if one is."""
 
-    made: list[Any]
-    is_misused: bool
+    objects: list[Any]
+    is_misused: bool = False
 
 
 class IdentityWatch:
@@ -52,7 +54,7 @@ class IdentityWatch:
         sys.settrace(_ignore)  # A frame's own hook is called only while there is a global one.
 
     def _count(self) -> list[int]:
-        return [sum(map(sys.getrefcount, group.made)) for group in self._groups]
+        return [sum(map(sys.getrefcount, group.objects)) for group in self._groups]
 
 
 @functools.cache
@@ -63,10 +65,10 @@ def can_watch_identity_tests() -> bool:
         watch.watch(sys._getframe())
         return a is b
 
-    groups: list[Any] = [SimpleNamespace(made=[object()], is_misused=False) for _ in range(2)]
+    groups = [Watched([object()]) for _ in range(2)]
     watch, hook = IdentityWatch(groups), sys.gettrace()
     try:
-        sys.call_tracing(compare, (groups[0].made[0], object()))
+        sys.call_tracing(compare, (groups[0].objects[0], object()))
     finally:
         sys.settrace(hook)
     return [group.is_misused for group in groups] == [True, False]

@@ -13,12 +13,8 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import GraphBreak
-from benchmarl.compilation.trace.dispatch_recorder import (
-    DispatchRecorder,
-    Placeholder,
-    get_address,
-    locate_caller,
-)
+from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, Placeholder, get_address
+from benchmarl.compilation.trace.source_lines import locate_caller
 
 
 class Rows(NamedTuple):

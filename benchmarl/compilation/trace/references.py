@@ -18,7 +18,11 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, get_address
-from benchmarl.compilation.trace.identity_tests import IdentityWatch, can_watch_identity_tests
+from benchmarl.compilation.trace.identity_tests import (
+    IdentityWatch,
+    Watched,
+    can_watch_identity_tests,
+)
 from benchmarl.compilation.trace.object_state import ObjectGraph, group_by_storage
 from benchmarl.compilation.trace.observer import Observer
 from benchmarl.compilation.trace.reset_attributes import (
@@ -121,7 +125,12 @@ class ChoiceGraph(ObjectGraph):
         for i, (attributes, name, candidates) in self.choices.items():
             choices[i] = Choice(name, tensors[i], recorder)
             attributes[name] = choices[i].make_stand_in(candidates)
-        observer.on_call = IdentityWatch(list(choices.values())).watch if choices else None
+        # In eager code, whether two of these are one tensor depends on the choice.
+        separate = {name: Watched([]) for name in self._separate.values()}
+        for i, name in self._separate.items():
+            separate[name].objects.append(tensors[i])
+        if choices:
+            observer.on_call = IdentityWatch([*choices.values(), *separate.values()]).watch
         try:
             yield
             if choices:
@@ -130,6 +139,8 @@ class ChoiceGraph(ObjectGraph):
             observer.on_call = None
             if misused := [choice.name for choice in choices.values() if choice.is_misused]:
                 self._exact.require("choice", misused)
+            if compared := [name for name, each in separate.items() if each.is_misused]:
+                self._exact.require("tensor", compared)
         self.check_reads(observer)
 
     def _check_objects(
@@ -147,7 +158,7 @@ class ChoiceGraph(ObjectGraph):
                 stack.callback(attributes.update, {name: attributes.get(name)})
                 attributes[name] = None
             stand_ins = [
-                x for each in choices.values() for x in each.made if isinstance(x, StandIn)
+                x for each in choices.values() for x in each.objects if isinstance(x, StandIn)
             ]
             has_escaped = bool(find_kept(stand_ins, observer))
         has_escaped |= any(isinstance(x, StandIn) for x in now.objects)

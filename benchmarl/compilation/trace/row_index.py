@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarl.compilation.ir.graph import GraphBreak, find_instances
 from benchmarl.compilation.trace import purity
-from benchmarl.compilation.trace.dispatch_recorder import locate_caller
+from benchmarl.compilation.trace.source_lines import locate_caller
 
 
 class RowIndex:

@@ -12,29 +12,25 @@ from torch import Tensor
 
 from benchmarl.compilation.ir.graph import GraphBreak
 from benchmarl.compilation.trace import purity
-from benchmarl.compilation.trace.dispatch_recorder import (
-    DispatchRecorder,
-    get_address,
-    locate_caller,
-)
-
-_MISSING = object()
+from benchmarl.compilation.trace.dispatch_recorder import DispatchRecorder, get_address
+from benchmarl.compilation.trace.identity_tests import Watched
+from benchmarl.compilation.trace.probes import MISSING
+from benchmarl.compilation.trace.source_lines import locate_caller
 
 
-class Choice:
+class Choice(Watched):
     """One reference during a trace.
 
     Attributes:
         name: The attribute that holds the reference.
         index: The position of the chosen object among the candidates.
-        made: The stand-ins and the tensors that the traced code has got in place of real ones.
+        objects: The stand-ins and the tensors that the traced code has got in place of real ones.
         is_misused: Whether the code has done something for which they cannot stand in.
     """
 
     def __init__(self, name: str, index: Tensor, recorder: DispatchRecorder):
+        super().__init__(objects=[])
         self.name, self.index = name, index
-        self.made: list[Any] = []
-        self.is_misused = False
         self._recorder = recorder
         self._classes: dict[tuple[int, ...], type] = {}
         self._write_counts: list[tuple[Tensor, int]] = []
@@ -52,8 +48,8 @@ class Choice:
             members |= {"__class__": cls, "__module__": __name__, "_choice_": (self, candidates)}
             metaclass: Any = type(cls)
             self._classes[key] = metaclass(cls.__name__, (StandIn, cls), members)
-        self.made.append(object.__new__(self._classes[key]))
-        return self.made[-1]
+        self.objects.append(object.__new__(self._classes[key]))
+        return self.objects[-1]
 
     def check_tensors(self, held: Collection[int]) -> None:
         """Check that it makes no difference that the code has read copies of the chosen tensors.
@@ -61,7 +57,7 @@ class Choice:
         Args:
             held: The addresses of the tensors that the objects hold after the step.
         """
-        copies = (get_address(each) for each in self.made if isinstance(each, Tensor))
+        copies = (get_address(each) for each in self.objects if isinstance(each, Tensor))
         self.is_misused |= any(address in held for address in copies) or any(
             self._recorder.count_writes(tensor) != count for tensor, count in self._write_counts
         )
@@ -72,9 +68,9 @@ class Choice:
         raise GraphBreak(f"{locate_caller()} depends on which object {self.name} is")
 
     def _read(self, candidates: list[Any], name: str, _: StandIn) -> Any:
-        values = [vars(candidate).get(name, _MISSING) for candidate in candidates]
+        values = [vars(candidate).get(name, MISSING) for candidate in candidates]
         first = values[0]
-        if first is _MISSING or len(set(map(type, values))) > 1:
+        if first is MISSING or len(set(map(type, values))) > 1:
             self.refuse()
         if all(value is first for value in values):
             return first
@@ -89,7 +85,7 @@ class Choice:
         for position, tensor in enumerate(tensors[1:], start=1):
             chosen = torch.where((self.index == position).to(tensor.device), tensor, chosen)
         self._write_counts += [(x, self._recorder.count_writes(x)) for x in (*tensors, chosen)]
-        self.made.append(chosen)
+        self.objects.append(chosen)
         return chosen
 
 

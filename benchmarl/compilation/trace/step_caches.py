@@ -58,8 +58,9 @@ class StepCaches:
         usual = self._get_saved().setdefault("caches", {})
         for place, attributes in places.items():
             new = attributes.get(place[-1])
-            items = new.items() if _is_dict_of_tensors(new) else ()
-            usual[place] = [(key, list(x.shape), x.dtype, x.is_cpu) for key, x in items]
+            # The first entries stay, since a restored run repeats traces in an order of its own.
+            if _is_dict_of_tensors(new) and not usual.get(place):
+                usual[place] = [(key, list(x.shape), x.dtype, x.is_cpu) for key, x in new.items()]
 
     def fill(self, describe: Callable[[], ObjectGraph]) -> None:
         """Give each dict that is empty its usual entries."""
@@ -97,8 +98,9 @@ class StepCaches:
 
 
 def _is_dict_of_tensors(value: Any) -> TypeGuard[dict[Any, Tensor]]:
-    items = value.items() if type(value) is dict else [(None, None)]
-    return all(_is_plain(key) and isinstance(item, Tensor) for key, item in items)
+    return type(value) is dict and all(
+        _is_plain(key) and isinstance(item, Tensor) for key, item in value.items()
+    )
 
 
 def _is_plain(key: Any) -> bool:

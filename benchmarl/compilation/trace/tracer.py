@@ -7,7 +7,6 @@ import itertools
 import pickle
 import random
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
@@ -25,12 +24,7 @@ from benchmarl.compilation.ir.graph import (
     TraceAgain,
     find_instances,
 )
-from benchmarl.compilation.trace.dispatch_recorder import (
-    Condition,
-    DispatchRecorder,
-    Scalar,
-    locate_caller,
-)
+from benchmarl.compilation.trace.dispatch_recorder import Condition, DispatchRecorder, Scalar
 from benchmarl.compilation.trace.if_conversion import Branch, find_maskable_body
 from benchmarl.compilation.trace.loop_exits import LoopExit, find_loop_exit
 from benchmarl.compilation.trace.loop_unrolling import UnrolledLoop, name_loop
@@ -41,6 +35,7 @@ from benchmarl.compilation.trace.masked_indexing import (
     has_mask,
 )
 from benchmarl.compilation.trace.masked_operations import call_with_selections
+from benchmarl.compilation.trace.source_lines import locate_caller, locate_error
 from benchmarl.rng import local_seed
 from benchmarl.torch_internals import DisableTorchDispatch, is_dispatch_excluded, set_tensor_data
 
@@ -235,10 +230,9 @@ def trace(
         raise
     except Exception as error:
         # If the code itself is at fault, the eager call raises the error again.
-        origin = traceback.extract_tb(error.__traceback__)[-1]
+        summary = str(error).partition("\n")[0]
         raise GraphBreak(
-            f"{Path(origin.filename).name}:{origin.lineno} raised {type(error).__name__} "
-            f"while it was traced: {str(error).partition(chr(10))[0]}"
+            f"{locate_error(error)} raised {type(error).__name__} while it was traced: {summary}"
         ) from error
     finally:
         wrote_outside = recorder.undo_writes()
