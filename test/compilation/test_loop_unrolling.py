@@ -41,6 +41,12 @@ def assign_variables(x):
     return y + total
 
 
+def assign_in_the_test(x):
+    while (large := x > 1).any():
+        x[large] /= 2
+    return x + large
+
+
 def return_from_the_loop(x):
     for divisor in itertools.count():
         y = x / 2**divisor
@@ -257,6 +263,7 @@ def list_outcomes(function):
         write_in_place,
         write_to_all,
         assign_variables,
+        assign_in_the_test,
         return_from_the_loop,
         try_a_few_times,
         count_up_to_a_limit,

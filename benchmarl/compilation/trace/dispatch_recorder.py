@@ -45,7 +45,7 @@ Scalar = bool | int | float
 
 # This limit ends a `while` loop that a specialized value would keep running forever.
 MAX_OPERATIONS = 200_000
-# Like draws in the rounds of loops are made this many at a time, since each call has a fixed cost.
+# In loops, equal draws are made this many at a time, since each call has a fixed cost.
 DRAWS_PER_POOL = 24
 
 _ALLOWED_ARGUMENT = (
@@ -116,7 +116,7 @@ class DispatchRecorder(FastDispatchMode):
         self.eager_draws: list[EagerDraw] = []
         self.retry: TraceAgain | None = None
         self.error: Exception | None = None
-        self._drawn_rows: tuple[Tensor, int] | None = None
+        self._drawn_rows: tuple[list[Tensor], int] = [], 0  # As in `EagerDraw`.
         self._pools: dict[Any, list[Tensor]] = {}
         self._guards_before_draw = 0
         # Returns whether other code relies on ids and addresses being unique. If not, tensors are
@@ -224,11 +224,11 @@ class DispatchRecorder(FastDispatchMode):
     @contextlib.contextmanager
     def draw_rows(self, mask: Tensor, axis: int) -> Iterator[None]:
         """Note that the eager code would draw only these rows of the noise drawn in the context."""
-        self._drawn_rows = mask, axis
+        self._drawn_rows = [mask], axis
         try:
             yield
         finally:
-            self._drawn_rows = None
+            self._drawn_rows = [], 0
 
     def require(self, condition: Tensor) -> None:
         """Add a guard: the graph is valid only for inputs on which `condition` is true."""
@@ -306,7 +306,7 @@ class DispatchRecorder(FastDispatchMode):
         rest = [*args[1:], *kwargs.values()]
         if self.conditions() and not self.may_pad_noise:
             raise GraphBreak(f"{locate_caller()} draws random numbers under a tensor's `if`")
-        if self._drawn_rows and not self.may_pad_noise:
+        if self._drawn_rows[0] and not self.may_pad_noise:
             raise GraphBreak(f"{locate_caller()} draws for a masked selection whose size varies")
         if kwargs.get("generator") is None:
             if rewritten := rewrite_random_operator(func, args, kwargs):
@@ -336,7 +336,7 @@ class DispatchRecorder(FastDispatchMode):
             if not self._pools.get(key):
                 self._pools[key] = self.call(aten.unbind.int, self.add_random_input(wide), -1)
             noise, *self._pools[key] = self._pools[key]
-        *rows, axis = self._drawn_rows or (0,)
+        rows, axis = self._drawn_rows
         guards = [test for _, test in self.guards[self._guards_before_draw :]]
         self._guards_before_draw = len(self.guards)
         tensors = [noise, guards, [each.test for each in conditions], rows]

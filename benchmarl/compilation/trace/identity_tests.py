@@ -15,6 +15,8 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from benchmarl.compilation.trace.observer import enable_frame_hooks
+
 # These libraries get only tensors from a simulator.
 _UNRELATED_PACKAGES = ("numpy", "tensordict", "torch", "torchrl")
 
@@ -51,7 +53,7 @@ class IdentityWatch:
             return on_event
 
         frame.f_trace_opcodes, frame.f_trace = True, on_event
-        sys.settrace(_ignore)  # A frame's own hook is called only while there is a global one.
+        enable_frame_hooks()
 
     def _count(self) -> list[int]:
         return [sum(map(sys.getrefcount, group.objects)) for group in self._groups]
@@ -84,7 +86,3 @@ def _find_identity_tests(code: CodeType) -> set[int]:
         for previous, each in itertools.pairwise(dis.get_instructions(code))
         if each.opname == "IS_OP" and (previous.opname != "LOAD_CONST" or each.is_jump_target)
     }
-
-
-def _ignore(frame: FrameType, event: str, argument: Any) -> None:
-    return None

@@ -87,14 +87,18 @@ def get_lines(first: ast.stmt, last: ast.stmt | ast.expr) -> range:
     return range(first.lineno, (last.end_lineno or last.lineno) + 1)
 
 
+def is_tested_as_a_whole(test: ast.expr) -> bool:
+    """Return whether the tensor that `bool()` is called on is the whole test, and not a part."""
+    partial = ast.BoolOp | ast.IfExp | ast.Not | ast.comprehension
+    return not any(
+        isinstance(node, partial) or (isinstance(node, ast.Compare) and len(node.ops) > 1)
+        for node in ast.walk(test)
+    )
+
+
 def _is_maskable(branch: ast.If, function: ast.FunctionDef) -> bool:
     """Return whether the body only assigns to elements of attributes and to its own locals."""
-    # With these operators, the tensor that `bool()` is called on may be only part of the test.
-    partial = ast.BoolOp | ast.IfExp | ast.Not | ast.comprehension
-    if branch.orelse or any(
-        isinstance(node, partial) or (isinstance(node, ast.Compare) and len(node.ops) > 1)
-        for node in ast.walk(branch.test)
-    ):
+    if branch.orelse or not is_tested_as_a_whole(branch.test):
         return False
     inside = {node for statement in branch.body for node in ast.walk(statement)}
     outside = [node for node in ast.walk(function) if node not in inside]

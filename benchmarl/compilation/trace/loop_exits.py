@@ -1,4 +1,7 @@
-"""Recognizing the test with which a loop ends, and the variables that outlive the loop."""
+"""Recognizing the test with which a loop ends, and the variables that outlive the loop.
+
+This reads only the source code. `loop_unrolling` uses the result while the loop runs.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from typing import NamedTuple
 
 from benchmarl.compilation.trace.if_conversion import (
     get_lines,
+    is_tested_as_a_whole,
     is_testing_for_jump,
     parse_function,
 )
@@ -82,7 +86,7 @@ def _describe_exit(node: ast.If | ast.While, loops: list[Loop], code: CodeType) 
     operands = test.values if isinstance(test, ast.BoolOp) and is_compound else [test]
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         operands, stays_if = [test.operand], not stays_if
-    if not all(map(_is_tested_as_a_whole, operands)):
+    if not all(map(is_tested_as_a_whole, operands)):
         return None
 
     # An outer loop could start this one again before the tracer has seen it end in another way.
@@ -107,14 +111,6 @@ def _only_leaves(branch: list[ast.stmt]) -> bool:
         case [ast.Break() | ast.Return(value=ast.Name())]:
             return True
     return False
-
-
-def _is_tested_as_a_whole(test: ast.expr) -> bool:
-    partial = ast.BoolOp | ast.IfExp | ast.Not | ast.comprehension | ast.NamedExpr
-    return not any(
-        isinstance(node, partial) or (isinstance(node, ast.Compare) and len(node.ops) > 1)
-        for node in ast.walk(test)
-    )
 
 
 def _is_read_after(code: CodeType, lines: range, name: str) -> bool:

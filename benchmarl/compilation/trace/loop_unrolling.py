@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from pathlib import Path
 from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType
 from typing import Any, NoReturn
@@ -30,6 +31,8 @@ from benchmarl.compilation.trace.object_state import ObjectGraph
 
 # A loop gets twice the rounds that it took when it was first traced, plus a margin, within limits.
 MIN_ROUNDS, EXTRA_ROUNDS, MAX_ROUNDS = 12, 4, 200
+# The key of one run of a loop is the loop's key, followed by a number.
+_RUN_NAME = re.compile(r"#loop\d+$")
 
 
 def name_loop(frame: FrameType, loop_exit: LoopExit) -> str:
@@ -133,7 +136,7 @@ class UnrolledLoop:
 
     def _trace_again(self, limit: int) -> NoReturn:
         decisions = self._recorder.specialized_values
-        for key in [key for key in decisions if "#loop" in key and not key.endswith("#loop")]:
+        for key in list(filter(_RUN_NAME.search, decisions)):
             del decisions[key]  # The runs of loops will be numbered differently.
         decisions[self._name] = limit
         self._recorder.retry = TraceAgain(f"{self._name} cannot be unrolled as it was tried")

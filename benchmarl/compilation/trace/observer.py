@@ -229,7 +229,7 @@ class Observer:
         self.saw_user_code |= is_new and not is_core_library_file(_file_of(frame))
         self._strict_depth += 1
         frame.f_trace = self._on_line
-        sys.settrace(_ignore)  # A frame's own hook is called only while there is a global one.
+        enable_frame_hooks()
         code = frame.f_code
         self.snapshot.use_names([code.co_name], Tier.LIBRARY)  # C code may have called it by name.
         # A library may hold the user's object under a name that is not followed.
@@ -362,6 +362,11 @@ def _list_signal_handlers() -> Iterator[CodeType]:
             handler = type(handler).__call__
         if code := getattr(handler, "__code__", None):
             yield code
+
+
+def enable_frame_hooks() -> None:
+    """Make Python call each frame's `f_trace`, which it does only while there is a global hook."""
+    sys.settrace(_ignore)
 
 
 def _ignore(frame: FrameType, event: str, argument: Any) -> None:
