@@ -66,6 +66,11 @@ def is_core_library_file(file: str) -> bool:
     return any(map(Path(file).resolve().is_relative_to, _list_core_library_folders()))
 
 
+def is_core_library_method(method: Any) -> bool:
+    """Return whether `method` is a bound method of a core library, and so has not been patched."""
+    return inspect.ismethod(method) and is_core_library_file(source_file(method) or "<unknown>")
+
+
 def is_user_file(file: str) -> bool:
     """Return whether `file` is neither this package's nor a library's, like a notebook's cell."""
     return not (is_shipped_file(file) or is_library_file(file))

@@ -26,6 +26,7 @@ from benchmarl.algorithms.networks import build_stochastic_actor
 from benchmarl.compilation.scan import Tensors, scan
 from benchmarl.models import ModelConfig
 from benchmarl.models.recurrent import KEEP_STATES, stored_key
+from benchmarl.provenance import is_core_library_method
 from benchmarl.torch_internals import get_module_hooks
 from benchmarl.utils import interpolate_schedule
 
@@ -284,6 +285,8 @@ def compute_gae(
 def _is_plain_gae(estimator: Any, group: str, batch: TensorDictBase) -> bool:
     """Return whether TorchRL's `estimator` would compute what `compute_gae` does."""
     if type(estimator) is not GAE or any(get_module_hooks(estimator)):
+        return False
+    if not is_core_library_method(estimator.forward):
         return False
     keys = estimator.tensor_keys
     used = keys.reward, keys.done, keys.terminated, keys.value, keys.advantage, keys.value_target

@@ -11,7 +11,6 @@ import copy
 import functools
 import math
 from collections.abc import Collection
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_procedure import CompiledProcedure
-from benchmarl.provenance import is_core_library_file
+from benchmarl.provenance import is_core_library_method
 from benchmarl.torch_internals import LIST_OPERATORS
 from benchmarl.torchrl_internals import get_step_methods, list_updated_tensors
 from benchmarl.training.optimizers import is_standard, list_trained_parameters, step_optimizers
@@ -76,9 +75,11 @@ class CompiledStep:
                     return f"a hyperparameter of the optimizer of {name} is a tensor"
         updater = self._updater
         if updater is not None and not (
-            self._is_usual_updater and all(map(_is_library_method, get_step_methods(updater)))
+            self._is_usual_updater and all(map(is_core_library_method, get_step_methods(updater)))
         ):
             return "the target updater is not TorchRL's own SoftUpdate or HardUpdate"
+        if isinstance(getattr(updater, "eps", None), Tensor):
+            return "the target updater's eps is a tensor"
         return None
 
     def run(self, gradients: list[Tensor | None], frozen: frozenset[int]) -> bool:
@@ -113,6 +114,8 @@ class CompiledStep:
             for group in optimizer.param_groups:
                 rates.append(group["lr"])
                 settings += type(optimizer), [group.get(k) for k in optimizer.defaults if k != "lr"]
+                # Which gradient and which learning rate belong to a parameter depends on this.
+                settings.append([parameter.requires_grad for parameter in group["params"]])
                 tensors += group["params"]
             for state in optimizer.state.values():
                 tensors += state.values()
@@ -227,10 +230,6 @@ class _KeepTensors(TorchFunctionMode):
             if func is Tensor.addcdiv_:
                 return args[0].add_(factor * args[1] / args[2])
         return func(*args, **kwargs)
-
-
-def _is_library_method(method: Any) -> bool:
-    return isinstance(method, MethodType) and is_core_library_file(method.__code__.co_filename)
 
 
 def _find_obstacle_in_weights(parameters: list[Tensor]) -> str | None:

@@ -85,11 +85,11 @@ class Learner:
         minibatches = self.minibatches
         minibatches.start_round()
         self.update.check_guards()
-        self.update.compute_gradients.checks_each_call = self._runs_user_code_between_updates()
+        self.update.compute_gradients.checks_each_call = self._may_change_guarded_values()
         while log.count < log.n_updates:
             # Compiled, this does all the updates. It leaves any that is unusual to the code below.
             gradients = None
-            if self._can_run_in_one_call(after_update):
+            if self.compiler.active and not self._record_obstacle(after_update):
                 assert isinstance(minibatches, PredictableMinibatches)
                 gradients = self.compiled_updates.run(minibatches, log)
                 if log.count == log.n_updates:
@@ -109,12 +109,13 @@ class Learner:
                         stacklevel=1,
                     )
                 break
+            # After the last update this is left to the next round, as it is without a callback.
+            if log.count < log.n_updates and (after_update or self._has_user_hooks()):
+                self.update.check_guards()
         return log
 
-    def _can_run_in_one_call(self, after_update: AfterUpdate | None) -> bool:
-        """Return whether no Python code has to run between updates, and note why if some has."""
-        if not self.compiler.active:
-            return False
+    def _record_obstacle(self, after_update: AfterUpdate | None) -> str | None:
+        """Return why Python has to run between updates, if it has, and keep that for the report."""
         algorithm, obstacle = self.algorithm, None
         if after_update is not None:
             obstacle = "a callback defines on_train_step"
@@ -127,7 +128,7 @@ class Learner:
         obstacle = self.compiler.extra_state["obstacle"] = (
             obstacle or self.update.step.find_obstacle()
         )
-        return obstacle is None
+        return obstacle
 
     def _finish_update(
         self, minibatch: Minibatch, result: UpdateResult, after_update: AfterUpdate | None
@@ -139,12 +140,13 @@ class Learner:
             for extra in after_update(minibatch.gather().update(result.td_errors)):
                 if extra is not None:
                     result.values.update(flatten_tensors(TensorDict(dict(extra)).detach()))
-        algorithm = self.algorithm
-        has_user_hooks = not _are_shipped(algorithm.after_update, algorithm.stops_updating)
-        if after_update or has_user_hooks or self._has_user_updater:
-            self.update.check_guards()
 
-    def _runs_user_code_between_updates(self) -> bool:
+    def _has_user_hooks(self) -> bool:
+        """Return whether an update ends in the user's code, which may change guarded values."""
+        hooks = self.algorithm.after_update, self.algorithm.stops_updating
+        return self._has_user_updater or not _are_shipped(*hooks)
+
+    def _may_change_guarded_values(self) -> bool:
         """Return whether sampling or stepping could change a value that the graph depends on."""
         algorithm, buffer = self.algorithm, self.buffer
         hooks = algorithm.resting_parameters, algorithm.count_updates, algorithm.td_errors

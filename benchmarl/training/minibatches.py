@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import abc
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -90,7 +89,8 @@ class PredictableMinibatches(Minibatches, abc.ABC):
     def __init__(self, buffer: ReplayBuffer, algorithm: Algorithm, normalize: Normalize | None):
         super().__init__(buffer, algorithm, normalize)
         self._columns: dict[NestedKey, Column] = {}
-        self._sources: list[object] = []
+        self._sources: list[Tensor] = []  # They are kept so that their ids stay unique.
+        self._places: list[tuple[int, int]] = []
         self._restart(per_block=1)
 
     def _restart(self, per_block: int) -> None:
@@ -144,11 +144,13 @@ class PredictableMinibatches(Minibatches, abc.ABC):
             self._blocks.append(self._draw_block())
 
     def _keep_columns(
-        self, sources: list[object], make: Callable[[], dict[NestedKey, Column]]
+        self, sources: list[Tensor], make: Callable[[], dict[NestedKey, Column]]
     ) -> dict[NestedKey, Column]:
-        """Return `make()`, or its last result if `sources` are the same objects as then."""
-        if len(sources) != len(self._sources) or any(map(operator.is_not, sources, self._sources)):
-            self._sources, self._columns = sources, make()
+        """Return `make()`, or its last result if `sources` are the same memory as then."""
+        # A tensor's memory can move, as in `share_memory_`, and a routine holds its address.
+        places = [(id(each), each.data_ptr()) for each in sources]
+        if places != self._places:
+            self._sources, self._places, self._columns = sources, places, make()
         return self._columns
 
     def _spans_blocks(self) -> bool:
@@ -252,7 +254,8 @@ class UniformReplay(PredictableMinibatches):
             return Upcoming(columns, indices, storage.get_links(indices))
         sample = self._read_block()
         rows = torch.arange(indices.numel()).view_as(indices) + self._position * indices.shape[1]
-        return Upcoming(self._keep_columns([sample], lambda: _list_columns(sample)), rows)
+        columns = self._keep_columns([*sample.values(True, True)], lambda: _list_columns(sample))
+        return Upcoming(columns, rows)
 
 
 def choose_minibatches(

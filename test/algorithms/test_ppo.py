@@ -94,6 +94,22 @@ def test_changes_to_the_value_estimator_take_effect(compile):
     assert run.learners["agents"].value_pass.compiler.calls == (5 if compile == "always" else 0)
 
 
+@pytest.mark.parametrize("is_on_the_class", [False, True])
+def test_a_patched_value_estimator_is_called(is_on_the_class, monkeypatch):
+    run, key = tiny("games/bandit"), ("agents", "advantage")
+    estimator, collected = run.losses["agents"].value_estimator, run.collector.collect()
+    expected = -run.algorithm.process_batch("agents", collected.clone())[key]
+    owner = type(estimator) if is_on_the_class else estimator
+    forward = owner.forward
+
+    def negate(*args, **kwargs):
+        batch = forward(*args, **kwargs)
+        return batch.set(key, -batch[key])
+
+    monkeypatch.setattr(owner, "forward", negate)
+    assert_close(run.algorithm.process_batch("agents", collected)[key], expected)
+
+
 @pytest.mark.parametrize(("algorithm", "sees_others"), [("mappo", True), ("ippo", False)])
 def test_only_a_centralized_critic_sees_the_other_agents(algorithm, sees_others):
     run = tiny(algorithm=algorithm)

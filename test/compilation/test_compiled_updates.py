@@ -16,7 +16,7 @@ from benchmarl.algorithms import (
     MasacConfig,
     Matd3Config,
 )
-from benchmarl.compilation.api import Compiler
+from benchmarl.compilation.api import INITIAL_RECOMPILE_LIMIT, Compiler
 from benchmarl.errors import DivergedError
 from benchmarl.experiment import Callback
 from benchmarl.models import GruConfig, MlpConfig
@@ -209,6 +209,35 @@ def test_what_a_callback_does_to_an_optimizer_is_seen(change, check):
     assert check("games/bandit", "iql", callbacks=callbacks)[0] == IN_ONE_CALL
 
 
+def freeze_like_layers_in_turn(run):
+    parameters = run.optimizers["agents"]["loss"].param_groups[0]["params"]
+    first, second = (p for p in parameters if p.shape[-2:] == (8, 8))
+    first.requires_grad_(run.n_iters_performed % 2 == 0)
+    second.requires_grad_(not first.requires_grad)
+
+
+def move_the_border_between_groups(run):
+    optimizer = run.optimizers["agents"]["loss"]
+    if len(optimizer.param_groups) == 1:
+        optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop()], "lr": 0})
+    else:
+        optimizer.param_groups[1]["params"].insert(0, optimizer.param_groups[0]["params"].pop())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [freeze_like_layers_in_turn, move_the_border_between_groups])
+def test_each_gradient_and_learning_rate_reaches_its_own_parameter(change, check):
+    settings = {"model": MlpConfig([8, 8, 8]), "lr_schedule": "constant", "lr": 0.01}
+    callbacks = [ChangeAfterIterations([0, 1, 2], change)]
+    assert check("games/bandit", "iql", callbacks=callbacks, **settings)[0] == IN_ONE_CALL
+
+
+def test_a_tensor_as_the_rate_of_the_targets_is_left_to_torchrl():
+    run = tiny("games/bandit", "iql", compile="always", **SETTINGS)
+    run.target_updaters["agents"].eps = torch.tensor(0.5)
+    assert "eps is a tensor" in run.learners["agents"].update.step.find_obstacle()
+
+
 def subclass_mappo(**methods):
     algorithm = type("Own", (Mappo,), methods)
 
@@ -313,6 +342,18 @@ class ReadsTheCounterConfig(IqlConfig):
 def test_a_loss_may_read_a_count_that_the_updates_advance(check):
     settings = {**HARD, "hard_target_update_frequency": 2, "max_n_iters": 2}
     check("games/bandit", ReadsTheCounterConfig(), **settings)
+
+
+@pytest.mark.slow
+def test_a_callback_that_watches_does_not_use_up_the_recompile_limit():
+    settings = {**HARD, "hard_target_update_frequency": 2, "max_n_iters": 2}
+    settings["off_policy_n_optimizer_steps"] = INITIAL_RECOMPILE_LIMIT + 1
+    alone, watched = (
+        train("games/bandit", ReadsTheCounterConfig(), callbacks=callbacks, **settings)
+        for callbacks in ([], [Watches()])
+    )
+    assert watched[0].learners["agents"].compiler.active
+    assert_same(alone[1], watched[1])
 
 
 def test_a_step_clears_the_gradients_and_marks_the_weights_as_changed():

@@ -6,6 +6,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from benchmarl.data.replay.on_policy import BatchOverwriter
+from benchmarl.torchrl_internals import get_stored_data
 
 
 def make_buffer():
@@ -27,8 +28,9 @@ def make_batch(envs=2):
         lambda buffer: buffer.append_transform(
             lambda data: data.set("done", ~data["done"]), invert=True
         ),
+        lambda buffer: get_stored_data(buffer.storage).set("done", buffer[:]["done"].clone()),
     ],
-    ids=["nothing", "emptied", "a transform"],
+    ids=["nothing", "emptied", "a transform", "a replaced entry"],
 )
 def test_the_buffer_holds_and_samples_what_torchrl_would(change):
     torch.manual_seed(0)

@@ -49,3 +49,17 @@ def test_what_is_drawn_ahead_and_not_used_is_taken_back(algorithm, monkeypatch):
             rows = (upcoming.rows if ends is None else upcoming.links)[used]
             table = column if ends is None else torch.cat([column, ends.flip(0)])
             assert torch.equal(rows if column is None else table[rows], expected[0][-1][key])
+
+
+@pytest.mark.parametrize("algorithm", ["ippo", "iql"])
+def test_columns_are_listed_anew_when_their_memory_moves(algorithm):
+    learner = fill(algorithm)
+
+    def list_columns():
+        return restart(learner).peek(1, may_draw_ahead=False).columns
+
+    columns = list_columns()
+    assert list_columns() is columns
+    # Compiled code keeps its addresses for as long as it gets the same dict.
+    columns["agents", "observation"].source.share_memory_()
+    assert list_columns() is not columns

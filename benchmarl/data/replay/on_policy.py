@@ -11,7 +11,7 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 
-from benchmarl.tensordict_utils import FlatTensors
+from benchmarl.tensordict_utils import FlatTensors, get_tensors
 from benchmarl.torch_internals import copy_tensors
 from benchmarl.torchrl_internals import get_stored_data, restart_sampler
 
@@ -49,10 +49,15 @@ class BatchOverwriter:
                 self._form = {key: (tensor.shape, False) for key, tensor in tensors.items()}
 
     def _can_overwrite(self, tensors: FlatTensors) -> bool:
+        if self._stored is None or not self._is_usual_and_full():
+            return False
+        stored = get_tensors(self._stored)
         return (
-            self._is_usual_and_full()
-            and get_stored_data(self._buffer.storage) is self._stored
+            get_stored_data(self._buffer.storage) is self._stored
             and {key: (t.shape, t.requires_grad) for key, t in tensors.items()} == self._form
+            and all(
+                k in stored and stored[k].data_ptr() == v.data_ptr() for k, v in self._views.items()
+            )
         )
 
     def _is_usual_and_full(self) -> bool:

@@ -181,7 +181,7 @@ class TransitionStorage(Storage):
             columns[unravel_key(("next", key))] = Column(self._columns[key], ends)
         return {**columns, "index": Column(None)}
 
-    def list_tensors(self) -> list[object]:
+    def list_tensors(self) -> list[Tensor]:
         """Return the tensors that hold the items. `list_columns` changes only when these do."""
         return [*self._columns.values(), *self._ends.values()]
 
