@@ -261,7 +261,8 @@ class _CompiledReset(CompiledLoop):
         """Try the graph on `steps` samples of noise, and compare the first that its guards pass."""
         target, loop, failures = self._target, compiled.loop, 0
         memory = torch.empty_like(loop.outputs.memory).unsqueeze(0)
-        is_known_pure = steps == 1 and not compiled.guards.saw_user_code
+        is_recheck = steps == 1
+        is_known_pure = is_recheck and not compiled.guards.saw_user_code
         example = self._choose_example(inputs)
         with self._dry_run(example, is_known_pure=is_known_pure) as (observer, example):
             self._description = None
@@ -283,14 +284,19 @@ class _CompiledReset(CompiledLoop):
             # The many environments that go on would hide differences in the few that do not.
             rows = target.find_finished(example).clone()
             rows[rows.int().argmin()] = True
+            effect = None
             try:
                 with self._replay_noise(loop, objects, example):
                     _, example, _ = observer.run(target.step, example)
-            except SideEffect as effect:
-                return ComparisonEvents(failures, str(effect))
-            objects, next_signature = self._describe(example)
-            if next_signature != signature or observer.has_changed():
-                return ComparisonEvents(failures, "an eager reset changes a Python value")
+                objects, next_signature = self._describe(example)
+                if next_signature != signature or observer.has_changed():
+                    effect = "an eager reset changes a Python value"
+            except SideEffect as error:
+                effect = str(error)
+            if effect is not None:
+                if not is_recheck:  # The guards have held, so this is not a rare branch.
+                    raise GraphBreak(effect)
+                return ComparisonEvents(failures, effect)
             sides = loop.read_state(before), [*objects.tensors, *example.values()]
             actual, expected = (
                 [x[rows] if x.shape[:1] == rows.shape else x for x in side] for side in sides
