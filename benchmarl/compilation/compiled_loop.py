@@ -215,6 +215,8 @@ class CompiledLoop:
                             compiled = self._find_or_compile(objects, signature, inputs)
                             break
                         except TraceAgain:
+                            # A restored run would trace the others with the new decisions too.
+                            self._traces.clear()
                             self._caches.undo_fill()
                 except PythonStateChange as error:
                     raise add_source_line(error, self._find_changing_line(inputs)) from error
@@ -524,7 +526,10 @@ class CompiledLoop:
                         after, reads = [*objects.tensors, *inputs.values()], loop.program.reads
                         counter.add_state(result[1], after, reads, [each[1] for each in nudged])
                     if step == 0 and observer.has_changed():
-                        return ComparisonEvents(failures, "an eager step changes a Python value")
+                        effect = "an eager step changes a Python value"
+                        if result and steps > 1:  # The guards have held, so it is no rare branch.
+                            raise GraphBreak(effect)
+                        return ComparisonEvents(failures, effect)
                     stop_rows += target.batch_size * bool(should_stop)
                     if stop_rows > MAX_VERIFIED_STOP_ROWS:
                         break

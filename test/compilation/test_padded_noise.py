@@ -64,12 +64,46 @@ def test_a_step_that_fails_a_guard_on_noise_takes_the_branch_that_the_noise_chos
     assert branches.sum() == compiler.guard_failures > 5
 
 
-@pytest.mark.parametrize("cls", [Rejects, BranchesOnLateNoise])
+class HasAShortLoopLater(Rejects):
+    """The loop of the second episode makes the tracer discard what it chose in the first."""
+
+    def reset(self):
+        self.is_odd = int(self.clock) % 10 == 5
+
+    def advance(self):
+        for _ in range(3 * self.is_odd):
+            if self.clock > 0:
+                break
+        size = 2.0 ** (12 - self.clock)
+        while size > 1:
+            size = size / 2 + 0 * torch.rand(())
+        return super().advance() + 0 * torch.randn(4)
+
+
+@pytest.mark.parametrize("cls", [Rejects, BranchesOnLateNoise, HasAShortLoopLater])
 def test_a_restored_loop_draws_the_same_numbers(cls):
     torch.manual_seed(0)
     straight = observe(cls(), make_compiler(), 100)
     torch.manual_seed(0)
     assert torch.equal(observe_split(cls, make_compiler, 100, split_at=33)[0], straight)
+
+
+STATISTICS = {}
+
+
+class CountsRoundsInAGlobal(Toy):
+    def advance(self):
+        x, STATISTICS["rounds"] = torch.rand(4), 0
+        while (x < 0.4).any():
+            x = torch.where(x < 0.4, torch.rand(4), x)
+            STATISTICS["rounds"] += 1
+        return x
+
+
+def test_a_count_of_rounds_is_not_frozen():
+    torch.manual_seed(0)
+    observe(CountsRoundsInAGlobal(), compiler := make_compiler(), 1)
+    assert "changes a Python value" in compiler.graph_break_reason
 
 
 def test_verification_still_notices_a_wrong_result(monkeypatch):
