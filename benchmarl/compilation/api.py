@@ -24,6 +24,7 @@ from benchmarl.compilation.ir.graph import (
 )
 from benchmarl.compilation.runtime.program import Backend
 from benchmarl.compilation.trace.dispatch_recorder import Scalar
+from benchmarl.compilation.trace.loop_unrolling import double_rounds, is_loop_failure
 from benchmarl.compilation.trace.python_guards import Guards
 from benchmarl.compilation.trace.tracer import Traceable, trace
 
@@ -36,6 +37,8 @@ NUMERICS_VERSION = 2
 INITIAL_RECOMPILE_LIMIT, CALLS_PER_RECOMPILE = 12, 2000
 # After this many guard failures in a row, the part is traced again on the branch that it now takes.
 MAX_CONSECUTIVE_GUARD_FAILURES = 20
+# An unrolled loop gets more rounds once it has had too few this often, within this many calls.
+SHORT_LOOPS, SHORT_LOOP_CALLS = 4, 100
 # This many calls in a row may have a side effect, such as printing a greeting or loading a file.
 MAX_CONSECUTIVE_SIDE_EFFECTS = 4
 # A recheck costs as much as up to 400 compiled calls, so this keeps rechecks under 1% of the time.
@@ -242,10 +245,24 @@ class Compiler:
         self.guard_failures += 1
         self.last_guard_failure = failure
         self._consecutive_failures += 1
+        if is_loop_failure(failure) and self._is_loop_often_short() and self.lengthen_loop(failure):
+            self._consecutive_failures = 0
+            return True
         if self._consecutive_failures < MAX_CONSECUTIVE_GUARD_FAILURES:
             return False
         self._consecutive_failures, self._specialized_values = 0, {}
         return True
+
+    def lengthen_loop(self, failure: str) -> bool:
+        """Give later traces more rounds of the loop that has caused `failure`, if that can be."""
+        return double_rounds(self._specialized_values, failure)
+
+    def _is_loop_often_short(self) -> bool:
+        """Count a loop that had too few rounds, and return whether that has become frequent."""
+        recent = [*self.extra_state.get("short_loops", ()), self.calls][-SHORT_LOOPS:]
+        is_frequent = len(recent) == SHORT_LOOPS and self.calls - recent[0] < SHORT_LOOP_CALLS
+        self.extra_state["short_loops"] = [] if is_frequent else recent
+        return is_frequent
 
     def guards_hold(self, guards: Guards, *scope: Any) -> bool:
         """Return `guards.hold(*scope)`, and fall back to eager if they fail too often.

@@ -131,17 +131,13 @@ class _Description(NamedTuple):
     def of(cls, objects: ObjectGraph, input_types: Hashable) -> _Description:
         def sign(graph: ObjectGraph) -> str:
             shapes = [(tensor.shape, tensor.dtype) for tensor in graph.tensors]
-            return hashlib.sha256(repr((graph.nodes, shapes, input_types)).encode()).hexdigest()[
-                :16
-            ]
+            text = repr((graph.nodes, shapes, input_types))
+            return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-        plain, signature = (
-            objects.plain if isinstance(objects, ChoiceGraph) else objects,
-            sign(objects),
-        )
-        return cls(
-            objects, input_types, signature, plain, signature if plain is objects else sign(plain)
-        )
+        signature = sign(objects)
+        if isinstance(objects, ChoiceGraph):
+            return cls(objects, input_types, signature, objects.plain, sign(objects.plain))
+        return cls(objects, input_types, signature, objects, signature)
 
     def refresh(self) -> bool:
         return self.objects.refresh() and (self.plain is self.objects or self.plain.refresh())
@@ -339,7 +335,7 @@ class CompiledLoop:
         target, objects = self._target, self._describe_objects()
         if objects.unreadable:
             raise GraphBreak(f"the scenario holds a {objects.unreadable[0]}, which cannot be read")
-        self._fill_caches(inputs)
+        self._warm_up(inputs)
         scope, wirings = self._get_scope(objects), list[LoopWiring]()
 
         def trace_once(observer: Observer) -> tuple[Graph, list[Tensor]]:
@@ -366,7 +362,7 @@ class CompiledLoop:
         except SignatureChanged as change:
             return _EagerStep(change.attribute, Guards(change.observer))
 
-    def _fill_caches(self, inputs: FlatTensors) -> None:
+    def _warm_up(self, inputs: FlatTensors) -> None:
         """Take a step in a dry run, so that the trace is not that of TorchRL's first call."""
         objects = self._describe(inputs)[0]
         try:
@@ -389,14 +385,10 @@ class CompiledLoop:
         changed_attribute = ""
         results: list[Tensor] = []
 
-        def get_python_state() -> Any:
-            now = target.objects()
-            return now.nodes, list(map(id, now.tensors))
-
         def step(tracer: Tracer, before: list[Tensor]) -> list[Tensor]:
             nonlocal wiring, changed_attribute, results
             objects.rebind(before[:n_held])
-            tracer.python_state = get_python_state
+            tracer.python_state = self._get_python_state
             tracer.recorder.may_pad_noise = self.generalizes
             with contextlib.ExitStack() as stack:
                 if self.generalizes:
@@ -425,6 +417,11 @@ class CompiledLoop:
         if wiring is None:
             raise SignatureChanged(changed_attribute, observer)
         return graph, wiring, results
+
+    def _get_python_state(self) -> object:
+        """Describe all that the objects hold, except for the contents of their tensors."""
+        now = self._target.objects()
+        return now.nodes, list(map(id, now.tensors))
 
     @contextlib.contextmanager
     def _dry_run(
@@ -461,7 +458,10 @@ class CompiledLoop:
         counter = MismatchCounter()
         events = self._compare_steps(compiled, signature, inputs, counter, VERIFICATION_STEPS)
         if events.guard_failures > VERIFICATION_STEPS // 10:
-            return compiled.loop.program.failure
+            failure = compiled.loop.program.failure
+            if self._compiler.lengthen_loop(failure):
+                raise TraceAgain(failure)
+            return failure
         if counter.find_mismatch() and not counter.find_systematic_mismatch():
             counter = MismatchCounter(n_nudges=NUDGES)
             self._compare_steps(compiled, signature, inputs, counter, VERIFICATION_STEPS)

@@ -124,13 +124,13 @@ class CompiledProcedure:
         def build(graph: Graph, guards: Guards) -> CompiledVariant:
             compiler.mark_current(guards)
             routine = Routine([])
-            if written or graph.guard_lines:
+            if written or graph.guard_messages:
                 backend = compiler.build_backend(graph, "a Python value that it reads")
                 routine = self._bind(backend, written)
             variant = CompiledVariant(
                 routine, [t.detach() for t in graph.captured.values()], guards
             )
-            if graph.guard_lines:  # On a call that takes another branch, it cannot be verified.
+            if graph.guard_messages:  # On a call that takes another branch, it cannot be verified.
                 _run_and_undo(variant)
             return variant
 
@@ -152,8 +152,8 @@ class CompiledProcedure:
 
     def _bind(self, backend: Backend, written: list[Tensor]) -> Routine:
         graph, results, copies = backend.graph, [], list[Action]()
-        if self._cannot_fail and graph.guard_lines:
-            raise GraphBreak(f"{graph.guard_lines[0]} branches on a tensor's value")
+        if self._cannot_fail and graph.guard_messages:
+            raise GraphBreak(graph.guard_messages[0])
         captured = enumerate(graph.captured.values(), start=len(graph.arguments))
         input_indices = {id(tensor): index for index, tensor in captured}
         for index, tensor in enumerate(written):

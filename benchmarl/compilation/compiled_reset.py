@@ -187,7 +187,7 @@ class _CompiledReset(CompiledLoop):
         with self._target.patch_for_replay(), replay:
             yield
 
-    def _fill_caches(self, inputs: FlatTensors) -> None:
+    def _warm_up(self, inputs: FlatTensors) -> None:
         # A side effect is left for the trace to find, which takes the same branches every time.
         target = self._target
         skip_state: contextlib.AbstractContextManager = contextlib.nullcontext()
@@ -222,16 +222,12 @@ class _CompiledReset(CompiledLoop):
         target, row_views = self._target, set[Value]()
         changed_attribute = None
 
-        def get_python_state() -> Any:
-            now = target.objects()
-            return now.nodes, list(map(id, now.tensors))
-
         def reset(tracer: Tracer, before: list[Tensor]) -> list[Tensor]:
             nonlocal changed_attribute
             objects.rebind(before)
-            tracer.python_state = get_python_state
+            tracer.python_state = self._get_python_state
             index = RowIndex(row, lambda view: row_views.add(tracer.recorder.value_of(view)))
-            with target.patch_for_tracing(tracer):
+            with target.patch_for_tracing(tracer), observer.watch_calls(index.watch):
                 observer.run(target.reset_row, index)
             if index.misuse:
                 raise GraphBreak(index.misuse)

@@ -58,7 +58,7 @@ def format_graph(graph: Graph) -> str:
         return f"{value!r}: {str(layout.dtype).removeprefix('torch.')}{list(layout.shape)}"
 
     lines = [
-        f"operations: {len(graph.operations)}, guards: {len(graph.guard_lines)}, "
+        f"operations: {len(graph.operations)}, guards: {len(graph.guard_messages)}, "
         f"batch size: {graph.batch_size}"
     ]
     sources: dict[str, Any] = {
@@ -74,7 +74,7 @@ def format_graph(graph: Graph) -> str:
         lines.append(f"  {targets} = {function}({', '.join(arguments)})")
     *outputs, guards = graph.results
     lines.append(f"  return {', '.join(map(repr, outputs))}")
-    lines += [f"guard {guards!r}[{i}]: {line}" for i, line in enumerate(graph.guard_lines)]
+    lines += [f"guard {guards!r}[{i}]: {line}" for i, line in enumerate(graph.guard_messages)]
     return "\n".join(lines)
 
 

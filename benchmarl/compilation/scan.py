@@ -178,7 +178,7 @@ class _TracedScan:
             first = [tensor[:n_rows] for tensor in (*start, *(each[0] for each in inputs))]
             graph = trace(step_once, [*first, *self._weights], {}, n_rows)
             graph.is_mixed_precision = torch.is_autocast_enabled(device.type)
-            if graph.captured or graph.random_inputs or graph.guard_lines:
+            if graph.captured or graph.random_inputs or graph.guard_messages:
                 raise GraphBreak(
                     "a recurrent step draws random numbers, branches on a tensor, "
                     "or reads a tensor that is not its argument"

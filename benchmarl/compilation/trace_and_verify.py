@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from benchmarl.compilation.debug import print_graph
-from benchmarl.compilation.ir.graph import Graph, GraphBreak, GuardFailure, SideEffect
+from benchmarl.compilation.ir.graph import Graph, GraphBreak, GuardFailure, SideEffect, TraceAgain
 from benchmarl.compilation.trace.fixed_point import TraceOnce, trace_to_fixed_point
 from benchmarl.compilation.trace.observer import Observer, dry_run
 from benchmarl.compilation.trace.python_guards import Guards
@@ -62,6 +62,8 @@ def trace_and_verify(
         return compiled
     try:
         mismatch = find_mismatch(compiled)
+    except TraceAgain:
+        raise
     except GuardFailure as failure:  # A graph must at least fit the data that it was traced on.
         mismatch = str(failure)
     if mismatch is not None:

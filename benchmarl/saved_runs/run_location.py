@@ -112,8 +112,8 @@ class RunLocation:
             for path in edited:
                 shutil.copy2(path, aside)
             log_message(
-                f"A copy of the edited {' and '.join(path.name for path in edited)} is kept in "
-                f"{aside}."
+                f"In case you have edited {' and '.join(path.name for path in edited)}, a copy is "
+                f"kept in {aside}."
             )
 
     def fork(self, config: ExperimentConfig, stem: str) -> RunLocation:

@@ -178,6 +178,7 @@ def test_selections_by_different_masks_are_guarded_to_be_the_same():
         lambda x, mask: assign(x, mask, x + 1),
         lambda x, mask: torch.tensor(x[mask].shape[0]),
         lambda x, mask: torch.full((2,), x[mask].shape[0]),
+        lambda x, mask: x * ((x[mask].shape[0] > 0) + (x[mask].shape[0] > 1)),
         lambda x, mask: torch.rand_like(x[mask]).sum(),
         lambda x, mask: (x[mask] * torch.ones(2, requires_grad=True)).sum(),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import types
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from benchmarl.compilation.backends.python_source import generate_python
 from benchmarl.compilation.ir.graph import GraphBreak
 from benchmarl.compilation.runtime.kernel_replay import KernelReplay
 from benchmarl.compilation.runtime.program import GraphInterpreter, Program
+from benchmarl.compilation.trace.observer import Observer
 from benchmarl.compilation.trace.tracer import trace
 
 WEIGHT = torch.tensor([1.0, 2, 3])
@@ -50,6 +52,7 @@ FUNCTIONS = {
     "a list like a tensor": lambda x: x.new_tensor((x.sum(), x.argmax())),
     "normal": lambda x: torch.normal(x, x.abs()),
     "multinomial": lambda x: torch.multinomial(x.abs(), 1),
+    "bernoulli": lambda x: torch.bernoulli(x.sigmoid()) + torch.bernoulli(x.sigmoid().t()).t(),
     "noise": lambda x: torch.rand_like(x) + torch.randn(3) + x.uniform_(),
 }
 
@@ -118,6 +121,34 @@ def test_catching_an_error_that_other_data_would_not_raise_is_a_graph_break(func
 
     with pytest.raises(GraphBreak, match=reason):
         trace_function(catch, torch.ones(4, 3))
+
+
+def trace_observed(function, example):
+    return trace_function(lambda x: Observer([]).run(function, x), example)
+
+
+def test_an_if_that_is_entered_again_without_a_tensors_test_is_not_masked():
+    def function(x):
+        box = types.SimpleNamespace(x=x)
+        for test in (x[1] > 2, True):
+            if test:
+                box.x[0] += 1
+        return x
+
+    program = Program(GraphInterpreter(trace_observed(function, torch.zeros(2))), [torch.zeros(2)])
+    assert program.run()
+    assert program.results[0].tolist() == [1, 0]
+
+
+def test_changing_a_local_list_under_an_if_is_a_graph_break():
+    def function(x):
+        box, waiting = types.SimpleNamespace(x=x), [1, 2]
+        if x[1] > 2:
+            box.x[0] += waiting.pop()
+        return x + len(waiting)
+
+    with pytest.raises(GraphBreak, match="changes a Python object"):
+        trace_observed(function, torch.zeros(2))
 
 
 def test_a_failed_guard_leaves_the_arguments_and_the_random_state():

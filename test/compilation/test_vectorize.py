@@ -113,6 +113,10 @@ def moves_the_rows_to_another_dimension(s, i):
     s["y"][i] = corners.norm(dim=-1).amin(0)[i] + corners[1][i].sum()
 
 
+def looks_up_by_its_own_row(s, i):
+    s["x"][i] = TABLE[(s["y"] > 0).long()[i, None]][0]
+
+
 def permutes_and_chooses(s, i):
     s["x"][i] = TABLE[torch.randperm(ROWS)[:2], 0]
     s["y"][i] = torch.multinomial(s["x"][i] + 1, 1) + torch.normal(s["y"][i], s["y"][i])
@@ -158,6 +162,7 @@ def checks_the_type(s, i):
         (marks_the_last_call, ROWS),
         (moves_the_rows_to_another_dimension, ROWS),
         (moves_the_rows_to_another_dimension, 2),
+        (looks_up_by_its_own_row, ROWS),
         (permutes_and_chooses, ROWS),
         (samples_by_rejection, ROWS),
         (resamples_a_selection, ROWS),

@@ -204,6 +204,32 @@ def test_a_rejection_loop_of_the_users_is_compiled():
     assert max(statistics) < MAX_STATISTIC
 
 
+class RarelyAccepts(CountsEpisodes):
+    odds = torch.ones(())
+
+    def also(self, env_index):
+        rows = slice(None) if env_index is None else env_index
+        draw = torch.rand_like(self.episodes[rows])
+        while (draw > self.odds).any():
+            draw = torch.where(draw > self.odds, torch.rand_like(draw), draw)
+        self.episodes[rows] = draw
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_odds", [0.2, 1.0], ids=["from the start", "by a curriculum"])
+def test_a_rejection_loop_gets_more_rounds_if_it_needs_them(first_odds, monkeypatch):
+    monkeypatch.setattr(RarelyAccepts, "odds", torch.tensor(first_odds))
+    collector = start_collector(from_vmas(RarelyAccepts, max_steps=8), n_envs=100)
+    scenario, mask = collector.env.base_env._env.scenario, torch.arange(100) > 0
+    reset(collector, mask)
+    RarelyAccepts.odds.fill_(0.2)
+    for _ in range(40):
+        reset(collector, mask)
+        assert scenario.episodes[mask].max() <= 0.2
+    compiled_calls, _, _ = collector.resets.state_dict()["some"]["counts"]
+    assert compiled_calls >= 30, get_report(collector)
+
+
 class CountsInPython(CountsEpisodes):
     def also(self, env_index):
         self.count += env_index is not None
@@ -235,6 +261,21 @@ class SinglesOutAnEnvironment(CountsEpisodes):
             self.goal.state.pos[env_index] = 3
 
 
+class CountsInAList(CountsEpisodes):
+    def make_world(self, batch_dim, device):
+        self.counts = [0, 0]
+        return super().make_world(batch_dim, device)
+
+    def also(self, env_index):
+        self.counts[1] += env_index is not None
+
+
+class AsksForTheType(CountsEpisodes):
+    def also(self, env_index):
+        if type(env_index) is int:
+            self.episodes[env_index] += self.episodes[env_index] > 3
+
+
 class BranchesOften(CountsEpisodes):
     def also(self, env_index):
         self.episodes[env_index] += 1 if torch.rand(()) < 0.5 else 2
@@ -249,6 +290,8 @@ class BranchesOften(CountsEpisodes):
         slow(DrawsWithPython, "Python's or NumPy's"),
         (DrawsWithNumpy, "Python's or NumPy's"),
         (SinglesOutAnEnvironment, "index other than"),
+        slow(CountsInAList, "CountsInAList.counts keeps changing"),
+        slow(AsksForTheType, "also() calls type()"),
         slow(BranchesOften, "branches on a tensor's value"),
     ],
 )

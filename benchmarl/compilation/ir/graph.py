@@ -119,7 +119,7 @@ class Graph:
     random_inputs: dict[Value, RandomInput]
     constants: dict[Value, Tensor]
     results: list[Value]
-    guard_lines: list[str]  # The source line of each guard.
+    guard_messages: list[str]  # For each guard, what the user is told if it fails.
     batch_size: int  # The number of environments or samples in the arguments.
     # If true, bfloat16 is there only to save time, and a back end may use float32 instead.
     is_mixed_precision: bool = False

@@ -18,6 +18,8 @@ from benchmarl.compilation.runtime.routine import (
     StopUnless,
 )
 
+_KERNEL_FAILURE = "an operation failed, or met an integer of 2**24 or more"
+
 
 class Backend(Protocol):
     """A compiled graph, which can be bound to tensors any number of times."""
@@ -136,7 +138,7 @@ class Program:
         self.arguments, self.results = list(arguments), list(results)
         self.reads = [index for index in backend.reads if index < len(arguments)]
         self.guards = layouts[graph.results[-1]].zeros()
-        self.failed_line: str | None = None
+        self.failure = _KERNEL_FAILURE  # The reason for the most recent failure of `run`.
         self.noise = Noise(graph)
         self._passes_ahead = self.noise.capacity
         # An alias keeps the memory alive, even if the tensor's `.data` is replaced.
@@ -197,12 +199,5 @@ class Program:
         return end, None
 
     def _record_failure(self, has_run: bool) -> None:
-        lines = self.graph.guard_lines
-        self.failed_line = lines[self.guards.tolist().index(False)] if has_run else None
-
-    @property
-    def failure(self) -> str:
-        """The reason for the most recent failure of `run`."""
-        if self.failed_line is None:
-            return "an operation failed, or met an integer of 2**24 or more"
-        return f"{self.failed_line} branches on a tensor's value"
+        messages = self.graph.guard_messages
+        self.failure = messages[self.guards.tolist().index(False)] if has_run else _KERNEL_FAILURE

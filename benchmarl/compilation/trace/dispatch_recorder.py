@@ -47,6 +47,7 @@ Scalar = bool | int | float
 MAX_OPERATIONS = 200_000
 # In loops, equal draws are made this many at a time, since each call has a fixed cost.
 DRAWS_PER_POOL = 24
+BRANCHES = " branches on a tensor's value"
 
 _ALLOWED_ARGUMENT = (
     Scalar | str | torch.dtype | torch.device | torch.layout | torch.memory_format | None
@@ -230,11 +231,14 @@ class DispatchRecorder(FastDispatchMode):
         finally:
             self._drawn_rows = [], 0
 
-    def require(self, condition: Tensor) -> None:
-        """Add a guard: the graph is valid only for inputs on which `condition` is true."""
+    def require(self, condition: Tensor, failure: str | None = None) -> None:
+        """Add a guard: the graph is valid only for inputs on which `condition` is true.
+
+        `failure` is what the user is told if it is not. By default, the running line is a branch.
+        """
         for each in self.conditions():
             condition = condition | ~each.test
-        self.guards.append((locate_caller(), condition))
+        self.guards.append((failure or locate_caller() + BRANCHES, condition))
 
     def undo_writes(self) -> bool:
         """Restore the outside tensors that the call mutated, and return whether there were any."""
@@ -290,7 +294,7 @@ class DispatchRecorder(FastDispatchMode):
     def _specialize(self, tensor: Tensor) -> Scalar:
         """Return the scalar that Python reads from `tensor`, and guard that it stays the same."""
         line = locate_caller()
-        count, value = sum(line == other for other, _ in self.guards), tensor.item()
+        count, value = sum(line + BRANCHES == other for other, _ in self.guards), tensor.item()
         if not all(self.peek(each.test) for each in self.conditions()):
             # The eager code would not get here now, so the last round's value is the better guess.
             value = self.specialized_values.get(f"{line}#{count - 1}", value)
@@ -364,8 +368,13 @@ def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], T
     def draw_category() -> Tensor:
         return (args[0] / torch.empty_like(args[0]).exponential_()).argmax(-1, keepdim=True)
 
+    def draw_bernoulli() -> Tensor:
+        return (args[0].new_empty(args[0].shape).uniform_() < args[0]).to(args[0].dtype)
+
     if kwargs.get("generator") is not None:
         return None
+    if func is aten.bernoulli.default and args[0].is_cpu and args[0].dtype == torch.float32:
+        return draw_bernoulli
     if func is aten.multinomial.default and args[1] == 1:
         return draw_category
     return draw_normal if func is aten.normal.Tensor_Tensor else None

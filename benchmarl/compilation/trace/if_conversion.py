@@ -11,25 +11,52 @@ import functools
 import inspect
 import linecache
 import tokenize
-from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any
 
+from benchmarl.compilation.trace.bytecode import find_names_by_line
 from benchmarl.compilation.trace.dispatch_recorder import Condition
+from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.unobserved import unobserved
 
 
-@dataclass
 class Branch:
-    """The body of one converted `if`, in one running call."""
+    """The body of one converted `if`, in one running call.
 
-    frame: FrameType
-    lines: range
-    condition: Condition
-    python_state: object  # The objects on entry. The body must leave them as they are.
+    Attributes:
+        python_state: The objects on entry. The body must leave them as they are.
+        changes_variables: Whether the body has changed a variable's object, as `pop` does a list.
+    """
+
+    def __init__(self, frame: FrameType, lines: range, condition: Condition, python_state: object):
+        self.frame, self.lines = frame, lines
+        self.condition, self.python_state = condition, python_state
+        self.changes_variables = self._has_ended = False
+        if frame.f_trace is not None:  # The observer follows the user's code line by line.
+            self._watch_for_the_end(frame.f_trace)
 
     def is_running(self) -> bool:
         """Return whether the interpreter is still inside this body."""
-        return is_running(self.frame, self.lines)
+        return not self._has_ended and is_running(self.frame, self.lines)
+
+    @unobserved
+    def _watch_for_the_end(self, hook: Any) -> None:
+        """Notice when the body is left, since a loop may enter it again with no tensor's test."""
+        names = find_names_by_line(self.frame.f_code)
+        used = {name for line in self.lines if line in names for name in names[line].variables}
+        values = (value for name, value in self.frame.f_locals.items() if name in used)
+        held = [getattr(x, "__self__", x) if inspect.isroutine(x) else x for x in values]
+        before = ObjectGraph(held).nodes
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal hook
+            hook = hook(frame, event, argument) or hook
+            if event != "return" and frame.f_lineno in self.lines:
+                return on_event
+            self._has_ended, self.changes_variables = True, ObjectGraph(held).nodes != before
+            return hook
+
+        self.frame.f_trace = on_event
 
 
 def is_running(frame: FrameType, lines: range) -> bool:

@@ -22,6 +22,7 @@ from benchmarl.compilation.trace.dispatch_recorder import (
     Condition,
     DispatchRecorder,
     Placeholder,
+    Scalar,
     get_address,
 )
 from benchmarl.compilation.trace.if_conversion import is_running
@@ -33,11 +34,27 @@ from benchmarl.compilation.trace.object_state import ObjectGraph
 MIN_ROUNDS, EXTRA_ROUNDS, MAX_ROUNDS = 12, 4, 200
 # The key of one run of a loop is the loop's key, followed by a number.
 _RUN_NAME = re.compile(r"#loop\d+$")
+LOOP_IS_SHORT = " loops for more rounds than the graph has"
 
 
 def name_loop(frame: FrameType, loop_exit: LoopExit) -> str:
     """Return the key under which a loop's limit of rounds is kept. A limit of 0 means guards."""
     return f"{Path(frame.f_code.co_filename).name}:{loop_exit.lines.start}#loop"
+
+
+def is_loop_failure(failure: str) -> bool:
+    """Return whether a guard has failed because an unrolled loop had too few rounds."""
+    return failure.endswith(LOOP_IS_SHORT)
+
+
+def double_rounds(decisions: dict[str, Scalar], failure: str) -> bool:
+    """Give the loop that `failure` names twice its rounds, and return whether it got more."""
+    name = f"{failure.removesuffix(LOOP_IS_SHORT)}#loop"
+    limit = decisions.get(name, MAX_ROUNDS)
+    runs = [key for key in decisions if _RUN_NAME.sub("#loop", key) == name != key]
+    longer = {key: min(2 * decisions[key], limit) for key in runs if decisions[key] < limit}
+    decisions.update(longer)
+    return bool(longer)
 
 
 class UnrolledLoop:
@@ -118,7 +135,8 @@ class UnrolledLoop:
         if python_state != self._python_state:
             self.give_up()
         assert self.condition is not None
-        self._recorder.require(~self.condition.test)
+        failure = self._name.removesuffix("#loop") + LOOP_IS_SHORT
+        self._recorder.require(~self.condition.test, failure)
         claimed = set(map(get_address, self._tensors))
         for name in sorted(self.loop_exit.results):
             values = [results[name] for _, results in self._history]

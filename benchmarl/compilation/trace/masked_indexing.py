@@ -97,6 +97,12 @@ class MaskedIndexer:
         self.recorder = recorder
         self._known: dict[int, tuple[Tensor, Rows]] = {}  # The rows of a mask, by its id.
         self._positions: dict[int, tuple[Tensor, Rows]] = {}  # By the address of a `nonzero`.
+        self.size_comparisons: dict[int, Tensor] = {}  # In eager code these are Python's bools.
+
+    def adds_size_comparisons(self, func: Any, args: Any) -> bool:
+        """Return whether a call computes with those in a way that differs for bool tensors."""
+        is_arithmetic = func in (Tensor.add, Tensor.add_, Tensor.__invert__)
+        return is_arithmetic and all(id(each) in self.size_comparisons for each in args)
 
     def list_positions(self, mask: Tensor) -> Selection:
         """Return `mask.nonzero()[:, 0]`, which as an index stands for the mask again."""

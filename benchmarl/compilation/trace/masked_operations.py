@@ -164,7 +164,9 @@ def _compare_size(call: _Call) -> Tensor:
     if find_instances(Selection, call.args):
         break_graph()
     counts = (x.rows.to_count() if isinstance(x, VaryingSize) else x for x in call.args)
-    return call.function(*counts)
+    result = call.function(*counts)
+    call.indexer.size_comparisons[id(result)] = result
+    return result
 
 
 def _find_varying_size(call: _Call, shape: Any) -> tuple[Rows, int]:

@@ -292,11 +292,25 @@ class ObjectGraph:
 
 def find_difference(nodes: Sequence[Node], others: Sequence[Node]) -> str:
     """Return the name of an attribute in which two descriptions differ."""
-    for (kind, name, entries), (_, _, other_entries) in zip(nodes, others, strict=False):
-        for entry in other_entries:
-            if entry not in entries:
-                return f"{name}.{entry[0]}" if kind == "object" else f"a {kind}"
+    for number, (node, (_, _, other_entries)) in enumerate(zip(nodes, others, strict=False)):
+        kind, name, entries = node
+        if kind == "object":
+            for entry in other_entries:
+                if entry not in entries:
+                    return f"{name}.{entry[0]}"
+        elif entries != other_entries:
+            return _find_holder(nodes, number) or f"a {kind}"
     return "a class attribute, a global or a tensor's shape"
+
+
+def _find_holder(nodes: Sequence[Node], number: int) -> str | None:
+    """Return the name of an attribute whose value is the node `number`, if there is one."""
+    attributes = (
+        (name, entry) for kind, name, entries in nodes if kind == "object" for entry in entries
+    )
+    return next(
+        (f"{name}.{key}" for name, (key, code) in attributes if code == ("node", number)), None
+    )
 
 
 def find_aliased(tensors: Sequence[Tensor]) -> set[int]:

@@ -65,7 +65,6 @@ class Observer:
     Attributes:
         saw_user_code: Whether any code ran that belongs neither to this package nor to a core
             library.
-        on_call: If set, this receives the frame of each observed function before it runs.
         library_code: The code of each library function that ran, with its globals.
     """
 
@@ -77,7 +76,7 @@ class Observer:
         for hooks in GLOBAL_MODULE_HOOKS:
             self.snapshot.add(hooks)
         self.saw_user_code = False
-        self.on_call: Callable[[FrameType], None] | None = None
+        self._watcher: Callable[[FrameType], None] | None = None
         self.library_code: list[tuple[CodeType, dict[str, Any]]] = []
         self._origins: dict[int, tuple[Origin, CodeType]] = {}  # Keyed by a code object's id.
         self._named: dict[int, Origin] = {}  # The code whose names the snapshot follows.
@@ -119,6 +118,15 @@ class Observer:
             return function(*arguments)
         finally:
             sys.setprofile(None)
+
+    @contextlib.contextmanager
+    def watch_calls(self, watcher: Callable[[FrameType], None] | None) -> Iterator[None]:
+        """Inside the block, give `watcher` the frame of each observed function before it runs."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
 
     def has_changed(self) -> bool:
         """Return whether the calls so far changed a Python value or drew from a generator."""
@@ -162,8 +170,8 @@ class Observer:
                     self._on_call(frame, caller)
                 else:  # Most calls are these, between trusted functions that have run before.
                     self._trust(frame, origin)
-                if self.on_call and self._modes[frame] not in (_Mode.TRACER, _Mode.UNRELATED):
-                    self.on_call(frame)
+                if self._watcher and self._modes[frame] not in (_Mode.TRACER, _Mode.UNRELATED):
+                    self._watcher(frame)
             elif event == "return":
                 self._strict_depth -= self._modes.pop(frame, None) is _STRICT
                 # `importlib.import_module` gives a module that no name leads to.

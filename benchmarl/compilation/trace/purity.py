@@ -31,7 +31,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarl.provenance import PACKAGE, cached_by_class, is_shipped_file, source_file
+from benchmarl.provenance import (
+    PACKAGE,
+    cached_by_class,
+    is_library_file,
+    is_shipped_file,
+    source_file,
+)
 from benchmarl.torch_internals import ScriptObject
 
 
@@ -124,6 +130,10 @@ def origin_of_file(file: str) -> Origin:
         return Origin.TRACER if is_tracer else Origin.SHIPPED
     if any(map(path.is_relative_to, _find_trusted_folders())):
         return Origin.LIBRARY
+    # This module patches `typing`, which calls it only while its caches are cold. That must not
+    # make a restored run, in its new process, compile less than one that never stopped.
+    if path.name == "typing_extensions.py" and is_library_file(file):
+        return Origin.STDLIB
     is_in_stdlib = path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
     return Origin.STDLIB if is_in_stdlib and "site-packages" not in path.parts else Origin.USER
 

@@ -129,14 +129,13 @@ class ChoiceGraph(ObjectGraph):
         separate = {name: Watched([]) for name in self._separate.values()}
         for i, name in self._separate.items():
             separate[name].objects.append(tensors[i])
-        if choices:
-            observer.on_call = IdentityWatch([*choices.values(), *separate.values()]).watch
+        identities = IdentityWatch([*choices.values(), *separate.values()])
         try:
-            yield
+            with observer.watch_calls(identities.watch if choices else None):
+                yield
             if choices:
                 self._check_objects(tensors, choices, recorder, observer)
         finally:
-            observer.on_call = None
             if misused := [choice.name for choice in choices.values() if choice.is_misused]:
                 self._exact.require("choice", misused)
             if compared := [name for name, each in separate.items() if each.is_misused]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
+import itertools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -47,6 +50,21 @@ class RowIndex:
         row = args[0].select(0, self._row)
         self._on_select(row)
         return func(row, tuple(rest) or ..., *args[2:])
+
+    def watch(self, frame: FrameType) -> None:
+        """Note as a misuse that the user's function in `frame` could call `type()` on the index.
+
+        That call would reveal the stand-in, and no hook sees it.
+        """
+        code = frame.f_code
+        is_suspect = "type" in code.co_names and not self.misuse
+        if is_suspect and purity.origin_of_code(code, frame.f_globals) is purity.Origin.USER:
+            for first, second in itertools.pairwise(dis.get_instructions(code)):
+                if (first.opname, first.argval) == (
+                    "LOAD_GLOBAL",
+                    "type",
+                ) and second.argval != "self":
+                    self.misuse = f"{code.co_name}() calls type(), where isinstance() would compile"
 
     def __eq__(self, other: object) -> bool:
         return False if other is None else self._refuse()

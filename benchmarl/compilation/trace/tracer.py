@@ -32,6 +32,7 @@ from benchmarl.compilation.trace.masked_indexing import (
     MaskedIndexer,
     Selection,
     VaryingSize,
+    break_graph,
     has_mask,
 )
 from benchmarl.compilation.trace.masked_operations import call_with_selections
@@ -90,6 +91,8 @@ class Tracer(TorchFunctionMode):
     def _call(self, func: Any, types: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         if Selection in types or VaryingSize in types or _makes_selection(func, args, kwargs):
             return call_with_selections(self._indexer, func, args, kwargs)
+        if self._indexer.adds_size_comparisons(func, args):
+            break_graph()
         if func is Tensor.tolist and args[0].ndim == 1 and len(args[0]) <= _SHORT_LIST:
             return [number.item() for number in args[0]]
         if func in _CONSTRUCTORS and (built := _stack_tensors(func, args, kwargs)) is not None:
@@ -112,11 +115,11 @@ class Tracer(TorchFunctionMode):
             block = self._blocks.pop()
             if isinstance(block, UnrolledLoop):
                 block.handle_other_exit()
-            elif self.python_state is None or self.python_state() != block.python_state:
-                name = Path(block.frame.f_code.co_filename).name
-                raise GraphBreak(
-                    f"{name}:{block.lines.start} sets an attribute under a tensor's `if`"
-                )
+            line = f"{Path(block.frame.f_code.co_filename).name}:{block.lines.start}"
+            if self.python_state is None or self.python_state() != block.python_state:
+                raise GraphBreak(f"{line} sets an attribute under a tensor's `if`")
+            if block.changes_variables:
+                raise GraphBreak(f"{line} changes a Python object under a tensor's `if`")
         return [block.condition for block in self._blocks if block.condition is not None]
 
     def check_for_retry(self) -> None:
@@ -247,7 +250,7 @@ def trace(
         random_inputs=recorder.random_inputs,
         constants=recorder.constants,
         results=outputs,
-        guard_lines=[line for line, _ in recorder.guards],
+        guard_messages=[message for message, _ in recorder.guards],
         batch_size=batch_size,
         eager_draws=recorder.eager_draws,
     )

@@ -59,7 +59,7 @@ class RowFunction:
         *results, guards = (values[value] for value in graph.results)
         if graph.results[-1] in self._per_call:
             guards = (guards | ~mask.unsqueeze(1)).all(0)
-        recorder.guards += zip(graph.guard_lines, guards, strict=False)
+        recorder.guards += zip(graph.guard_messages, guards, strict=False)
         if self._analysis.overwritten:
             # A call for no row does to the others what the next call would. The last has no next.
             copies = [tensor.clone() for tensor in results]

@@ -41,6 +41,7 @@ class CompiledPhysics:
         self._loop = CompiledLoop(self, compiler)
 
         def compiled_step() -> None:
+            self._pass_messages_on()
             if self._loop.run({}, 1) is None:
                 with self._loop.replay_failed_step():
                     self.step({})
@@ -61,12 +62,25 @@ class CompiledPhysics:
         world = self._world
         roots = [world, *world.entities]
         skip: dict[int, tuple[str, ...]] = {id(world): ("step",)}
-        if type(world) is World and not any(map(_is_user_class, map(type, roots))):
+        if self._has_usual_classes():
             for entity in world.entities:
-                # The world's step copies the message in an action to the agent's state.
                 is_silent = getattr(entity, "silent", True)
                 skip[id(entity)] = (*NON_PHYSICS_ATTRIBUTES, *[ACTION_ATTRIBUTE] * is_silent)
         return ObjectGraph(roots, skip=skip)
+
+    def _has_usual_classes(self) -> bool:
+        entities = self._world.entities
+        return type(self._world) is World and not any(map(_is_user_class, map(type, entities)))
+
+    def _pass_messages_on(self) -> None:
+        """Make each action's message the agent's state, as the world's step is about to.
+
+        A graph cannot make two attributes one tensor, but it can leave them so.
+        """
+        if self._world.dim_c > 0 and self._has_usual_classes():
+            for agent in self._world.agents:
+                if not agent.silent:
+                    agent.state.c = agent.action.c
 
     def step(self, inputs: FlatTensors) -> tuple[FlatTensors, FlatTensors, Tensor]:
         """Step the world eagerly. All inputs and outputs are tensors of the world's objects."""
