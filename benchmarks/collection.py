@@ -4,10 +4,9 @@ python benchmarks/collection.py [TASK ...]
 """
 
 import statistics
-import sys
 
 from result_files import ResultWriter, make_parser
-from timing import COMPILED, ensure_upstream, time_training
+from timing import ensure_upstream, time_compiled, time_training
 from workloads import make_size_overrides
 
 from benchmarl.environments import VmasTask
@@ -24,11 +23,10 @@ def main() -> None:
     for task in args.tasks or [task.name.lower() for task in VmasTask]:
         overrides = ["algorithm=mappo", f"task=vmas/{task}", *sizes]
         upstream = time_training(ensure_upstream(), overrides, ITERATIONS)
-        ours = time_training(sys.executable, [*overrides, COMPILED], ITERATIONS)
+        ours = time_compiled(overrides, ITERATIONS)
         speedups.append(upstream.collection_seconds / ours.collection_seconds)
-        is_eager = "Collection runs eagerly" in ours.output
         results.add(
-            f"`{task}` (only the physics is compiled)" if is_eager else f"`{task}`",
+            f"`{task}`",
             upstream_milliseconds=1000 * upstream.collection_seconds / STEPS,
             milliseconds=1000 * ours.collection_seconds / STEPS,
             speedup=speedups[-1],

@@ -7,14 +7,13 @@ Both libraries get the same settings, in alternating processes. Use an idle mach
 
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
 from result_files import ResultWriter, make_parser
 from tables import JAX_ROW
-from timing import COMPILED, Timing, ensure_upstream, ensure_venv, time_training
+from timing import Timing, ensure_upstream, ensure_venv, time_compiled, time_training
 from workloads import TIMED_ITERATIONS, UPSTREAM_COMMANDS, WORKLOADS
 
 _NO_EARLY_ENDS = "`late`, with no early ends"
@@ -26,14 +25,6 @@ def time_jax_loop() -> float:
     python = ensure_venv(".jaxmarl", "jaxmarl-0.2.0", packages)
     command = [python, Path(__file__).with_name("jaxmarl_ippo.py")]
     return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
-
-
-def time_compiled(overrides: list[str], iterations: int) -> Timing:
-    """Time our library, and stop the benchmark if any part fell back to eager execution."""
-    timing = time_training(sys.executable, [*overrides, COMPILED], iterations)
-    if "runs eagerly" in timing.output:
-        sys.exit(f"{overrides} was not compiled:\n{timing.output}")
-    return timing
 
 
 def summarize_rounds(upstream: list[Timing], seconds: list[float]) -> dict[str, float]:

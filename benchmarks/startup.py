@@ -13,7 +13,7 @@ import time
 from statistics import median
 
 from result_files import ResultWriter, make_parser
-from speed import time_compiled
+from timing import time_compiled
 from workloads import TIMED_ITERATIONS, WORKLOADS
 
 

@@ -89,6 +89,14 @@ def time_training(
     return Timing(seconds, collection, startup, usage.ru_maxrss / 1024, output)
 
 
+def time_compiled(overrides: list[str], iterations: int) -> Timing:
+    """Time our library, and stop the benchmark if any part fell back to eager execution."""
+    timing = time_training(sys.executable, [*overrides, COMPILED], iterations)
+    if "runs eagerly" in timing.output:
+        sys.exit(f"{overrides} was not compiled:\n{timing.output}")
+    return timing
+
+
 def _read_timer(folder: str, name: str) -> float:
     """Return the mean of a logged timer after the warm-up."""
     rows = next(Path(folder).rglob(f"timers_{name}_time.csv")).read_text(encoding="utf-8").split()
