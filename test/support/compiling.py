@@ -87,10 +87,10 @@ def check_steps_agree(run, n_steps, *, is_stiff=False, is_strict=False):
         states = [entity.state for entity in simulator._vmas.world.entities]
         return torch.cat([t for s in states for t in (s.pos, s.vel, s.rot, s.ang_vel)], dim=-1)
 
-    def nudged():
+    def nudged(direction):
         with simulator.rollback_on_exit(), torch.random.fork_rng():
             for i, entity in enumerate(simulator._vmas.world.entities):
-                entity.state.pos = entity.state.pos.nextafter(torch.tensor((-1) ** i * 9.0))
+                entity.state.pos = entity.state.pos.nextafter((-1) ** i * torch.tensor(direction))
             collector.stepper.step_function(current)
             return bodies()
 
@@ -116,14 +116,15 @@ def check_steps_agree(run, n_steps, *, is_stiff=False, is_strict=False):
                 else:  # Only the physics is compiled, or this step is not.
                     actual = flatten_tensors(stepper.step_eagerly(current)[0].clone())
                 state = bodies()
-            other = nudged() if is_stiff else None
+            # Along one direction, the changes in x and y can cancel.
+            others = [nudged(each) for each in ([9.0, 9.0], [9.0, -9.0]) if is_stiff]
             with use_the_compiled_noise():
                 eager, current = collector.stepper.step_function(current)
             rows.append(eager)
             assert actual.keys() == flatten_tensors(eager).keys()
             pairs = [(value, eager[key], "observation" in key) for key, value in actual.items()]
             if is_stiff:
-                spread = (other - bodies()).abs().amax(-1, keepdim=True)
+                spread = (torch.stack(others) - bodies()).abs().amax((0, -1)).unsqueeze(-1)
                 state = state - (state - bodies()).clamp(-spread, spread)
             # A lidar's ray may graze a body.
             for value, expected, is_state in [*pairs, (state, bodies(), True)]:
