@@ -24,7 +24,7 @@ WORKLOAD = [
     "experiment.off_policy_n_envs_per_worker=60",
     "experiment.off_policy_n_optimizer_steps=24",
     "experiment.off_policy_train_batch_size=1000",
-    "experiment.lr=0",  # A policy that learns ends more episodes, and resets cost time.
+    "experiment.lr=0",  # This keeps the number of resets alike among the algorithms.
 ]
 
 

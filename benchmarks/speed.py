@@ -79,7 +79,6 @@ def compare(
             upstream_megabytes=max(timing.peak_megabytes for timing in upstream),
             megabytes=max(timing.peak_megabytes for timing in timings),
             cold_start_seconds=cold[label].startup_seconds,
-            warm_start_seconds=median(timing.startup_seconds for timing in timings),
         )
     if jax_seconds:
         results.add(JAX_ROW, **summarize_rounds(upstream, jax_seconds))

@@ -35,7 +35,6 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "BenchMARL, MB": "{upstream_megabytes:.0f}",
             "Ours, MB": "{megabytes:.0f}",
             "Cold start, s": "{cold_start_seconds:.0f}",
-            "Warm start, s": "{warm_start_seconds:.0f}",
         },
     ),
     "arithmetic": (
@@ -235,20 +234,26 @@ def render_references() -> str:
 def render_headline() -> str:
     """Return the README's bullets. Each range is over all processors that were measured."""
     speed = [figures for each in read_measurements("speed") for figures in each.rows.items()]
+    speed += [figures for each in read_measurements("startup") for figures in each.rows.items()]
 
     def format_range(key: str, spec: str, label: str | None = None) -> str:
         values = [row[key] for name, row in speed if key in row and label in (None, name)]
         return " to ".join(dict.fromkeys(format(v, spec) for v in (min(values), max(values))))
 
+    names = {str(each.processor).partition(" (")[0] for each in read_measurements("speed")}
+    default = format_range("speedup", ".1f", "`default`")
+    late, small, jax = (
+        format_range("speedup", ".0f", row) for row in ("`late`", "`small`", JAX_ROW)
+    )
     tuned = read_measurements("tuned_time")[0]
     speedups = {label: f"{figures['speedup']:.0f}" for label, figures in tuned.rows.items()}
     return (
-        f"- On a CPU, [an iteration](docs/performance.md#whole-iterations) is "
-        f"{format_range('speedup', '.1f', '`default`')} times as fast as BenchMARL 1.5.2's with\n"
-        f"  the default settings, depending on the processor, and "
-        f"{format_range('speedup', '.0f', '`small`')} times with small networks. There, an IPPO\n"
-        f"  loop that we wrote in JAX on JaxMARL's environment is "
-        f"{format_range('speedup', '.0f', JAX_ROW)} times as fast as BenchMARL.\n"
+        f"- On two cores of an {' or an '.join(sorted(names))}, "
+        f"[an iteration](docs/performance.md#whole-iterations) is {default} times as fast as\n"
+        f"  BenchMARL 1.5.2's with the default settings, and {late} times on a scenario of one's "
+        "own whose episodes end early.\n"
+        f"  With small networks it is {small} times as fast, where an IPPO loop that we wrote in "
+        f"JAX on JaxMARL's environment\n  is {jax} times as fast.\n"
         f"- Start-up, which includes compiling, takes {format_range('cold_start_seconds', '.0f')} "
         f"s the first time, and {format_range('warm_start_seconds', '.0f')} s afterwards.\n"
         f"- With `preset=tuned`, MAPPO reaches a return of 50 on `vmas/balance` "
