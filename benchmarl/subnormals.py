@@ -20,20 +20,21 @@ _FENV_BYTES = 128  # This is more than C's `fenv_t` takes on any platform.
 
 
 @contextlib.contextmanager
-def flush_subnormals(enabled: bool = True) -> Iterator[None]:
+def flush_subnormals(enabled: bool = True) -> Iterator[bool]:
     """Set on this thread and on all of torch's whether subnormals count as zero, inside the block.
 
-    It does nothing where torch's threads are not OpenMP's.
+    It yields whether they did before. It does nothing where torch's threads are not OpenMP's.
     """
-    if _is_flushing() == enabled or _load_torch_library() is None:
-        yield
+    was_enabled = _is_flushing()
+    if was_enabled == enabled or _load_torch_library() is None:
+        yield was_enabled
         return
     threads = torch.get_num_threads()
     _set_flushing(enabled, threads)
     try:
-        yield
+        yield was_enabled
     finally:
-        _set_flushing(not enabled, max(threads, torch.get_num_threads()))
+        _set_flushing(was_enabled, max(threads, torch.get_num_threads()))
 
 
 def _is_flushing() -> bool:

@@ -103,13 +103,13 @@ class Trainer:
             return {}
 
         def after_update(minibatch: TensorDictBase) -> list[TensorDictBase | None]:
-            with flush_subnormals(False):
+            with flush_subnormals(was_flushing):
                 return hooks.call("on_train_step", minibatch, group)
 
         self._config.copy_edits_to(learner.algorithm.experiment_config, group)
         learner.follow_schedules(self._progress.total_frames - batch.numel(), self._first_budget)
         has_step_hook = bool(hooks.callbacks) and hooks.has_hook("on_train_step")
-        with flush_subnormals():
+        with flush_subnormals() as was_flushing:
             values = learner.train(batch, after_update if has_step_hook else None)
         metrics = episode_metrics.average_metrics(f"train/{group}", values)
         if hooks.callbacks:

@@ -67,3 +67,15 @@ def test_an_eager_update_flushes_while_callbacks_do_not():
     experiment.close()
     assert is_flushing and all(is_flushing)
     assert count_subnormal_squares() == SIZE
+
+
+def test_a_callback_keeps_flushing_if_the_program_does():
+    seen = []
+
+    class Watcher(Callback):
+        def on_train_step(self, batch, group):
+            seen.append(sys.float_info.min / 2)
+
+    with flush_subnormals():
+        tiny("games/bandit", callbacks=[Watcher()], compile="never").step()
+    assert seen and not any(seen)
