@@ -19,7 +19,7 @@ from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.benchmark.jobs import Job
 from benchmarl.configuration.composition import compose_config
 from benchmarl.configuration.explicit_keys import find_explicit_keys, select_fields
-from benchmarl.configuration.fields import PathLike, check_value
+from benchmarl.configuration.fields import PathLike, check_value, get_nested_configs
 from benchmarl.configuration.hydra_errors import suggest_import, translate_hydra_errors
 from benchmarl.configuration.overrides import normalize_overrides, parse_sweep_axes, parse_value
 from benchmarl.environments import TaskClass, task_config_registry, tasks
@@ -195,7 +195,10 @@ def load_experiment_config_from_hydra(cfg: DictConfig) -> ExperimentConfig:
         ConfigError: If a field is unknown, or a value is not allowed.
     """
     config = (_get_schema(cfg) or ExperimentConfig).from_mapping(_to_container(cfg), "experiment")
-    return config.mark_explicit(select_fields(find_explicit_keys(cfg), "experiment"))
+    keys = find_explicit_keys(cfg)
+    for name, nested in get_nested_configs(config).items():
+        nested.mark_explicit(select_fields(keys, f"experiment.{name}"))
+    return config.mark_explicit(select_fields(keys, "experiment"))
 
 
 def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:

@@ -16,10 +16,12 @@ from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.configuration.fields import (
     Config,
     ConfigT,
+    NestedConfig,
     PathLike,
     TracksExplicitFields,
     check_value,
     is_folder_name,
+    nested,
     option,
     read_yaml,
 )
@@ -71,6 +73,35 @@ class ResumeConfig(Config):
         False,
         "Train a named run again from the start if it has changed, and move its old results to a "
         "superseded_* folder.",
+    )
+
+
+@dataclass
+class RewardsConfig(NestedConfig):
+    """How the rewards that are learned from differ from the task's. Logs keep the true rewards."""
+
+    team_sum: bool = option(
+        False,
+        "Train every agent on the sum of its group's rewards. If false, each learns from its own, "
+        "and value decomposition from their mean.",
+    )
+    shaping_frames: int | None = option(
+        None,
+        "Add the task's info shaped_reward, with a weight that falls linearly from 1 to 0 over "
+        "this many frames. null adds nothing.",
+        at_least=1,
+    )
+    scale: float = option(1.0, "Factor on the rewards.", above=0)
+    standardize: str | None = option(
+        None,
+        "Subtract the rewards' mean and divide by their standard deviation: batch takes those of "
+        "each collected batch (on-policy) or sample (off-policy), and running those of all rewards "
+        "so far. null does neither.",
+        choices=("batch", "running"),
+    )
+    end_at_time_limit: bool = option(
+        False,
+        "Learn every truncation as a termination, so that no value is bootstrapped after it.",
     )
 
 
@@ -594,6 +625,9 @@ class ExperimentConfig(TracksExplicitFields):
             "section": _CHECKPOINTS,
         },
     )
+    rewards: RewardsConfig = nested(
+        RewardsConfig, "Changes to the rewards that are learned from.", section=_POLICIES
+    )
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
@@ -762,6 +796,10 @@ class ExperimentConfig(TracksExplicitFields):
         for config in (self, *map(self.of_group, self.group_overrides)):
             config._check_optimizer()
             config._check_burn_in(on_policy)
+            if config.normalize_rewards and config.rewards.standardize:
+                raise ConflictError(
+                    "Set only one of experiment.normalize_rewards and rewards.standardize."
+                )
         if self.run_name is not None and not is_folder_name(self.run_name):
             raise ConfigError(
                 f"experiment.run_name is {self.run_name!r}, but must be one folder's name. "

@@ -97,6 +97,18 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def nested(cls: type[NestedConfig], help: str, *, section: str) -> Any:
+    """Declare a field of `ExperimentConfig` that holds the options of one feature."""
+    metadata = {"help": help, "section": section, "same_for_all_groups": True}
+    return dataclasses.field(default_factory=cls, metadata=metadata)
+
+
+def keyword_only(field: Any) -> Any:
+    """Make a field keyword-only, so that a subclass's positional arguments keep their places."""
+    field.kw_only = True
+    return field
+
+
 def override_default(cls: type, name: str, default: Any) -> Any:
     """Return the field `name` of `cls` with another default, for use in a subclass."""
     field = next(field for field in dataclasses.fields(cls) if field.name == name)
@@ -163,7 +175,8 @@ class Config:
         """Build a config from field values, and check it.
 
         Args:
-            values: The values by field name. Missing fields take their defaults.
+            values: The values by field name, which is dotted for a field of a nested config.
+                Missing fields take their defaults.
             where: The config's name in error messages, such as `algorithm`.
 
         Returns:
@@ -172,6 +185,7 @@ class Config:
         Raises:
             ConfigError: If a field is unknown, or a value is not allowed.
         """
+        values = _nest_dotted_names(cls, values)
         for name in values:
             if name not in cls.__dataclass_fields__:
                 raise _make_unknown_field_error(cls, str(name), where)
@@ -213,7 +227,8 @@ class TracksExplicitFields(Config):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         config = super().__new__(cls, *args, **kwargs)
-        config._explicit = frozenset([*list(cls.__dataclass_fields__)[: len(args)], *kwargs])
+        positional = [field.name for field in dataclasses.fields(cls) if not field.kw_only]
+        config._explicit = frozenset([*positional[: len(args)], *kwargs])
         config._recommended = frozenset()
         if len(kwargs) >= sum(field.init for field in dataclasses.fields(cls)):
             config._detect_copy(kwargs, _find_constructing_frame())
@@ -238,7 +253,7 @@ class TracksExplicitFields(Config):
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any], where: str) -> Self:
         """Build a config in which all of `values` count as set, so a restored run keeps them."""
-        return super().from_mapping(values, where).mark_explicit(values)
+        return super().from_mapping(values, where).mark_explicit(_nest_dotted_names(cls, values))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):  # The first assignment is the constructor's.
@@ -275,6 +290,9 @@ class TracksExplicitFields(Config):
     def mark_explicit(self, names: Iterable[str]) -> Self:
         """Record that the user has named exactly these fields, and return this config."""
         self._explicit = frozenset(names)
+        for name, config in get_nested_configs(self).items():
+            if name not in self._explicit:
+                config.mark_explicit(())
         return self
 
     def mark_read_from(self, path: PathLike | None) -> Self:
@@ -284,6 +302,43 @@ class TracksExplicitFields(Config):
         """
         is_copy = path is None or is_whole_copy(self._explicit, self.__dataclass_fields__)
         return self.mark_explicit(()) if is_copy else self
+
+
+class NestedConfig(TracksExplicitFields):
+    """The options of one feature, in a field that `nested` declares. A mapping may stand for it.
+
+    Saved configs and presets give each option under a dotted name, such as `rewards.scale`.
+    """
+
+
+def get_nested_configs(config: Config) -> dict[str, NestedConfig]:
+    """Return the nested configs of `config`, by the names of their fields."""
+    return {name: value for name, value in vars(config).items() if isinstance(value, NestedConfig)}
+
+
+def flatten_nested_configs(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each nested config among `fields` by its options, under dotted names."""
+    flat = {}
+    for name, value in fields.items():
+        if isinstance(value, NestedConfig):
+            flat |= {f"{name}.{key}": item for key, item in vars(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def _nest_dotted_names(cls: type[Config], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`. A whole value of "a" takes precedence."""
+    mappings: dict[str, dict[str, Any]] = {}
+    whole = {}
+    for key, value in values.items():
+        name, _, inner = str(key).partition(".")
+        kind = getattr(cls.__dataclass_fields__.get(name), "default_factory", None)
+        if inner and isinstance(kind, type) and issubclass(kind, NestedConfig):
+            mappings.setdefault(name, {})[inner] = value
+        else:
+            whole[key] = value
+    return mappings | whole
 
 
 def _find_constructing_frame() -> types.FrameType:
@@ -353,6 +408,11 @@ def check_value(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> A
         if value is None and kind is Any:  # Hydra's schemas have no type for "a class or null".
             return None
         return _resolve_class(name, value, rules["subclass_of"])
+    if isinstance(kind, type) and issubclass(kind, NestedConfig):
+        if not isinstance(value, kind):
+            return kind.from_mapping(check_value(name, value, dict, {}), name)
+        value.check_fields(name)
+        return value
     base = typing.get_origin(kind) or kind
     if base not in _TYPE_DESCRIPTIONS:
         return value

@@ -135,7 +135,7 @@ def make_syntax_error(error: OverrideParseException) -> ConfigError:
 def parse_experiment_patch(arguments: Sequence[str]) -> dict[str, Any]:
     """Return `experiment.FIELD=VALUE` arguments as a dictionary of values by field."""
     patch: dict[str, Any] = {}
-    allowed = rf"(experiment(\.resume)?|{_OPPONENTS_KEY})\.\w+=.*"
+    allowed = r"experiment(\.\w+){1,2}=.*"
     for argument in arguments:
         if not re.fullmatch(allowed, argument, re.DOTALL):
             raise ConfigError(

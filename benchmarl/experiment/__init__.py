@@ -1,8 +1,8 @@
 """One run: an algorithm, a task, models and a seed."""
 
 from benchmarl.callbacks import Callback
-from benchmarl.configuration.experiment import ResumeConfig
+from benchmarl.configuration.experiment import ResumeConfig, RewardsConfig
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.experiment import Experiment
 
-__all__ = ["Callback", "Experiment", "ExperimentConfig", "ResumeConfig"]
+__all__ = ["Callback", "Experiment", "ExperimentConfig", "ResumeConfig", "RewardsConfig"]

@@ -149,6 +149,7 @@ class RunBuilder:
             group,
             algorithm,
             self._spec.task.get_replay_buffer_transforms(env, group),
+            progress=self._progress,
             keep_all=self._hooks.has_hook("on_train_step") or _has_user_model(loss),
             observations=policies.normalizers.get(group),
         )

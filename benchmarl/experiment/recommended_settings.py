@@ -159,7 +159,18 @@ class _AppliedRecommendations:
                 }
                 return config.with_recommended_value(field, members)
 
-        name, (source, value, owner) = key.partition(".")[2], recommendation
+        name = key.partition(".")[2]
+        if "." in name:  # A field of a nested config.
+            field, _, name = name.partition(".")
+            nested = self._apply_to_field(getattr(config, field), name, key, recommendation)
+            is_same = nested is getattr(config, field)
+            return config if is_same else config.with_recommended_value(field, nested)
+        return self._apply_to_field(config, name, key, recommendation)
+
+    def _apply_to_field(
+        self, config: Any, name: str, key: str, recommendation: _Recommendation
+    ) -> Any:
+        source, value, owner = recommendation
         if not issubclass(type(config), owner) or name not in config.__dataclass_fields__:
             return config
         if getattr(config, name) == value:

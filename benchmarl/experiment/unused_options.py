@@ -43,13 +43,14 @@ def warn_of_unused_options(
 def _find_unused_by(learner: Learner) -> Iterator[tuple[str, str]]:
     """Yield each option that this group does not use, and what the option needs."""
     algorithm, config = learner.algorithm, learner.algorithm.experiment_config
+    sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
     if algorithm.get_sequences(learner.group) is None:
         for name in ("sequence_length", "burn_in"):
             if getattr(config, name):
                 yield f"experiment.{name}", "a recurrent model"
     elif (config.sequence_length or 0) > config.steps_per_batch(algorithm.on_policy):
         yield "experiment.sequence_length", "batches of at least that many steps"
-    elif config.sequence_length == 1 and getattr(algorithm, "n_step", 1) > 1:
+    elif config.sequence_length == 1 and sums_rewards:
         yield "algorithm.n_step", "sequences of several steps"
     if config.lr_end and config.lr_schedule == "constant":
         yield "experiment.lr_end", "experiment.lr_schedule"

@@ -35,6 +35,7 @@ CODE_CHANGES = ("task.code", "algorithm.code")
 _STATE_SETTINGS = {
     "optimizer_class": "the saved optimizer state belongs to another optimizer",
     "normalize_rewards": "the critic learned its values on another scale of rewards",
+    "rewards.standardize": "the critic learned its values on another scale of rewards",
 }
 
 
@@ -101,8 +102,8 @@ def find_group_changes(saved: Mapping[str, Any], now: Mapping[str, Any], group: 
     changes = {name: (old[name], new[name]) for name in old.keys() & new.keys()}
     changes = {name: pair for name, pair in changes.items() if pair[0] != pair[1]}
     for name, effect in _STATE_SETTINGS.items():
-        if (old[name] or None) != (new[name] or None):
-            values = [v["class"] if isinstance(v, dict) else v for v in (old[name], new[name])]
+        if (old.get(name) or None) != (new[name] or None):
+            values = [v["class"] if isinstance(v, dict) else v for v in (old.get(name), new[name])]
             raise _make_mismatch_error({f"{name} of {group}": (values[0], values[1])}, effect)
     return changes
 

@@ -24,7 +24,12 @@ from torch import nn, optim
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.configuration.experiment import ExperimentConfig
-from benchmarl.configuration.fields import Config
+from benchmarl.configuration.fields import (
+    Config,
+    TracksExplicitFields,
+    flatten_nested_configs,
+    get_nested_configs,
+)
 from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.common import Factory
 from benchmarl.environments.vmas.heuristics import is_heuristic
@@ -236,7 +241,8 @@ def _serialize(value: Any) -> Any:
                 fields[name] = {
                     group: serialize_opponent(opponent) for group, opponent in fields[name].items()
                 }
-        return {"class": get_class_path(type(value)), "fields": _serialize(fields)}
+        fields = _serialize(flatten_nested_configs(fields))
+        return {"class": get_class_path(type(value)), "fields": fields}
     if isinstance(value, Mapping):
         return {
             _serialize(key) if isinstance(key, int) else str(key): _serialize(v)
@@ -277,7 +283,12 @@ def _deserialize_config(
     cls = _find_loaded_class(node["class"], base, where)
     fields = {key: _deserialize(value, f"{where}.{key}") for key, value in node["fields"].items()}
     _check_no_import_paths(cls, fields, where)
-    return cls.from_mapping({**fields, **patch}, where)
+    config = cls.from_mapping({**fields, **patch}, where)
+    # A field that is newer than the run keeps its default, even if a preset now gives it a value.
+    for each in (config, *get_nested_configs(config).values()):
+        if isinstance(each, TracksExplicitFields):
+            each.mark_explicit(each.__dataclass_fields__)
+    return config
 
 
 def _check_no_import_paths(cls: type, fields: Mapping[str, Any], where: str) -> None:

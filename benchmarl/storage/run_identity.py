@@ -132,8 +132,19 @@ def _read_defaults(cls: str) -> dict[str, Any]:
     if cls.startswith("benchmarl.") and name.isidentifier():
         for file in (f"experiment/base_{name}", f"algorithm/{name}", f"model/layers/{name}"):
             if (conf_folder() / f"{file}.yaml").exists():
-                return {k: v for k, v in read_yaml(None, file).items() if k != "name"}
+                return _flatten_defaults(read_yaml(None, file))
     return {}
+
+
+def _flatten_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a YAML file's values as a saved config has them: a nested config's by dotted name."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and value and f"experiment.{name}" not in NOT_IDENTIFYING:
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        elif name != "name":
+            flat[name] = value
+    return flat
 
 
 def flatten_config(settings: Mapping[str, Any]) -> dict[str, Any]:

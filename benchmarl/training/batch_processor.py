@@ -32,12 +32,18 @@ from benchmarl.policies.normalization import (
     RewardNormalizer,
     get_reward_keys,
 )
+from benchmarl.progress import Progress
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, copy_without, get_tensors
 from benchmarl.torch_internals import clone_tensors
 from benchmarl.torchrl_internals import (
     BUFFER_BATCH_SIZE,
     BUFFER_SAMPLER,
     BUFFER_STORAGE,
+)
+from benchmarl.training.rewards import (
+    RunningRewardStandardizer,
+    standardize_rewards,
+    transform_rewards,
 )
 
 # These keys change what the other entries of a frame mean, so they are always stored.
@@ -51,6 +57,7 @@ class BatchProcessor:
         group: The group's name.
         algorithm: The group's algorithm, whose `process_batch` adds advantages or targets.
         transforms: The task's transforms for the replay buffer.
+        progress: The run's frame count.
         keep_all: Whether to store every key, because a callback or a user's model may read a
             minibatch. Otherwise, off-policy replay stores only the keys that the loss reads.
         observations: The group's observation normalizer, if it has one.
@@ -62,6 +69,7 @@ class BatchProcessor:
         algorithm: Algorithm,
         transforms: list[Transform],
         *,
+        progress: Progress,
         keep_all: bool,
         observations: ObservationNormalizer | None = None,
     ):
@@ -70,9 +78,18 @@ class BatchProcessor:
         self.stored_keys = None
         if not (algorithm.on_policy or keep_all or transforms):
             self.stored_keys = algorithm.keys_read(group)
-        self.observations, self.rewards = observations, None
+        self.observations, self._progress = observations, progress
+        self.rewards: RewardNormalizer | RunningRewardStandardizer | None = None
         if config.normalize_rewards:
             self.rewards = RewardNormalizer(group, config.gamma, algorithm.device)
+        elif config.rewards.standardize == "running":
+            self.rewards = RunningRewardStandardizer(group, algorithm.device)
+        sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
+        if config.rewards.standardize and sums_rewards:
+            raise ConfigError(
+                "Replay holds sums of rewards, which experiment.rewards.standardize cannot "
+                "center. Set algorithm.n_step=1."
+            )
         self.normalizers = [part for part in (self.observations, self.rewards) if part is not None]
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
@@ -135,13 +152,14 @@ class BatchProcessor:
     def _prepare(self, batch: TensorDictBase) -> TensorDictBase:
         """Drop the other groups' keys, join turns into transitions, and clip and normalize."""
         group, algorithm = self._group, self._algorithm
+        batch = transform_rewards(batch, group, self._config.rewards, self._progress.total_frames)
         read = algorithm.groups_read(group)
         unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
         batch = copy_without(batch, {*unused, *(unravel_key(("next", key)) for key in unused)})
         if batch.device != torch.device(self._config.train_device):
             batch = batch.to(self._config.train_device)
         if self._turns is not None:
-            if getattr(algorithm, "n_step", 1) > 1 and self._turns.has_waits(batch):
+            if (getattr(algorithm, "n_step", 1) or 1) > 1 and self._turns.has_waits(batch):
                 raise ConfigError(
                     f"The agents of {group} wait for their turn, so a transition already spans "
                     "several steps. Set algorithm.n_step=1."
@@ -162,8 +180,11 @@ class BatchProcessor:
             for key in filter(batch.__contains__, get_reward_keys(group)):
                 batch[key] = batch[key].clamp(-limit, limit)
 
+        active = None if self._turns is None else batch[group, "mask"]
+        if algorithm.on_policy and self._config.rewards.standardize == "batch":
+            batch = standardize_rewards(batch, group, active)
         if self.rewards is not None:
-            self.rewards.update(batch, None if self._turns is None else batch[group, "mask"])
+            self.rewards.update(batch, active)
         # On-policy, the networks must see the observations as the policy saw them when it acted.
         is_normalized = algorithm.on_policy and self.normalizers
         prepared = self.normalize(batch.copy()) if is_normalized else batch

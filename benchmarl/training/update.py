@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 from torchrl.objectives import HardUpdate, SoftUpdate
 
 from benchmarl.algorithms import Algorithm
+from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import DivergedError
 from benchmarl.models.precision import autocast_models
+from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.compiled_hooks import CompiledHook
 from benchmarl.training.compiled_step import CompiledStep
@@ -26,6 +28,7 @@ from benchmarl.training.optimizers import (
     list_trained_parameters,
     step_optimizers,
 )
+from benchmarl.training.rewards import standardize_rewards
 
 
 class Gradients(NamedTuple):
@@ -212,6 +215,9 @@ class LossGradients:
 
     def __call__(self, sample: TensorDictBase) -> Gradients:
         # Loss.
+        if self._config.rewards.standardize == "batch" and not self._algorithm.on_policy:
+            mask = sample.get((self._group, AGENT_MASK), sample.get(STEP_MASK, None))
+            sample = standardize_rewards(sample, self._group, mask)
         precision = autocast_models(True) if self.is_mixed_precision else nullcontext()
         with torch.enable_grad(), precision:
             data = self._algorithm.process_minibatch(self._group, sample)

@@ -69,6 +69,23 @@ observe_agent_id: false
 # Append each agent's previous action to its observation.
 observe_last_action: false
 
+# Changes to the rewards that are learned from.
+rewards:
+  # Train every agent on the sum of its group's rewards. If false, each learns from its own, and
+  # value decomposition from their mean.
+  team_sum: false
+  # Add the task's info shaped_reward, with a weight that falls linearly from 1 to 0 over this many
+  # frames. null adds nothing. Allowed: at least 1.
+  shaping_frames: null
+  # Factor on the rewards. Allowed: above 0.
+  scale: 1.0
+  # Subtract the rewards' mean and divide by their standard deviation: batch takes those of each
+  # collected batch (on-policy) or sample (off-policy), and running those of all rewards so far.
+  # null does neither. Allowed: batch, running.
+  standardize: null
+  # Learn every truncation as a termination, so that no value is bootstrapped after it.
+  end_at_time_limit: false
+
 # ---- Optimizer ----
 
 # Learning rate. With an lr_schedule, this is its initial value. Allowed: at least 0.
