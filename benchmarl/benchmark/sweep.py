@@ -34,6 +34,8 @@ class RunResult:
         frames: The frames that it has trained for.
         returns: Each group's mean return in the final evaluation, or else in training.
         error: Why the run failed, or None.
+        main_metric: The name of the metric by which the task is judged, such as "win_rate".
+        score: Its mean, from the same episodes as `returns`, or None if there is none yet.
     """
 
     label: str
@@ -42,6 +44,8 @@ class RunResult:
     frames: int
     returns: dict[str, float]
     error: str | None
+    main_metric: str
+    score: float | None
 
 
 @dataclasses.dataclass
@@ -187,7 +191,8 @@ def _extend_plan(path: Path, jobs: Sequence[Job], skipped: list[str]) -> SweepPl
 
 def _read_result(job: Job, folder: Path, label: str, error: str | None) -> RunResult:
     status = Status.read_or_failed(folder)
-    return RunResult(label, job.seed, folder, status.frames, status.latest_returns, error)
+    returns, metric, score = status.latest_returns, status.main_metric, status.latest_score
+    return RunResult(label, job.seed, folder, status.frames, returns, error, metric, score)
 
 
 def _write_report(path: Path) -> Report | None:

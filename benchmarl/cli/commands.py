@@ -134,7 +134,10 @@ def _evaluate(parsed: Namespace) -> None:
         evaluate_checkpoint,
         needs_standalone_evaluation,
     )
-    from benchmarl.reporting.crossplay_matrix import format_returns_with_intervals
+    from benchmarl.reporting.crossplay_matrix import (
+        format_metric_with_interval,
+        format_returns_with_intervals,
+    )
 
     has_opponents = any("opponents" in key for key in changes["experiment_patch"])
     is_standalone = not has_callbacks and (
@@ -153,7 +156,9 @@ def _evaluate(parsed: Namespace) -> None:
             experiment.evaluate()
         assert experiment.results.last_evaluation is not None
         evaluation = experiment.results.last_evaluation
-    returns = {group: values.cpu().numpy() for group, values in evaluation.returns.items()}
+    if values := evaluation.extra_metrics.get(evaluation.main_metric):
+        print(format_metric_with_interval(evaluation.main_metric, values))
+    returns = {group: each.cpu().numpy() for group, each in evaluation.returns.items()}
     print(format_returns_with_intervals(returns))
 
 

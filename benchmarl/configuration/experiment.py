@@ -529,8 +529,8 @@ class ExperimentConfig(TracksExplicitFields):
     )
     evaluation_metrics: list[str] = option(
         [],
-        "Further metrics to record for each evaluation episode. info adds the values of the "
-        "task's log_info; agent_returns adds each agent's return.",
+        "Further metrics to record for each evaluation episode. info adds the values of a "
+        "log_info that the task overrides; agent_returns adds each agent's return.",
         choices=("info", "agent_returns"),
         section=_EVALUATION,
     )

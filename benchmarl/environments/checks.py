@@ -10,7 +10,9 @@ from torchrl.data import Categorical, Composite, OneHot
 from torchrl.envs import EnvBase
 
 from benchmarl.environments.common import TaskClass
+from benchmarl.environments.infos import read_infos
 from benchmarl.errors import ConfigError
+from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.torchrl_internals import wrap_step
 
 
@@ -27,7 +29,24 @@ def check_task(task: TaskClass, env: EnvBase, *, continuous_actions: bool) -> No
     """
     _check_action_specs(task, env, continuous_actions)
     _check_shapes("observation", env.reset(), env.observation_spec)
+    _check_main_metric(task, env)
     task.check_env(env)
+
+
+def _check_main_metric(task: TaskClass, env: EnvBase) -> None:
+    if task.main_metric in (RETURN, SUMMED_RETURN):
+        return
+    infos = read_infos(env.full_observation_spec.zero())
+    names = [
+        RETURN,
+        SUMMED_RETURN,
+        *task.measure_episodes({k: v.float() for k, v in infos.items()}),
+    ]
+    if task.main_metric not in names:
+        raise ConfigError(
+            f"The task's main_metric is {task.main_metric!r}, but its metrics are "
+            f"{', '.join(names)}. Name one of them, or return a number of that name in the info."
+        )
 
 
 def find_intermittent_groups(task: TaskClass, env: EnvBase) -> set[str]:

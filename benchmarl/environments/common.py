@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self
 
 import torch
@@ -13,7 +13,9 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, RewardSum, Transform
 
 from benchmarl.configuration.fields import PathLike, read_yaml
+from benchmarl.environments.infos import average_final_infos
 from benchmarl.errors import ConfigError
+from benchmarl.main_metric import RETURN
 from benchmarl.utils import DEVICE_TYPING
 
 #: What makes a user's environment: a callable, its dotted path, or a Gymnasium id.
@@ -54,6 +56,10 @@ class TaskClass(abc.ABC):
     Attributes:
         name: The task's name.
         config: The task's options as a plain dict. Edit it before you create an `Experiment`.
+        main_metric: What policies are judged by, where higher is better: in the progress line,
+            the choice of the best policy, the final result and reports. It is "return" for the
+            mean over agents, "summed_return" for the sum, or a name from `measure_episodes`,
+            such as "success". A subclass sets it as a class attribute or a property.
 
     Example:
         >>> from benchmarl.environments import VmasTask
@@ -63,6 +69,8 @@ class TaskClass(abc.ABC):
         >>> task.observation_spec(env)["agents", "observation"].shape
         torch.Size([3, 16])
     """
+
+    main_metric: str = RETURN
 
     def __init__(self, name: str, config: dict[str, Any] | None):
         self.name = name
@@ -264,8 +272,25 @@ class TaskClass(abc.ABC):
         return cls(name, config)
 
     @staticmethod
-    def log_info(batch: TensorDictBase) -> dict[str, float]:
+    def measure_episodes(infos: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Compute the metrics of finished episodes, for the logs, evaluations and reports.
+
+        By default each info is a metric, whose value is the mean over the agents.
+
+        Args:
+            infos: Each scalar info at the episodes' last steps, as floats of shape
+                `[episodes, n_agents]`. An info of the whole environment has one column.
+
+        Returns:
+            Tensors of shape `[episodes]`, by name. NaN marks an episode without a value.
+        """
+        return {name: values.nanmean(-1) for name, values in infos.items()}
+
+    @classmethod
+    def log_info(cls, batch: TensorDictBase) -> dict[str, float]:
         """Compute extra metrics from a collected batch.
+
+        By default these are the means of `measure_episodes`, which are logged in any case.
 
         Args:
             batch: The frames of one iteration, of shape `[n_envs, time]`.
@@ -273,7 +298,7 @@ class TaskClass(abc.ABC):
         Returns:
             The values to log, by a name such as "collection/info/win_rate".
         """
-        return {}
+        return average_final_infos(batch, cls.measure_episodes)
 
     def get_reward_sum_transform(self, env: EnvBase) -> Transform:
         """Return the transform that sums each reward over the episode into "episode_reward".

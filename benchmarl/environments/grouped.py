@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
@@ -72,15 +72,3 @@ def select_specs(env: EnvBase, keys: Iterable[NestedKey]) -> Composite | None:
                 selection[group] = Composite(shape=observed[group].shape, device=observed.device)
             selection[key] = observed[key].clone()
     return None if selection.is_empty() else selection
-
-
-def average_final_info(batch: TensorDictBase, key: NestedKey, metric: str) -> dict[str, float]:
-    """Average an info over the last steps of the episodes that end in `batch`, ignoring NaN.
-
-    Returns:
-        The mean under "collection/info/<metric>", or an empty dict if there is no such value.
-    """
-    values = batch["next", key][batch["next", "done"].squeeze(-1)].float()
-    if not values.isfinite().any():
-        return {}
-    return {f"collection/info/{metric}": values.nanmean().item()}

@@ -45,7 +45,7 @@ from benchmarl.experiment.validation import check_configs
 from benchmarl.experiment.warm_start import warm_start
 from benchmarl.formatting import log_message
 from benchmarl.models import ModelConfig
-from benchmarl.monitoring.console import ProgressBar, format_latest_returns, format_resume_command
+from benchmarl.monitoring.console import ProgressBar, format_resume_command
 from benchmarl.monitoring.logger import Logger
 from benchmarl.monitoring.results import Results
 from benchmarl.monitoring.status import StatusWriter
@@ -273,7 +273,7 @@ class Experiment(CallbackNotifier):
             if self._is_checkpoint_due(frames_before):
                 self.save_checkpoint()
             elif time.monotonic() >= self._status.due_at:
-                self._status.write(self.results.latest_returns)
+                self.results.write_status()
 
     def stop(self) -> None:
         """End the run after this iteration, as if it had reached `max_n_frames`.
@@ -309,7 +309,7 @@ class Experiment(CallbackNotifier):
             return self._run_location.folder.checkpoint_path(self.total_frames)
         self._start_writing()
         path = self._checkpointer.save(self.state_dict)
-        self._status.write(self.results.latest_returns)
+        self.results.write_status()
         return path
 
     def state_dict(self) -> dict[str, Any]:
@@ -398,13 +398,14 @@ class Experiment(CallbackNotifier):
         with _fix_exploration_length(spec.config, fixed), memory_checks.enforce_build_limits(spec):
             facts = builder.read_task()
             parts = self._parts = self._build_parts(builder, facts, saved)
+        n_agents = {group: len(agents) for group, agents in self.group_map.items()}
         self._status = StatusWriter(
             spec,
             parts.progress,
             self.folder_name,
             parts.learners,
             parts.collector.compiler,
-            groups=list(self.group_map),
+            n_agents=n_agents,
             platform=fixed.describe_platform(spec),
             first_budget=fixed.first_budget,
         )
@@ -419,6 +420,7 @@ class Experiment(CallbackNotifier):
             parts.evaluator,
             parts.opponents,
             parts.recorder,
+            n_agents=n_agents,
             collects=bool(parts.offline_data.live_envs),
             render=self._render if facts.has_render else None,
         )
@@ -531,7 +533,7 @@ class Experiment(CallbackNotifier):
         configs = self._checkpointer.serialize_configs()
         self._run_location.prepare_folder(self.total_frames, configs | self._lineage.serialize())
         self._job.remember(self.folder_name)
-        self._status.write(self.results.latest_returns)
+        self.results.write_status()
         self._status.warn_if_past_schedule()
         self.recorder.start(Owner.from_run(self.folder_name, self._lineage.watch.fingerprint))
         self.logger.start(self._run_location.earlier_logs)
@@ -542,11 +544,11 @@ class Experiment(CallbackNotifier):
         self._start_writing()
         with StopRequest() as stop:
             total = self.total_frames + self.frames_left
-            summary = format_latest_returns(self.results.latest_returns)
+            summary = self.results.format_latest()
             with ProgressBar(self.total_frames, total, summary) as bar:
                 while self.frames_left and not stop.is_final:
                     self.step()
-                    bar.show(self.total_frames, format_latest_returns(self.results.latest_returns))
+                    bar.show(self.total_frames, self.results.format_latest())
                     stop.handle_pending(self.save_checkpoint)
             stop.handle_pending(self.save_checkpoint)
             if not stop.is_final:

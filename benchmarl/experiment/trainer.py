@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from tensordict import TensorDict, TensorDictBase
 
-from benchmarl.environments import TaskClass
 from benchmarl.experiment.parts import RunParts
 from benchmarl.monitoring.results import Results
 from benchmarl.rollout import episode_metrics
@@ -140,12 +139,10 @@ class Trainer:
         returns = episode_metrics.get_finished_returns(batch, groups)
         metrics = episode_metrics.summarize_batch(batch, groups)
         metrics |= episode_metrics.summarize_returns("collection", returns)
+        metrics |= episode_metrics.summarize_infos(batch, self._task)
         if returns:
             self._progress.mean_return = metrics["collection/reward/episode_reward_mean"]
-            means = {g: metrics[f"collection/{g}/reward/episode_reward_mean"] for g in returns}
-            self._parts.logger.add_curve_point("collection", self._progress.total_frames, means)
-        if self._task.log_info is not TaskClass.log_info:
-            metrics |= self._task.log_info(batch.copy())
+            metrics |= self._results.note_collected_episodes(metrics, list(returns))
         return metrics
 
     def _list_snapshot_groups(self) -> list[str]:

@@ -6,12 +6,10 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from tqdm import tqdm
-
-from benchmarl.formatting import format_returns
 
 # `benchmarl resume` finds classes from these packages without an --import option.
 _ALWAYS_IMPORTED = {"benchmarl", "torch", "torch_geometric"}
@@ -43,11 +41,6 @@ def format_resume_command(folder: Path, *, has_callbacks: bool, modules: Iterabl
     is_in_this_environment = script and Path(script).parent == Path(sys.executable).parent
     program = ["benchmarl"] if is_in_this_environment else [sys.executable, "-m", "benchmarl"]
     return shlex.join([*program, "resume", str(folder), *(f"--import={name}" for name in imports)])
-
-
-def format_latest_returns(returns: Mapping[str, float]) -> str:
-    """Return the progress bar's text for the latest mean return of each group."""
-    return f"return {format_returns(returns)}" if returns else "no episode has ended yet"
 
 
 class ProgressBar(tqdm):

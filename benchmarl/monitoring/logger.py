@@ -192,10 +192,11 @@ class Logger:
         with (self._log_folder / SECONDS).open("a", encoding="utf-8") as file:
             file.write(f"{frames},{seconds:.3f}\n")
 
-    def add_curve_point(self, source: str, frames: int, returns: Mapping[str, float]) -> None:
-        """Add each group's mean return in "collection" or "evaluation" to the learning curve."""
-        for group, value in returns.items():
-            self.history[source].setdefault(group, []).append((frames, value))
+    def add_curve_point(self, source: str, frames: int, values: Mapping[str, float]) -> None:
+        """Add a point to each of the named curves of `source`, such as each group's return."""
+        curves = self.history.setdefault(source, {})
+        for name, value in values.items():
+            curves.setdefault(name, []).append((frames, value))
 
     @contextlib.contextmanager
     def track_iteration(self) -> Iterator[None]:

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from benchmarl.main_metric import SUMMED_RETURN, sum_over_agents
 from benchmarl.rollout.episode_metrics import average_over_groups
 from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.growing_file import GrowingFile
@@ -107,6 +109,20 @@ class JsonWriter:
         """
         self.run_data["absolute_metrics"] = to_episode_lists(returns, extra_metrics)
         self.write()
+
+    def fill_in_summed_returns(self, n_agents: Mapping[str, int]) -> None:
+        """Add the summed return to the evaluations from before it was the task's main metric.
+
+        Tools for this format expect every evaluation to have the same metrics.
+        """
+        for entry in self.run_data.values():
+            if SUMMED_RETURN not in entry:
+                names = {group: f"{group}_return" for group in n_agents}
+                returns = {
+                    g: torch.tensor(entry[name]) for g, name in names.items() if name in entry
+                }
+                entry[SUMMED_RETURN] = sum_over_agents(returns, n_agents).tolist()
+                self._n_entries_written = 0  # The next evaluation rewrites the file.
 
     def write(self) -> None:
         """Rewrite the whole file. Call this after changing `run_data` yourself."""

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont, PngImagePlugin
 
+from benchmarl.main_metric import RETURN, spell_out
 from benchmarl.storage.atomic_write import atomic_replace
 from benchmarl.storage.status_files import CURVE_SIGNATURE
 
-# The (frames, mean return) points, by source ("collection" or "evaluation") and by group.
+# The (frames, value) points, by source ("collection" or "evaluation") and by the curve's name.
 History = dict[str, dict[str, list[tuple[int, float]]]]
 _Point = tuple[float, float]
 
@@ -57,15 +58,16 @@ class Axis(NamedTuple):
         return start + (end - start) * (value - self.low) / (self.high - self.low)
 
 
-def draw_curve(history: History, title: str, path: Path) -> None:
-    """Write a PNG of each group's return against frames, in collection and in evaluation."""
+def draw_curve(history: History, title: str, path: Path, metric: str = RETURN) -> None:
+    """Write a PNG of the curves of `metric` against frames, in collection and in evaluation."""
     groups = list({group: None for curves in history.values() for group in curves})
     curves = [(source, *curve) for source, curves in history.items() for curve in curves.items()]
     finite = [point for *_, points in curves for point in points if math.isfinite(point[1])]
     x_axis = Axis.around([frames for frames, _ in finite], min_step=1)
     y_axis = Axis.around([value for _, value in finite])
     canvas = _Canvas(x_axis, y_axis, legend_rows=math.ceil(len(curves) / 2))
-    canvas.draw_axes(title, "frames", "return (mean over agents and episodes)")
+    averaged = "agents and episodes" if metric == RETURN else "episodes"
+    canvas.draw_axes(title, "frames", f"{spell_out(metric)} (mean over {averaged})")
     for place, (source, group, points) in enumerate(curves):
         color = _COLORS[groups.index(group) % len(_COLORS)]
         canvas.draw_series(points, f"{group}, {source}", color, source == "evaluation", place)

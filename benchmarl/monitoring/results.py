@@ -12,10 +12,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from benchmarl.callbacks import CallbackDispatcher
-from benchmarl.formatting import format_returns, log_message
+from benchmarl.formatting import log_message
+from benchmarl.main_metric import RETURN, SUMMED_RETURN, format_result, spell_out, sum_over_agents
 from benchmarl.monitoring.logger import Logger
-from benchmarl.monitoring.marl_eval_json import EpisodeLists, to_episode_lists
-from benchmarl.monitoring.plots import draw_curve
+from benchmarl.monitoring.marl_eval_json import EpisodeLists, JsonWriter, to_episode_lists
+from benchmarl.monitoring.plots import History, draw_curve
 from benchmarl.monitoring.status import StatusWriter
 from benchmarl.monitoring.video import VideoRecorder
 from benchmarl.progress import Progress
@@ -38,6 +39,7 @@ class Results:
     """Runs the evaluations of a run, and sends their results to logs, videos and callbacks.
 
     Args:
+        n_agents: The number of agents in each group.
         collects: Whether the run collects episodes, which purely offline training does not.
         render: A function that draws one frame of the evaluation environment, or None if the task
             cannot be rendered.
@@ -59,6 +61,7 @@ class Results:
         opponents: Opponents,
         recorder: EpisodeRecorder,
         *,
+        n_agents: Mapping[str, int],
         collects: bool,
         render: Callable[[TensorDictBase], Tensor] | None,
     ):
@@ -68,6 +71,7 @@ class Results:
         self._location, self._logger, self._status = location, logger, status
         self._collector, self._evaluator = collector, evaluator
         self._opponents, self._recorder, self._collects = opponents, recorder, collects
+        self._n_agents = n_agents
         records_video = spec.config.render and render is not None and bool(spec.config.loggers)
         self._video = VideoRecorder(lambda data: render and render(data), enabled=records_video)
         if records_video and self.evaluates:
@@ -82,8 +86,42 @@ class Results:
     @property
     def latest_returns(self) -> dict[str, float]:
         """Each group's latest mean return in collection, or in evaluation if offline."""
-        curves = self._logger.history["collection" if self._collects else "evaluation"]
+        curves = self._logger.history[self._latest_source]
         return {group: points[-1][1] for group, points in curves.items()}
+
+    @property
+    def latest_score(self) -> float | None:
+        """The main metric's value beside `latest_returns`. It is None if that is the return."""
+        metric = self._spec.task.main_metric
+        if metric == SUMMED_RETURN and (returns := self.latest_returns):
+            return sum_over_agents(returns, self._n_agents)
+        points = self._logger.history.get(f"{self._latest_source}_scores", {}).get(metric)
+        return points[-1][1] if points else None
+
+    @property
+    def _latest_source(self) -> str:
+        return "collection" if self._collects else "evaluation"
+
+    def format_latest(self) -> str:
+        """Return the progress bar's text for the latest episodes."""
+        if not (returns := self.latest_returns):
+            return "no episode has ended yet"
+        return format_result(self._spec.task.main_metric, self.latest_score, returns)
+
+    def write_status(self, final_evaluation: EpisodeLists | None = None) -> None:
+        """Write the status file. A `final_evaluation` marks the run as ended."""
+        self._status.write(
+            self.latest_returns, self.latest_score, final_evaluation=final_evaluation
+        )
+
+    def note_collected_episodes(self, metrics: Metrics, groups: list[str]) -> Metrics:
+        """Add a batch's episodes to the learning curve, and return any further metrics to log."""
+        metric = self._spec.task.main_metric
+        returns = {g: metrics[f"collection/{g}/reward/episode_reward_mean"] for g in groups}
+        self._add_curve_points("collection", returns, metrics.get(f"collection/info/{metric}"))
+        if metric == SUMMED_RETURN:
+            return {f"collection/{metric}": sum_over_agents(returns, self._n_agents)}
+        return {}
 
     def log_settings(self, configs: Mapping[str, Any], *, continuous_actions: bool) -> None:
         """Log the serialized `configs` as the run's hyperparameters."""
@@ -107,9 +145,7 @@ class Results:
         if is_recorded:
             self._recorder.add_rollouts(evaluation.rollouts, self._evaluator.simulator.env)
         evaluation.release_steps()
-        self._logger.add_curve_point(
-            "evaluation", self._progress.total_frames, evaluation.mean_returns
-        )
+        self._add_curve_points("evaluation", evaluation.mean_returns, evaluation.score)
         return metrics
 
     def evaluate_on_request(self, code_changes: list[str]) -> None:
@@ -127,41 +163,79 @@ class Results:
             self._call_hooks(evaluation)
             self._save_outside_logs(evaluation, video, code_changes)
         evaluation.release_steps()
-        print(f"Return at {self._progress.total_frames:,} frames: {_describe(evaluation)}")
+        name = spell_out(evaluation.main_metric).capitalize()
+        print(f"{name} at {self._progress.total_frames:,} frames: {_describe(evaluation)}")
 
     def finalize(self) -> None:
         """Write the final scores and the learning curve, and print where they are.
 
         This changes no state, so a run that is extended continues as if it had not ended.
         """
-        frames, history = self._progress.total_frames, self._logger.state_dict()["history"]
+        frames, metric = self._progress.total_frames, self._spec.task.main_metric
+        history = self._logger.state_dict()["history"]
         final_metrics: EpisodeLists = {}
         if self.evaluates:
             if self._evaluated_at != frames:
                 self._play(keep=False, with_video=False)
             final = self.last_evaluation
             assert final is not None
-            for group, value in final.mean_returns.items():
-                points = history["evaluation"].setdefault(group, [])
-                if not points or points[-1][0] != frames:
-                    points.append((frames, value))
+            last = {"evaluation": final.mean_returns, "evaluation_scores": {metric: final.score}}
+            for source, values in last.items():
+                for name, value in values.items():
+                    points = history.setdefault(source, {}).setdefault(name, [])
+                    if not points or points[-1][0] != frames:
+                        points.append((frames, value))
             summary = _describe(final)
             final_metrics = to_episode_lists(final.returns, final.extra_metrics)
-            if self._logger.json_writer is not None:
+            if (json_writer := self._prepare_json()) is not None:
                 best = self._evaluator.play_best(self._collector.policies.current, final)
-                self._logger.json_writer.add_absolute(best.returns, best.extra_metrics)
+                json_writer.add_absolute(best.returns, best.extra_metrics)
         elif self.latest_returns:
-            summary = f"{format_returns(self.latest_returns)} (in collection, while exploring)"
+            latest = _format_values(metric, self.latest_score, self.latest_returns)
+            summary = f"{latest} (in collection, while exploring)"
         else:
             summary = "no episode has ended"
         title = "{algorithm_name} on {environment_name}/{task_name}".format(**self._spec.names)
         folder = self._location.folder.path
-        self._status.write(self.latest_returns, final_evaluation=final_metrics)
+        self.write_status(final_metrics)
         self._location.keep_users_files(CURVE)
-        draw_curve(history, f"{title}, seed {self._spec.seed}", folder / CURVE)
-        print(f"Final return:   {summary}")
+        curves = self._select_curves(history)
+        draw_curve(curves, f"{title}, seed {self._spec.seed}", folder / CURVE, metric)
+        print(f"Final {spell_out(metric)}:".ljust(15), summary)
         print(f"Run folder:     {folder}")
         print(f"Learning curve: {folder / CURVE}")
+
+    def _add_curve_points(
+        self, source: str, returns: Mapping[str, float], score: float | None
+    ) -> None:
+        frames, metric = self._progress.total_frames, self._spec.task.main_metric
+        self._logger.add_curve_point(source, frames, returns)
+        if metric not in (RETURN, SUMMED_RETURN) and score is not None:
+            self._logger.add_curve_point(f"{source}_scores", frames, {metric: score})
+
+    def _select_curves(self, history: History) -> History:
+        """Return the main metric's curves in collection and in evaluation."""
+        metric, selected = self._spec.task.main_metric, {}
+        for source in ("collection", "evaluation"):
+            if metric == RETURN:
+                selected[source] = history[source]
+                continue
+            points = history.get(f"{source}_scores", {}).get(metric, [])
+            if metric == SUMMED_RETURN:
+                returns: dict[int, dict[str, float]] = {}
+                for group, curve in history[source].items():
+                    for frames, value in curve:
+                        returns.setdefault(frames, {})[group] = value
+                points = [(x, sum_over_agents(returns[x], self._n_agents)) for x in sorted(returns)]
+            selected[source] = {spell_out(metric): points} if points else {}
+        return selected
+
+    def _prepare_json(self) -> JsonWriter | None:
+        """Return the JSON file's writer, if there is one, with its earlier entries completed."""
+        writer = self._logger.json_writer
+        if writer is not None and self._spec.task.main_metric == SUMMED_RETURN:
+            writer.fill_in_summed_returns(self._n_agents)
+        return writer
 
     def _try_rendering(self) -> None:
         """Record one frame, so that a broken display or encoder is reported at the start."""
@@ -198,9 +272,9 @@ class Results:
         logger.log(metrics, step=progress.n_iters_performed)
         if video:
             logger.log_video(video, progress.n_iters_performed)
-        if logger.json_writer is not None:
+        if (json_writer := self._prepare_json()) is not None:
             step = progress.total_frames // self._config.evaluation_interval
-            logger.json_writer.add_evaluation(
+            json_writer.add_evaluation(
                 step, progress.total_frames, evaluation.returns, evaluation.extra_metrics
             )
         return evaluation, metrics
@@ -238,5 +312,10 @@ class Results:
 
 
 def _describe(evaluation: Evaluation) -> str:
-    episodes = len(evaluation.lengths)
-    return f"{format_returns(evaluation.mean_returns)} (mean of {episodes} evaluation episodes)"
+    values = _format_values(evaluation.main_metric, evaluation.score, evaluation.mean_returns)
+    return f"{values} (mean of {len(evaluation.lengths)} evaluation episodes)"
+
+
+def _format_values(metric: str, score: float | None, returns: Mapping[str, float]) -> str:
+    """Format a result for a line that already names the main metric."""
+    return format_result(metric, score, returns).removeprefix(f"{spell_out(metric)} ")

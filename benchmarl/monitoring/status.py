@@ -24,7 +24,7 @@ class StatusWriter:
     """Writes a run's progress and latest returns to its status file.
 
     Args:
-        groups: The names of the agent groups.
+        n_agents: The number of agents in each group.
         platform: The library versions and hardware, and whether the run is compiled.
         first_budget: The number of frames that the run was started with, before any extension.
 
@@ -40,22 +40,26 @@ class StatusWriter:
         learners: Mapping[str, Learner],
         compiler: Compiler,
         *,
-        groups: list[str],
+        n_agents: Mapping[str, int],
         platform: Mapping[str, Any],
         first_budget: int,
     ):
         self.due_at = 0.0
-        self._config, self._on_policy = spec.config, spec.on_policy
+        self._task, self._config, self._on_policy = spec.task, spec.config, spec.on_policy
         self._progress, self._folder, self._learners = progress, folder, learners
-        self._compiler, self._groups, self._first_budget = compiler, groups, first_budget
+        self._compiler, self._n_agents, self._first_budget = compiler, n_agents, first_budget
         self._platform = dict(platform)
         if torch.device(device := spec.config.train_device).type == "cuda":
             self._platform["gpu"] = torch.cuda.get_device_name(device)
 
     def write(
-        self, returns: dict[str, float], *, final_evaluation: EpisodeLists | None = None
+        self,
+        returns: dict[str, float],
+        score: float | None,
+        *,
+        final_evaluation: EpisodeLists | None = None,
     ) -> None:
-        """Write the file, with each group's latest return. A `final_evaluation` ends the run."""
+        """Write the file, with the latest returns and score. A `final_evaluation` ends the run."""
         is_extended = self._first_budget != self._config.get_max_n_frames(self._on_policy)
         Status(
             frames=self._progress.total_frames,
@@ -63,8 +67,11 @@ class StatusWriter:
             seconds=round(self._progress.total_time, 3),
             is_concluded=final_evaluation is not None,
             returns=returns,
+            main_metric=self._task.main_metric,
+            score=score,
             final_evaluation=dict(final_evaluation or {}),
-            groups=self._groups,
+            groups=list(self._n_agents),
+            n_agents=dict(self._n_agents),
             platform=self._platform,
             first_budget=self._first_budget,
             unlike_fresh=self._list_budget_dependent_settings() if is_extended else [],

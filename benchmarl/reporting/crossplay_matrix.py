@@ -6,7 +6,7 @@ import dataclasses
 import io
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from benchmarl.configuration.fields import PathLike
 from benchmarl.formatting import format_count, format_table
+from benchmarl.main_metric import spell_out
 from benchmarl.reporting.estimators import CONFIDENCE, estimate_mean
 from benchmarl.storage.outputs import Output
 
@@ -133,6 +134,12 @@ def format_returns_with_intervals(returns: Mapping[str, np.ndarray]) -> str:
     episodes = format_count(len(next(iter(returns.values()))), "episode")
     rows = [[f"  {group}", _format_mean(values)] for group, values in returns.items()]
     return f"Mean return of {episodes}, with its {CONFIDENCE:.0%} interval:\n{format_table(rows)}"
+
+
+def format_metric_with_interval(metric: str, values: Sequence[float]) -> str:
+    """Return a line with the mean of a metric, from its value in each episode."""
+    title = f"{spell_out(metric).capitalize()} of {format_count(len(values), 'episode')}"
+    return f"{title}, with its {CONFIDENCE:.0%} interval: {_format_mean(np.array(values))}"
 
 
 def _format_mean(returns: np.ndarray) -> str:

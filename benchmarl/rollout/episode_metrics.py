@@ -10,6 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from benchmarl.environments.common import TaskClass
+from benchmarl.environments.infos import average_final_infos, find_episode_ends
 from benchmarl.tensordict_utils import FlatTensors, get_tensors
 
 Metrics = dict[str, float]
@@ -34,13 +36,20 @@ def average_over_groups(values: Mapping[str, Tensor]) -> Tensor:
 
 def get_finished_returns(batch: TensorDictBase, groups: Iterable[str]) -> dict[str, Tensor]:
     """Return each group's returns in the episodes that end in `batch`, or {} if none ends."""
-    done = batch.get(("next", "done"))
-    # On so few values, NumPy finds the indices several times as fast as torch applies a mask.
-    (positions,) = done.numpy(force=True).ravel().nonzero()
-    if not len(positions):
+    if not len(ends := find_episode_ends(batch)):
         return {}
-    ends = torch.from_numpy(positions).to(done.device)
     return {group: get_group_reward(batch, group, "episode_reward").take(ends) for group in groups}
+
+
+def has_own_log_info(task: TaskClass) -> bool:
+    """Return whether the task overrides `log_info`, which then has more than `measure_episodes`."""
+    return getattr(task.log_info, "__func__", None) is not vars(TaskClass)["log_info"].__func__
+
+
+def summarize_infos(batch: TensorDictBase, task: TaskClass) -> Metrics:
+    """Return the means of the task's metrics over the episodes that end in `batch`."""
+    metrics = average_final_infos(batch, task.measure_episodes)
+    return metrics | task.log_info(batch.copy()) if has_own_log_info(task) else metrics
 
 
 def summarize_returns(prefix: str, returns: Mapping[str, Tensor]) -> Metrics:
@@ -66,7 +75,7 @@ def summarize_batch(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
     return metrics
 
 
-def measure_episodes(
+def measure_rollouts(
     episodes: list[TensorDictBase],
     log_info: Callable[[TensorDictBase], Metrics] | None,
     agents: Mapping[str, list[str]],

@@ -7,17 +7,18 @@ from collections.abc import Callable
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from benchmarl.compilation.api import Compiler
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.environments.builder import EnvBuilder
+from benchmarl.environments.infos import list_numbers, read_infos
 from benchmarl.environments.simulator import Simulator
+from benchmarl.main_metric import SUMMED_RETURN, sum_over_agents
 from benchmarl.policies.opponent_policies import JointPolicy
-from benchmarl.provenance import is_shipped
 from benchmarl.rng import RandomStream, derive_seed
-from benchmarl.rollout.episode_metrics import get_group_reward, measure_episodes
+from benchmarl.rollout.episode_metrics import get_group_reward, has_own_log_info, measure_rollouts
 from benchmarl.rollout.evaluation_result import Evaluation, StepStore, count_steps_that_fit
 from benchmarl.rollout.stepper import Rollout, Stepper
 from benchmarl.utils import eval_mode
@@ -69,15 +70,14 @@ class EpisodeRunner:
         keep_steps: bool = False,
     ) -> Evaluation:
         """Play the episodes, and add the metrics that `config.evaluation_metrics` asks for."""
-        wanted = self._config.evaluation_metrics
-        log_info = self._builder.task.log_info if "info" in wanted else None
+        wanted, task = self._config.evaluation_metrics, self._builder.task
+        log_info = task.log_info if "info" in wanted and has_own_log_info(task) else None
+        agents = self._groups if "agent_returns" in wanted else {}
         # A user's `log_info` may read any entry of a step.
-        may_read_all = log_info is not None and not is_shipped(log_info)
-        steps = StepStore(keep_all=keep_steps or may_read_all, keep_outcomes=bool(wanted))
+        steps = StepStore(keep_all=keep_steps or log_info is not None, keep_outcomes=bool(agents))
         evaluation = self.play(stepper, policy, seed_key, steps, record_frame)
-        if wanted:
-            agents = self._groups if "agent_returns" in wanted else {}
-            evaluation.extra_metrics = measure_episodes(evaluation.rollouts, log_info, agents)
+        if log_info is not None or agents:
+            evaluation.extra_metrics |= measure_rollouts(evaluation.rollouts, log_info, agents)
         if not keep_steps:
             evaluation.release_steps()
         return evaluation
@@ -90,7 +90,7 @@ class EpisodeRunner:
         steps: StepStore,
         record_frame: StepCallback | None = None,
     ) -> Evaluation:
-        """Play the episodes, adding each step to `steps`, and return their returns and lengths.
+        """Play the episodes, adding each step to `steps`, and return their results.
 
         `record_frame` is called after each step of the first environment's episode, while the
         simulator is in the state that the step left.
@@ -102,6 +102,7 @@ class EpisodeRunner:
         running = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
         lengths = torch.zeros_like(running, dtype=torch.long)
         returns = {group: torch.zeros(env.batch_size, device=env.device) for group in self._groups}
+        final_infos: dict[str, Tensor] = {}
 
         with (
             RandomStream(seed, "evaluation actions", seed_key).active(),
@@ -122,19 +123,36 @@ class EpisodeRunner:
                 for group, total in returns.items():
                     total += torch.where(running, get_group_reward(step, group), 0.0)
                 lengths += running
-                running &= ~step["next", "done"].squeeze(-1)
+                ending = running & step["next", "done"].squeeze(-1)
+                if ending.any():
+                    _keep_infos(step, ending, final_infos)
+                    running &= ~ending
                 if not running.any():
                     break
                 rollout.single_step = rollout.single_step and bool(running[0])
 
         if running.any():
+            _keep_infos(step, running, final_infos)
             warnings.warn(
                 f"Evaluation cut episodes short after {self._max_steps} steps, the task's "
                 "max_steps. If they are meant to be longer, raise max_steps: their returns "
                 "lack the later rewards.",
                 stacklevel=1,
             )
-        return Evaluation(returns, lengths, seed_key=seed_key, _steps=steps)
+        metrics, main_metric = self._measure(returns, final_infos), self._builder.task.main_metric
+        return Evaluation(returns, lengths, metrics, seed_key, main_metric, _steps=steps)
+
+    def _measure(
+        self, returns: dict[str, Tensor], final_infos: dict[str, Tensor]
+    ) -> dict[str, list[float]]:
+        """Return the task's metrics, each with the values of the episodes that have one."""
+        task = self._builder.task
+        metrics = dict(task.measure_episodes(final_infos))
+        if task.main_metric == SUMMED_RETURN:
+            n_agents = {group: len(agents) for group, agents in self._groups.items()}
+            metrics[SUMMED_RETURN] = sum_over_agents(returns, n_agents)
+        lists = {name: list_numbers(values) for name, values in metrics.items()}
+        return {name: values for name, values in lists.items() if values}
 
     def _start_rollout(self, stepper: Stepper) -> Rollout:
         simulator = stepper.simulator
@@ -146,3 +164,9 @@ class EpisodeRunner:
             reset=None if simulator.may_step_past_end else simulator.env.maybe_reset,
             buffer_steps=count_steps_that_fit(first_input),
         )
+
+
+def _keep_infos(step: TensorDictBase, selected: Tensor, kept: dict[str, Tensor]) -> None:
+    """Copy the step's infos into `kept`, for the selected environments."""
+    for name, values in read_infos(step.get("next")).items():
+        kept[name] = torch.where(selected.reshape(-1, 1), values.float(), kept.get(name, torch.nan))

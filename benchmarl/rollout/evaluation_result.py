@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import statistics
 
 import tensordict
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from benchmarl.errors import BenchmarlError
+from benchmarl.main_metric import RETURN
 from benchmarl.rollout.episode_metrics import average_over_groups
 
 # Steps that nothing has asked for are kept up to this size, so that a user can inspect them.
@@ -26,15 +29,17 @@ class Evaluation:
         returns: For each scored group, the undiscounted return of each episode, shaped
             [episodes]. A group's return is the mean over its agents.
         lengths: The number of steps in each episode, shaped [episodes].
-        extra_metrics: The metrics that `experiment.evaluation_metrics` asks for, each with a
-            list of the episodes' values.
+        extra_metrics: The task's metrics, such as "success" or "summed_return", and those that
+            `experiment.evaluation_metrics` asks for. Each has a list of the episodes' values.
         seed_key: The value that, with the run's seed, determined the episodes' randomness.
+        main_metric: The name of the metric by which the task is judged.
     """
 
     returns: dict[str, Tensor]
     lengths: Tensor
     extra_metrics: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     seed_key: int | str | None = None
+    main_metric: str = RETURN
     _steps: StepStore | None = None
 
     @property
@@ -46,6 +51,13 @@ class Evaluation:
     def mean_return(self) -> float:
         """The mean return over all scored groups and episodes."""
         return average_over_groups(self.returns).mean().item()
+
+    @property
+    def score(self) -> float:
+        """The mean of the task's main metric over the episodes, or NaN if none has a value."""
+        if self.main_metric == RETURN:
+            return self.mean_return
+        return statistics.fmean(self.extra_metrics.get(self.main_metric, [math.nan]))
 
     @functools.cached_property
     def rollouts(self) -> list[TensorDictBase]:
@@ -76,7 +88,7 @@ class StepStore:
 
     Args:
         keep_all: Whether every entry of every step is needed.
-        keep_outcomes: Whether the rewards, done flags, active masks and infos are needed.
+        keep_outcomes: Whether the rewards, done flags and active masks are needed.
     """
 
     def __init__(self, *, keep_all: bool, keep_outcomes: bool):
@@ -126,4 +138,4 @@ def _select_outcomes(step: TensorDictBase) -> TensorDictBase:
 
 
 def _is_outcome(key: NestedKey) -> bool:
-    return key[0] == "next" and ("info" in key or key[-1] in _OUTCOME_NAMES)
+    return key[0] == "next" and key[-1] in _OUTCOME_NAMES

@@ -16,6 +16,7 @@ from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.limits import is_built_in
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.main_metric import RETURN
 from benchmarl.policies.current import can_load
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.policies.policy_state import capture_values, plan_restore
@@ -39,7 +40,8 @@ class Evaluator:
     An evaluation's randomness follows from the seed and the frame count alone, so evaluating never
     changes what is learned. The user may change the environments between evaluations, as a
     curriculum does. The best policy is then evaluated again, so that it is always the best on the
-    task as it is now.
+    task as it is now. It has the highest value of the task's main metric, and among equals, as with
+    win rates of 0 or 1, the highest return.
 
     Args:
         builder: Builds the evaluation environments, one for each episode.
@@ -68,6 +70,7 @@ class Evaluator:
         self.simulator = builder.build(config.evaluation_episodes, "evaluation")
 
         self.best_return = -math.inf
+        self._best_scores: dict[str, float] = {}  # By name, since a task's main metric can change.
         self._best_weights: dict[str, Tensor] | None = None
         self._best_values: dict[str, Any] | None = None  # What its state dict leaves out.
         self._best_seed_key: int | str | None = None
@@ -108,14 +111,20 @@ class Evaluator:
         """Remember `policy` if `evaluation`, its result on the present task, is the best so far."""
         # The best policy may have been a callback's replacement that the run no longer has.
         has_best = self._best_weights is not None and can_load(policy, self._best_weights)
-        if has_best and self._is_best_stale:
+        metric = evaluation.main_metric
+        if has_best and (self._is_best_stale or metric not in (RETURN, *self._best_scores)):
             with self._load_best_temporarily(policy):
-                self.best_return = self._reevaluate(policy, self._best_seed_key).mean_return
+                self._note_best_result(self._reevaluate(policy, self._best_seed_key))
         self._is_best_stale = False
-        if not has_best or evaluation.mean_return > self.best_return:
-            self.best_return, self._best_seed_key = evaluation.mean_return, evaluation.seed_key
+        rank = _read_scores(evaluation).get(metric, 0), evaluation.mean_return
+        if not has_best or rank > (self._best_scores.get(metric, 0), self.best_return):
+            self._note_best_result(evaluation)
+            self._best_seed_key = evaluation.seed_key
             self._best_weights = copy.deepcopy(policy.state_dict())
             self._best_values = capture_values(policy)
+
+    def _note_best_result(self, evaluation: Evaluation) -> None:
+        self.best_return, self._best_scores = evaluation.mean_return, _read_scores(evaluation)
 
     def play_best(self, policy: nn.Module, final: Evaluation) -> Evaluation:
         """Evaluate the best policy on `ABSOLUTE_FACTOR` times as many episodes, all of them new.
@@ -138,7 +147,7 @@ class Evaluator:
 
     def forget_best(self) -> None:
         """Discard the best policy, because its return is not comparable with later ones."""
-        self.best_return, self._best_weights = -math.inf, None
+        self.best_return, self._best_scores, self._best_weights = -math.inf, {}, None
         self._best_values = self._best_seed_key = None
 
     @contextlib.contextmanager
@@ -239,6 +248,7 @@ class Evaluator:
         has_changed = TaskSnapshot(self.simulator.env).differs_from(self._env_snapshot)
         return {
             "best_return": self.best_return,
+            "best_scores": self._best_scores,
             "best_weights": self._best_weights,
             "best_values": self._best_values,
             "best_occasion": self._best_seed_key,
@@ -252,6 +262,7 @@ class Evaluator:
     def load_state_dict(self, state: dict[str, Any], *, same_environments: bool = True) -> None:
         """Load a state. Unless `same_environments`, the environments stay as they were built."""
         self.best_return, self._best_weights = state["best_return"], state["best_weights"]
+        self._best_scores = dict(state.get("best_scores", {}))  # Without one, it is measured anew.
         self._best_values = state["best_values"]
         self._best_seed_key = state["best_occasion"]
         self.stepper.load_state_dict(state)
@@ -260,6 +271,13 @@ class Evaluator:
                 self.simulator.load_state_dict(state["simulator"])
         self._was_task_changed |= state["was_changed"]
         self._is_best_stale = state["is_best_stale"] or not same_environments
+
+
+def _read_scores(evaluation: Evaluation) -> dict[str, float]:
+    """Return the main metric by name, unless it is the return. A missing value is the worst."""
+    if evaluation.main_metric == RETURN:
+        return {}
+    return {evaluation.main_metric: -math.inf if math.isnan(evaluation.score) else evaluation.score}
 
 
 def _concatenate(evaluations: list[Evaluation]) -> Evaluation:
@@ -273,4 +291,4 @@ def _concatenate(evaluations: list[Evaluation]) -> Evaluation:
     for evaluation in evaluations:
         for name, values in evaluation.extra_metrics.items():
             extra_metrics.setdefault(name, []).extend(values)
-    return Evaluation(returns, lengths, extra_metrics)
+    return Evaluation(returns, lengths, extra_metrics, main_metric=evaluations[0].main_metric)

@@ -15,6 +15,7 @@ import yaml
 
 from benchmarl.configuration.fields import check_value
 from benchmarl.errors import RecordError
+from benchmarl.main_metric import RETURN
 from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.lock import is_locked
 from benchmarl.storage.run_identity import find_distinguishing_settings, format_label
@@ -55,8 +56,11 @@ class Status:
         is_concluded: Whether the run has ended and written its final results.
         error: The message of the error that ended the run, if any.
         returns: The latest mean episode return during collection, by group.
+        main_metric: The name of the metric by which the run chose its best policy.
+        score: The latest value of that metric during collection, unless it is the return.
         final_evaluation: The value of each metric in each episode of the final evaluation.
         groups: The names of the agent groups that the results cover.
+        n_agents: The number of agents in each group.
         platform: The library versions, processor and devices.
         first_budget: The budget with which the run was first started.
         unlike_fresh: The schedules that were derived from `first_budget`, and so would differ in a
@@ -70,8 +74,11 @@ class Status:
     is_concluded: bool = False
     error: str | None = None
     returns: dict[str, float] = field(default_factory=dict)
+    main_metric: str = RETURN
+    score: float | None = None
     final_evaluation: dict[str, list[float]] = field(default_factory=dict)
     groups: list[str] = field(default_factory=list)
+    n_agents: dict[str, int] = field(default_factory=dict)
     platform: dict[str, Any] = field(default_factory=dict)
     first_budget: int = 0
     unlike_fresh: list[str] = field(default_factory=list)
@@ -113,6 +120,12 @@ class Status:
         final = {group: self.final_evaluation.get(f"{group}_return") for group in self.groups}
         means = {group: statistics.fmean(values) for group, values in final.items() if values}
         return means or self.returns
+
+    @property
+    def latest_score(self) -> float | None:
+        """The main metric's mean in the final evaluation, or else during collection."""
+        values = self.final_evaluation.get(self.main_metric)
+        return statistics.fmean(values) if values else self.score
 
     def is_finished(self, budget: int) -> bool:
         """Return whether the run has ended, with a budget of at least `budget` frames."""

@@ -230,8 +230,8 @@ evaluation_static: false
 # observations and actions.
 evaluation_task_overrides: {}
 
-# Further metrics to record for each evaluation episode. info adds the values of the task's
-# log_info; agent_returns adds each agent's return. Allowed: info, agent_returns.
+# Further metrics to record for each evaluation episode. info adds the values of a log_info that the
+# task overrides; agent_returns adds each agent's return. Allowed: info, agent_returns.
 evaluation_metrics: []
 
 # ---- Logging ----

@@ -9,8 +9,8 @@ from torchrl.envs import TransformedEnv
 from benchmarl.environments import GamesTask, from_pettingzoo
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task, find_intermittent_groups
+from benchmarl.environments.common import TaskClass
 from benchmarl.environments.dtypes import conform_saved_input
-from benchmarl.environments.grouped import average_final_info
 from benchmarl.environments.transforms import AgentId, LastAction, make_recurrent_transforms
 from benchmarl.errors import ConfigError, SimulatorError
 from support.env_toys import ComeAndGo, Toy
@@ -145,6 +145,7 @@ def test_a_hidden_state_starts_at_zero_and_episode_starts_are_marked():
 
 def test_an_info_is_averaged_over_the_ends_of_episodes_without_nan():
     done = torch.tensor([[True], [False], [True], [True]])
-    batch = TensorDict(next={"done": done, "won": torch.tensor([1, 9, torch.nan, 0])}, batch_size=4)
-    assert average_final_info(batch, "won", "rate") == {"collection/info/rate": 0.5}
-    assert average_final_info(batch[1:3], "won", "rate") == {}
+    info = {"won": torch.tensor([1, 9, torch.nan, 0])}
+    batch = TensorDict(next={"done": done, "info": info}, batch_size=4)
+    assert TaskClass.log_info(batch) == {"collection/info/won": 0.5}
+    assert TaskClass.log_info(batch[1:3]) == {}

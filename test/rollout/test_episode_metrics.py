@@ -42,7 +42,7 @@ def test_an_episode_is_measured_by_its_infos_and_each_agents_return():
     def log_info(batch):
         return {"collection/info/steps/all": batch.numel()}
 
-    metrics = episode_metrics.measure_episodes(
+    metrics = episode_metrics.measure_rollouts(
         [make_batch()[0]], log_info, {"a": ["a0", "a1"], "b": ["b0"]}
     )
     assert metrics == {"steps_all": [2], "a0_return": [6], "a1_return": [10], "b0_return": [30]}

@@ -64,7 +64,7 @@ def test_observations_that_nothing_reads_do_not_pile_up(metrics, monkeypatch):
         expected.mean_return,
         expected.extra_metrics,
     )
-    assert len(played.extra_metrics) == 4 * bool(metrics)
+    assert len(played.extra_metrics) == 1 + 3 * bool(metrics)  # An info, and three agents.
     with pytest.raises(BenchmarlError, match="on_evaluation_end"):
         _ = played.rollouts
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from benchmarl.environments.common import Task, TaskClass
@@ -62,12 +62,9 @@ class GamesClass(GroupedTask):
         return env.sizes.steps
 
     @staticmethod
-    def log_info(batch: TensorDictBase) -> dict[str, float]:
-        """Log the fraction of finished episodes in which every agent played optimally."""
-        is_done = batch["next", "done"].squeeze(-1)
-        if not is_done.any():
-            return {}
-        return {"collection/info/success": batch["next", OPTIMAL][is_done].amin(-2).mean().item()}
+    def measure_episodes(infos: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Count an episode as a success if every agent played optimally."""
+        return {"success": infos[OPTIMAL[-1]].amin(-1)}
 
     @staticmethod
     def env_name() -> str:

@@ -79,6 +79,7 @@ def from_gymnasium(
     group_map: Mapping[str, Sequence[str]] | None = None,
     flatten: bool = False,
     independent_agents: int = 1,
+    main_metric: str | None = None,
     **keywords: Any,
 ) -> TaskClass:
     """Create a task from a Gymnasium id, or from a Gymnasium environment of your own.
@@ -108,6 +109,8 @@ def from_gymnasium(
             them.
         independent_agents: The number of agents, for a single-agent environment. Each gets an
             environment of its own, and the episode is done when all of them are.
+        main_metric: What policies are judged by: "summed_return", or the name of an info, such
+            as "success". The default is "return", the mean over agents.
         **keywords: Passed to the factory, and saved in the task's `config`. If one has the same
             name as an argument above, bind it with `functools.partial` instead.
 
@@ -125,7 +128,7 @@ def from_gymnasium(
     """
     options = {"name": name, "max_steps": max_steps, "group_map": group_map, "flatten": flatten}
     return OwnGymnasium.from_factory(
-        make_env_or_id, **options, independent_agents=independent_agents, **keywords
+        make_env_or_id, main_metric, **options, independent_agents=independent_agents, **keywords
     )
 
 

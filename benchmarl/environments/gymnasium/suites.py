@@ -13,6 +13,7 @@ from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.vector import factories
 from benchmarl.environments.vector.adapters import AdapterFactory, adapt_gymnasium
 from benchmarl.environments.vector.task import VectorEnvTask
+from benchmarl.main_metric import RETURN, SUMMED_RETURN
 
 
 class _TupleSpaceSuite(VectorEnvTask):
@@ -28,6 +29,7 @@ class LbfClass(_TupleSpaceSuite):
     """A Level-Based Foraging task (Christianos et al. 2020). Its step limit is a truncation."""
 
     make_env = factories.make_foraging
+    main_metric = SUMMED_RETURN
 
     @staticmethod
     def env_name() -> str:
@@ -38,6 +40,11 @@ class RwareClass(_TupleSpaceSuite):
     """A Multi-Robot Warehouse task (Christianos et al. 2020). Its step limit is a truncation."""
 
     make_env = factories.make_warehouse
+
+    @property
+    def main_metric(self) -> str:  # type: ignore[override]
+        """The metric that counts each delivery once. A global reward goes to every robot."""
+        return RETURN if str(self.config.get("reward_type")).lower() == "global" else SUMMED_RETURN
 
     @staticmethod
     def env_name() -> str:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from benchmarl.configuration.fields import check_value
 from benchmarl.environments.common import Task, TaskClass
-from benchmarl.environments.grouped import GroupedTask, average_final_info
+from benchmarl.environments.grouped import GroupedTask
 from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.errors import ConfigError
 from benchmarl.utils import DEVICE_TYPING
@@ -63,14 +63,16 @@ class _JaxMarlClass(GroupedTask):
 
 
 class SmaxClass(_JaxMarlClass):
-    """A SMAX battle against JaxMARL's heuristic enemy. It logs the win rate."""
+    """A SMAX battle against JaxMARL's heuristic enemy. It is judged by its win rate."""
+
+    main_metric = "win_rate"
 
     def max_steps(self, env: EnvBase) -> int:
         return super().max_steps(env) + 1  # SMAX checks its limit before it counts the step.
 
     @staticmethod
-    def log_info(batch: TensorDictBase) -> dict[str, float]:
-        return average_final_info(batch, ("agents", "info", "battle_won"), "win_rate")
+    def measure_episodes(infos: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"win_rate": infos["battle_won"][:, 0]}
 
     @staticmethod
     def env_name() -> str:

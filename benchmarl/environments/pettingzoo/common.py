@@ -101,6 +101,7 @@ def from_pettingzoo(
     max_steps: int | None = None,
     group_map: Mapping[str, Sequence[str]] | None = None,
     flatten: bool = False,
+    main_metric: str | None = None,
     **keywords: Any,
 ) -> TaskClass:
     """Create a task from a PettingZoo environment of your own.
@@ -126,6 +127,8 @@ def from_pettingzoo(
             a group must have equal spaces. By default, `<name>_<number>` is in the group `<name>`.
         flatten: Whether to flatten images and other arrays into vectors, so that an MLP can read
             them.
+        main_metric: What policies are judged by: "summed_return", or the name of an info, such
+            as "success". The default is "return", the mean over agents.
         **keywords: Passed to the factory, and saved in the task's `config`. If one has the same
             name as an argument above, bind it with `functools.partial` instead.
 
@@ -144,7 +147,7 @@ def from_pettingzoo(
         'TWO_SPREADERS'
     """
     options = {"name": name, "max_steps": max_steps, "group_map": group_map, "flatten": flatten}
-    return OwnPettingZoo.from_factory(make_env, **options, **keywords)
+    return OwnPettingZoo.from_factory(make_env, main_metric, **options, **keywords)
 
 
 class PettingZooTask(Task):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase, SMACv2Env
 
 from benchmarl.environments.common import Task, TaskClass
-from benchmarl.environments.grouped import GroupedTask, average_final_info
+from benchmarl.environments.grouped import GroupedTask
 from benchmarl.utils import DEVICE_TYPING
 
 
 class Smacv2Class(GroupedTask):
     """A SMACv2 scenario as a task, with masked discrete actions and a global state."""
+
+    main_metric = "win_rate"
 
     def get_env_fun(
         self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
@@ -38,10 +40,10 @@ class Smacv2Class(GroupedTask):
         return env.episode_limit
 
     @staticmethod
-    def log_info(batch: TensorDictBase) -> dict[str, float]:
+    def measure_episodes(infos: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
-            **average_final_info(batch, ("info", "battle_won"), "win_rate"),
-            **average_final_info(batch, ("info", "episode_limit"), "episode_limit_rate"),
+            "win_rate": infos["battle_won"][:, 0],
+            "episode_limit_rate": infos["episode_limit"][:, 0],
         }
 
     @staticmethod

@@ -16,6 +16,7 @@ from benchmarl.environments.vector.adapters import AdapterFactory
 from benchmarl.environments.vector.probe import check_factory_makes_new_envs
 from benchmarl.environments.vector.task import VectorEnvTask
 from benchmarl.errors import CheckpointError, ConfigError
+from benchmarl.main_metric import RETURN
 
 # The task's name, as in `task=pettingzoo/own`, until the environment's own name is known.
 PLACEHOLDER_NAME = "OWN"
@@ -31,13 +32,18 @@ class CustomEnvTask(VectorEnvTask):
     has_unknown_infos = True
     _factory: Factory | None = None  # What the user passed. A checkpoint never sets this.
 
+    @property
+    def main_metric(self) -> str:  # type: ignore[override]
+        """The config's "main_metric", or else the return."""
+        return self.config.get("main_metric") or RETURN
+
     @staticmethod
     @abc.abstractmethod
     def adapt_factory(make_env: Callable[..., Any], kwargs: dict[str, Any]) -> AdapterFactory:
         """Return a factory that adapts the environments made by `make_env(**kwargs)`."""
 
     @classmethod
-    def from_factory(cls, factory: Factory, **config: Any) -> Self:
+    def from_factory(cls, factory: Factory, main_metric: str | None = None, **config: Any) -> Self:
         """Create the task, and probe its environment so that mistakes show at once."""
         if inspect.ismodule(factory):
             raise ConfigError(
@@ -49,6 +55,8 @@ class CustomEnvTask(VectorEnvTask):
                 "Give the function or class that creates it."
             )
         task = cls(PLACEHOLDER_NAME, {"factory": _get_factory_name(factory), **config})
+        if main_metric is not None:
+            task.config["main_metric"] = main_metric
         task._factory = factory
         task.check_config()
         task.check_simulator()
@@ -85,6 +93,7 @@ class CustomEnvTask(VectorEnvTask):
     def make_adapter_factory(self, kwargs: dict[str, Any]) -> AdapterFactory:
         factory_name = kwargs.pop("factory")
         kwargs.pop("name", None)
+        kwargs.pop("main_metric", None)
         factory = factory_name if self._factory is None else self._factory
         make_env = factory if callable(factory) else self.resolve(str(factory))
         return self.adapt_factory(make_env, kwargs)

@@ -7,12 +7,11 @@ import copy
 from collections.abc import Callable
 from typing import Any, Self
 
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from benchmarl.configuration.fields import check_value
 from benchmarl.configuration.limits import check_task_sizes
-from benchmarl.environments.grouped import GroupedTask, average_final_info
+from benchmarl.environments.grouped import GroupedTask
 from benchmarl.environments.vector.adapters import AdapterFactory
 from benchmarl.environments.vector.probe import probe_env
 from benchmarl.environments.vector.specs import VectorEnvSpec
@@ -141,14 +140,3 @@ class VectorEnvTask(GroupedTask):
     def action_choices(self, env: EnvBase) -> dict[str, list[int]]:
         groups = env.env_spec.groups if isinstance(env.base_env, VectorEnvWrapper) else []
         return {g.name: g.actions.choices for g in groups if g.actions.choices and g.actions.shape}
-
-    @staticmethod
-    def log_info(batch: TensorDictBase) -> dict[str, float]:
-        """Log the mean of each info at the ends of episodes, where a score is usually reported."""
-        info_keys = [key for key in batch["next"].keys(True, True) if key[1:2] == ("info",)]
-        has_several_groups = len({key[0] for key in info_keys}) > 1
-        metrics: dict[str, float] = {}
-        for key in info_keys:
-            name = f"{key[0]}_{key[-1]}" if has_several_groups else key[-1]
-            metrics |= average_final_info(batch, key, name)
-        return metrics

@@ -19,6 +19,7 @@ from benchmarl.configuration.fields import check_value
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.grouped import GroupedTask, select_specs
 from benchmarl.errors import ConfigError, UnknownFieldError, suggest_nearest
+from benchmarl.main_metric import RETURN
 from benchmarl.utils import DEVICE_TYPING
 
 # A policy must load without any simulator, so VMAS is imported only where it is used.
@@ -34,7 +35,13 @@ class VmasClass(GroupedTask):
 
     `config` holds `max_steps` and the keyword arguments of the scenario's `make_world`. For a task
     made by `from_vmas` or `task=vmas/own`, it also holds the scenario's class under "scenario".
+    An optional "main_metric" names what policies are judged by.
     """
+
+    @property
+    def main_metric(self) -> str:  # type: ignore[override]
+        """The config's "main_metric", or else the return."""
+        return self.config.get("main_metric") or RETURN
 
     def get_env_fun(
         self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
@@ -43,6 +50,7 @@ class VmasClass(GroupedTask):
 
         config = copy.deepcopy(self.config)
         scenario_class = config.pop("scenario", None)
+        config.pop("main_metric", None)
 
         def make_env() -> EnvBase:
             with warnings.catch_warnings():
@@ -186,7 +194,11 @@ def _join_partly_fixed(spec: TensorSpec | None) -> Bounded | None:
 
 
 def from_vmas(
-    scenario_class: type[BaseScenario], max_steps: int = 100, **keywords: Any
+    scenario_class: type[BaseScenario],
+    max_steps: int = 100,
+    *,
+    main_metric: str | None = None,
+    **keywords: Any,
 ) -> VmasClass:
     """Create a task from a VMAS scenario of your own.
 
@@ -204,6 +216,8 @@ def from_vmas(
             is called without arguments for each batch of environments.
         max_steps: The number of steps after which an episode ends. That counts as a termination,
             unless `ExperimentConfig.bootstrap_time_limit` is set.
+        main_metric: What policies are judged by: "summed_return", or the name of an info, such
+            as "success". The default is "return", the mean over agents.
         **keywords: Passed to the scenario's `make_world`, and saved in the task's `config`.
 
     Returns:
@@ -221,6 +235,8 @@ def from_vmas(
         'HEAVY_BALANCE'
     """
     task = VmasClass("", {"scenario": scenario_class, "max_steps": max_steps, **keywords})
+    if main_metric is not None:
+        task.config["main_metric"] = main_metric
     task.check_config()
     task.name = _make_task_name(task.config["scenario"])
     return task
