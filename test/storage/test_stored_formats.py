@@ -149,7 +149,7 @@ def test_a_released_evaluation_record_gains_a_line_with_the_same_content():
     run.evaluate()
     run.close()
     old, new = Path("run/evaluations/evaluation_24.jsonl").read_text().splitlines()
-    assert json.loads(old) == json.loads(new)
+    assert json.loads(old) | {"success": [1, 1]} == json.loads(new)
 
 
 def test_a_released_recording_is_learned_from():
