@@ -217,7 +217,8 @@ def render_references() -> str:
 
     from benchmarl.reporting.reference import load_reference_runs
 
-    runs = sorted(load_reference_runs(), key=remake.format_run_name)
+    on_vmas = (run for run in load_reference_runs() if run.family == "vmas")
+    runs = sorted(on_vmas, key=remake.format_run_name)
     keys = ("processor", "threads", "torch")
     platforms = {tuple(run.status.platform[key] for key in keys) for run in runs}
     if len(platforms) > 1:

@@ -33,17 +33,16 @@ STATISTICS = {"mean of its evaluations": statistics.fmean, "last": lambda return
 
 def compute_floor(references: Sequence[Run], statistic: Callable[..., float]) -> float:
     """Return the lowest acceptable value of a statistic of the evaluation returns."""
-    curves = [run.evaluations.values["return"] for run in references]
+    curves = [run.evaluations.values[run.main_metric] for run in references]
     values, start = list(map(statistic, curves)), statistics.fmean(curve[0] for curve in curves)
     return min(values) - MARGIN * abs(statistics.fmean(values) - start)
 
 
 def judge_run(run: Run, references: Sequence[Run]) -> tuple[bool, str]:
     """Return whether a run learned about as well as its references, and a line that says so."""
-    name, returns = f"{run.algorithm} on {run.task}", run.evaluations.values["return"]
-    matching = [
-        each for each in references if (each.algorithm, each.task) == (run.algorithm, run.task)
-    ]
+    name, returns = f"{run.algorithm} on {run.task}", run.evaluations.values[run.main_metric]
+    key = run.algorithm, run.task, run.preset
+    matching = [each for each in references if (each.algorithm, each.task, each.preset) == key]
     if not matching:
         return False, f"FAIL {name}: there is no reference."
     checks = [

@@ -127,7 +127,7 @@ def _declare_report(parser: ArgumentParser) -> None:
         help="folders of runs or sweeps, and JSON files in marl-eval's format",
     )
     parser.add_argument(
-        "--metric", default="return", help="evaluation metric to rank by (default: return)"
+        "--metric", help="evaluation metric to rank by (default: each task's main metric)"
     )
     parser.add_argument(
         "--lower-is-better",
@@ -156,7 +156,7 @@ def _declare_report(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--reference",
         action="store_true",
-        help="add the packaged reference results on the same tasks",
+        help="add the packaged reference results on the same tasks, and published figures",
     )
     parser.add_argument(
         "--out",

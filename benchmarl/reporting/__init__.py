@@ -5,8 +5,10 @@ method on one task. `report.write_report` calls the stages in this order:
 
 1. `sources` finds the runs, and `marl_eval` parses their JSON files.
 2. `grouping` decides which runs are seeds of one method on one task.
-3. `rate_scales` converts win rates, and `run_selection` chooses the runs that count.
+3. `main_metrics` chooses each task's metric, `rate_scales` converts win rates, and `run_selection`
+   chooses the runs that count.
 4. `analysis` scores, ranks and compares the methods, with `estimators` and `rank_test`.
+   `published` puts them beside a paper's figures.
 5. `summary`, `exports` and `page` present the result, and `folder` writes the files.
 
 This package only reads files, and does not import torch.
@@ -15,15 +17,16 @@ This package only reads files, and does not import torch.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from benchmarl.reporting.published import PublishedRow, compare_with_published
     from benchmarl.reporting.report import Report, write_report
 
-__all__ = ["Report", "write_report"]
+__all__ = ["PublishedRow", "Report", "compare_with_published", "write_report"]
 
 
 def __getattr__(name: str) -> Any:
     # The import is lazy so that `benchmarl status` does not wait for SciPy and Matplotlib.
     if name in __all__:
-        from benchmarl.reporting import report
+        from benchmarl.reporting import published, report
 
-        return getattr(report, name)
+        return getattr(published if "published" in name.lower() else report, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.reporting import estimators
 from benchmarl.reporting.collapses import Collapse, find_collapses
 from benchmarl.reporting.curves import Curve, align_tasks, average_over_seeds
@@ -17,7 +18,7 @@ from benchmarl.reporting.estimators import Estimate
 from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.rank_test import RankTest, compute_holm_levels
 from benchmarl.reporting.report_warnings import ReportWarnings, natural_sort_key
-from benchmarl.reporting.sources import Run
+from benchmarl.reporting.sources import OURS, Run
 
 SIGNIFICANCE = 0.05
 PROFILE_THRESHOLDS = np.linspace(0, 1, 101)
@@ -52,7 +53,7 @@ class Comparison(NamedTuple):
 class AnalysisOptions:
     """The arguments of `write_report` that affect the statistics."""
 
-    metric: str
+    metric: str | None
     lower_is_better: bool
     score: str | None
     resamples: int
@@ -75,8 +76,11 @@ class Analysis:
         score: Which policy of a run is scored, "best" or "final".
         cells: The runs by method and task.
         baselines: The methods that are packaged reference results.
-        metrics_by_task: The metrics that are shown for each task. This is the requested metric,
-            or one return per group if the groups earn different returns.
+        task_metrics: Each task's metric: the requested one, or else its main metric.
+        metric: The name of that metric if it is the same on all tasks, and otherwise "score".
+        metrics_by_task: The metrics that are shown for each task. This is its metric, with the
+            return beside a main metric such as a win rate, or one return per group if the groups
+            earn different returns.
         ranked_tasks: The tasks on which every ranked method has a score.
         ranking: The aggregates of normalized scores, by method (best IQM first) and statistic.
         ranks: The rank of each method in `ranking`, from 1. Tied methods share a rank.
@@ -84,7 +88,7 @@ class Analysis:
     """
 
     def __init__(self, runs: Sequence[Run], options: AnalysisOptions, warnings: ReportWarnings):
-        self.options, self.metric = options, options.metric
+        self.options = options
         self.score = options.score or _choose_score(runs, options, warnings)
         self.runs = runs
         self.cells = group_by(runs, lambda run: (run.method, run.task_variant))
@@ -92,12 +96,17 @@ class Analysis:
         self.baselines = {run.method for run in runs if run.is_baseline}
         self.tasks = sorted({task for _, task in self.cells}, key=natural_sort_key)
         self._runs_by_task = group_by(runs, lambda run: run.task_variant)
+        self.task_metrics = {
+            task: options.metric or self._runs_by_task[task][0].main_metric for task in self.tasks
+        }
+        names = set(self.task_metrics.values())
+        self.metric = names.pop() if len(names) == 1 else "score"
         self.metrics_by_task = {task: self._choose_metrics(task, warnings) for task in self.tasks}
         # Only tasks with a single score per run have a range, and only they can be ranked.
         self._ranges = {
             task: self._find_range(task)
             for task in self.tasks
-            if self.metrics_by_task[task] == [self.metric]
+            if self.task_metrics[task] in self.metrics_by_task[task]
         }
         ranked_methods, self.ranked_tasks = self._choose_ranked(warnings)
         self._normalized_scores = {
@@ -133,7 +142,9 @@ class Analysis:
             collapse
             for task in self._ranges
             for collapse in find_collapses(
-                self._runs_by_task[task], self.metric, lower_is_better=self.options.lower_is_better
+                self._runs_by_task[task],
+                self.task_metrics[task],
+                lower_is_better=self.options.lower_is_better,
             )
         ]
 
@@ -143,7 +154,7 @@ class Analysis:
 
     def get_score(self, run: Run, metric: str | None = None) -> float:
         """Return the unnormalized score of a run's best or final policy, or NaN if it has none."""
-        evaluations, metric = run.evaluations, metric or self.metric
+        evaluations, metric = run.evaluations, metric or self.task_metrics[run.task_variant]
         if self.score == "best":
             return evaluations.best.get(metric, np.nan)
         return float(evaluations.values.get(metric, [np.nan])[-1])
@@ -153,6 +164,13 @@ class Analysis:
         if (method, task) not in self.cells:
             return None
         return estimators.estimate_mean(self.get_scores(method, task, metric))
+
+    def list_other_metrics(self, task: str) -> list[str]:
+        """Return the further metrics that our runs recorded on a task, such as its infos."""
+        runs = [run for run in self._runs_by_task[task] if run.origin == OURS]
+        returns = {RETURN, SUMMED_RETURN, *(f"{g}_return" for run in runs for g in run.groups)}
+        names = {name for run in runs for name in run.evaluations.values}
+        return sorted(names - returns - set(self.metrics_by_task[task]))
 
     def list_pairs(self, n_baselines: int) -> list[tuple[str, str]]:
         """Return the pairs of ranked methods of which exactly `n_baselines` are references."""
@@ -189,7 +207,9 @@ class Analysis:
         """Return each method's IQM over the ranked tasks, as far as all of its runs reach."""
         curves = {}
         for method in self.ranking:
-            series = [self._get_series(method, t, self.metric, axis) for t in self.ranked_tasks]
+            series = [
+                self._get_series(method, t, self.task_metrics[t], axis) for t in self.ranked_tasks
+            ]
             if all(series) and (aligned := align_tasks(series)):
                 points, values = aligned
                 scores = list(map(self._normalize, values, self.ranked_tasks))
@@ -215,8 +235,14 @@ class Analysis:
         """
         runs = self._runs_by_task[task]
         groups = list(dict.fromkeys(group for run in runs for group in run.groups))
-        if self.metric != "return" or not any(map(_has_differing_groups, runs)):
-            return [self.metric]
+        metric, has_differing_groups = (
+            self.task_metrics[task],
+            any(map(_has_differing_groups, runs)),
+        )
+        if self.options.metric is None and metric not in (RETURN, SUMMED_RETURN):
+            return [metric] if has_differing_groups else [metric, RETURN]
+        if metric != RETURN or not has_differing_groups:
+            return [metric]
         warnings.add(
             "Not ranked",
             f"{task}: its groups ({', '.join(groups)}) earn different returns, so they are shown "
@@ -227,8 +253,9 @@ class Analysis:
     def _find_range(self, task: str) -> tuple[float, float]:
         """Return the lowest and the highest value of any run on a task, at any evaluation."""
         runs = self._runs_by_task[task]
+        metric = self.task_metrics[task]
         values = np.concatenate(
-            [[*run.evaluations.values[self.metric], self.get_score(run)] for run in runs]
+            [[*run.evaluations.values[metric], self.get_score(run)] for run in runs]
         )
         values = values[np.isfinite(values)]
         return values.min(), values.max()
@@ -290,14 +317,14 @@ class Analysis:
 def _choose_score(runs: Sequence[Run], options: AnalysisOptions, warnings: ReportWarnings) -> str:
     """Return "best" if the runs' best policies can be scored, and otherwise "final".
 
-    A run selects its best policy by the mean return over groups, so that policy is the best one
-    for no other metric.
+    A run selects its best policy by one metric, and that policy is the best one for no other.
     """
-    if options.metric != "return" or options.lower_is_better:
+    metrics = {run: options.metric or run.main_metric for run in runs}
+    if options.lower_is_better or not all(run.chose_best_by(metrics[run]) for run in runs):
         return "final"
-    if any(map(_has_differing_groups, runs)):
+    if any(metrics[run] == RETURN and _has_differing_groups(run) for run in runs):
         return "final"
-    without_best = [run for run in runs if not run.has_best(options.metric)]
+    without_best = [run for run in runs if not run.has_best(metrics[run])]
     if 0 < len(without_best) < len(runs):
         methods = ", ".join(group_by(without_best, lambda run: run.method))
         warnings.add(

@@ -52,11 +52,13 @@ def find_collapses(runs: Sequence[Run], metric: str, *, lower_is_better: bool) -
     runs = [run for run in runs if curves[run].size]
     if not runs:
         return []
-    # A run selects its best policy by the highest return. For other metrics, the peak of the
-    # curve takes the place of that policy's score.
-    best_scores = {}
-    if metric == "return" and not lower_is_better:
-        best_scores = {run: run.evaluations.best[metric] for run in runs if run.has_best(metric)}
+    # A run selects its best policy by one metric. For the others, the peak of the curve takes the
+    # place of that policy's score.
+    best_scores = {
+        run: run.evaluations.best[metric]
+        for run in runs
+        if run.has_best(metric) and run.chose_best_by(metric) and not lower_is_better
+    }
     peaks = {run: best_scores.get(run, curves[run].max()) for run in runs}
     untrained = statistics.median(curves[run][0] for run in runs)
     largest_gain = max(peaks.values()) - untrained

@@ -75,7 +75,9 @@ def format_runs_csv(analysis: Analysis, all_runs: Sequence[Run]) -> str:
     collapsed = {(each.method, each.task, each.seed) for each in analysis.collapses}
     for run in all_runs:
         key, is_counted = (run.method, run.task_variant, run.seed), run in counted
-        for metric in analysis.metrics_by_task.get(run.task_variant, [analysis.metric]):
+        for metric in analysis.metrics_by_task.get(
+            run.task_variant, [analysis.options.metric or run.main_metric]
+        ):
             score, final_score = (
                 each.get_score(run, metric) if is_counted else ""
                 for each in (analysis, analysis.final)

@@ -20,6 +20,7 @@ Key = TypeVar("Key", bound=Hashable)
 _TASK_OVERRIDES = "experiment.evaluation_task_overrides"
 _OPPONENTS, _EVALUATION_OPPONENTS = "experiment.opponents", "experiment.evaluation_opponents"
 _SETTINGS_PER_LABEL = 3  # A label has more only if it needs them to be unique.
+_PRESET_SECTIONS = ("experiment", "algorithm", "model", "critic_model")
 
 
 def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
@@ -72,7 +73,7 @@ def get_method_settings(run: Run) -> dict[str, Any]:
         selected[_OPPONENTS] = {
             group: opponent for group, opponent in settings[_OPPONENTS].items() if group in replaced
         }
-    return selected
+    return selected | run.merged_settings
 
 
 def is_task_setting(name: str) -> bool:
@@ -108,7 +109,7 @@ def _add_compared_machine_settings(runs: Sequence[Run]) -> None:
 
     Such settings do not normally identify a run, so the repeats would count as duplicates.
     """
-    runs = [run for run in runs if run.machine]
+    runs = [run for run in runs if run.machine and run.origin != REFERENCE]
     repeats = group_by(
         runs, lambda run: (run.algorithm, run.task, run.seed, to_canonical_json(run.settings))
     )
@@ -124,22 +125,28 @@ def _add_compared_machine_settings(runs: Sequence[Run]) -> None:
 
 
 def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
-    """Keep `preset=tuned` one method, although its values differ between families of tasks.
+    """Keep a preset one method, although its values differ between families of tasks.
 
     A setting that varies only with the family is replaced by the dict of all families' values.
+    Reference results may also vary with the task, since there is only one of each.
     """
-    tuned = (run for run in runs if run.has_tuned_preset and not run.is_baseline)
-    for members in group_by(tuned, lambda run: run.algorithm).values():
-        settings = [run.settings or {} for run in members]
-        for name in set(settings[0]).intersection(*settings):
-            if not name.startswith(("experiment.", "algorithm.")) or is_task_setting(name):
+    with_preset = (run for run in runs if run.preset)
+    alike = group_by(with_preset, lambda run: (run.algorithm, run.preset, run.origin == REFERENCE))
+    for (_, _, are_references), members in alike.items():
+        settings = [get_method_settings(run) for run in members]
+        places = [run.task if are_references else run.family for run in members]
+        for name in dict.fromkeys(name for each in settings for name in each):
+            if name.split(".")[0] not in _PRESET_SECTIONS or is_task_setting(name):
                 continue
-            values = [(run.family, each[name]) for run, each in zip(members, settings, strict=True)]
-            by_family = dict(values)
-            is_swept = any(value != by_family[family] for family, value in values)
-            if not is_swept and len(set(map(to_canonical_json, by_family.values()))) > 1:
+            values = [
+                (place, each.get(name, "unset"))
+                for place, each in zip(places, settings, strict=True)
+            ]
+            by_place = dict(values)
+            is_swept = any(value != by_place[place] for place, value in values)
+            if not is_swept and len(set(map(to_canonical_json, by_place.values()))) > 1:
                 for run in members:
-                    run.settings = (run.settings or {}) | {name: by_family}
+                    run.merged_settings[name] = by_place
 
 
 def _label_variants(

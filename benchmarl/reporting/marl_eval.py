@@ -58,6 +58,15 @@ class Evaluations:
     per_episode_metrics: frozenset[str] = frozenset()
     standard_errors: dict[str, float] = dataclasses.field(default_factory=dict)
 
+    def add_metric(self, name: str, weights: Mapping[str, float]) -> None:
+        """Add a weighted sum of other metrics, wherever `name` has no value of its own."""
+        derived = sum(weight * self.values[metric] for metric, weight in weights.items())
+        own = self.values.get(name, np.nan)
+        self.values[name] = np.where(np.isnan(own), derived, own)
+        for by_metric in (self.best, self.standard_errors):  # Errors add up to an upper bound.
+            if weights.keys() <= by_metric.keys():
+                by_metric.setdefault(name, sum(w * by_metric[m] for m, w in weights.items()))
+
     def truncate(self, frames: int) -> Evaluations:
         """Return the evaluations up to `frames`, or a single one of NaN if there was none by then.
 

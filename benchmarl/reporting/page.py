@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 import benchmarl
-from benchmarl.configuration.presets import PRESET_KEY, TUNED
+from benchmarl.configuration.presets import PRESET_KEY
 from benchmarl.formatting import format_count, format_duration
 from benchmarl.reporting import collapses
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
@@ -20,6 +20,7 @@ from benchmarl.reporting.estimators import AGGREGATES
 from benchmarl.reporting.exports import Drawing
 from benchmarl.reporting.figures import Style
 from benchmarl.reporting.grouping import get_method_settings, group_by
+from benchmarl.reporting.published import PublishedRow
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.summary import describe_score
 from benchmarl.reporting.tables import format_estimate
@@ -38,6 +39,7 @@ def render_page(
     drawings: Sequence[Drawing],
     styles: Mapping[str, Style],
     warnings: ReportWarnings,
+    published: Sequence[PublishedRow],
 ) -> str:
     """Fill the template `page.html`. Figures and videos are embedded as data URLs."""
     environment = jinja2.Environment(
@@ -58,6 +60,7 @@ def render_page(
         drawings=drawings,
         styles=styles,
         warnings=warnings,
+        published=published,
         methods=list(_describe_methods(analysis)),
         shared_settings=_find_shared_settings(analysis),
         platforms=_describe_platforms(analysis),
@@ -84,7 +87,7 @@ def _describe_methods(analysis: Analysis) -> Iterator[dict[str, Any]]:
     compared = list(group_by(user_runs, lambda run: run.origin).values())
     differing: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for baseline in (run for run in examples if run.is_baseline):
-        differing[baseline.method][PRESET_KEY] = TUNED
+        differing[baseline.method][PRESET_KEY] = baseline.preset
         compared.append([baseline, *(r for r in user_runs if r.algorithm == baseline.algorithm)])
     for runs in compared:
         differences = find_distinguishing_settings(list(map(get_method_settings, runs)))

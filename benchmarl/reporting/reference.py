@@ -1,7 +1,7 @@
 """Read and write the packaged reference results.
 
-A reference result is one run in marl-eval's JSON format. It has mean returns in place of single
-episodes, and a `made_with` entry with the run's config and platform.
+A reference result is one run in marl-eval's JSON format. It has the means of the return and of the
+main metric in place of single episodes, and a `made_with` entry with the run's config and platform.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarl.configuration.presets import fine_tuned_folder
 from benchmarl.formatting import format_count
+from benchmarl.main_metric import RETURN
 from benchmarl.reporting import marl_eval
 from benchmarl.reporting.grouping import get_task_settings
 from benchmarl.reporting.report_warnings import ReportWarnings
@@ -39,16 +40,21 @@ def load_reference_runs() -> list[Run]:
     return Sources([get_reference_folder()], ReportWarnings()).runs
 
 
-def select_references(runs: Sequence[Run], metric: str, warnings: ReportWarnings) -> list[Run]:
+def select_references(
+    runs: Sequence[Run], metric: str | None, warnings: ReportWarnings
+) -> list[Run]:
     """Return the reference results on the same tasks as `runs`, marked as baselines.
 
     The task's settings must match too, because other settings give returns on another scale.
     """
-    if metric != "return":
-        text = f"the reference results have only the metric return, and not {metric}."
-        warnings.add("No reference", text)
-        return []
     references = load_reference_runs()
+    known = sorted({name for each in references for name in each.evaluations.values})
+    if metric is not None:
+        references = [each for each in references if metric in each.evaluations.values]
+    if not references:
+        names = f"metric{'s' if len(known) > 1 else ''} {', '.join(known)}"
+        warnings.add("No reference", f"the reference results have only the {names}, not {metric}.")
+        return []
     settings = {run: to_canonical_json(get_task_settings(run)) for run in (*runs, *references)}
 
     def has_same_task(run: Run, reference: Run) -> bool:
@@ -65,9 +71,10 @@ def select_references(runs: Sequence[Run], metric: str, warnings: ReportWarnings
             baseline.evaluations.seconds = baseline.evaluations.seconds * np.nan
     if baselines:
         seeds = format_count(len({run.seed for run in baselines}), "seed")
+        presets = " and ".join(sorted({f"preset={run.preset}" for run in baselines}))
         warnings.add(
             "Reference",
-            f"methods marked (reference) are packaged runs of preset=tuned, with {seeds} each. "
+            f"methods marked (reference) are packaged runs of {presets}, with {seeds} each. "
             "Their training times are shown only if your runs used the same hardware.",
         )
     return baselines
@@ -86,26 +93,32 @@ def _get_hardware(run: Run) -> list[Any]:
     return [run.status.platform.get(name) for name in ("processor", "threads", "devices")]
 
 
-def extract_returns(run: Run) -> dict[str, Any]:
-    """Return the reproducible part of a reference result: frames and rounded returns."""
+def extract_results(run: Run) -> dict[str, Any]:
+    """Return the reproducible part of a reference result: frames and rounded means."""
     evaluations = run.evaluations
-    points = zip(evaluations.frames, evaluations.values["return"], strict=True)
+    metrics = [name for name in (RETURN, run.main_metric) if name in evaluations.values]
     steps = {
-        f"step_{i}": {"step_count": int(frames), "return": round(float(value), _DECIMALS)}
-        for i, (frames, value) in enumerate(points)
+        f"step_{i}": {"step_count": int(frames)}
+        | {name: round(float(evaluations.values[name][i]), _DECIMALS) for name in metrics}
+        for i, frames in enumerate(evaluations.frames)
     }
-    best = {"return": round(evaluations.best["return"], _DECIMALS)}
+    best = {name: round(evaluations.best[name], _DECIMALS) for name in metrics}
     return steps | {marl_eval.ABSOLUTE_METRICS: best}
 
 
 def format_reference(run: Run) -> str:
     """Return the JSON text of a reference result, from one of our finished runs."""
-    node, saved = extract_returns(run), read_saved_config(run.path.parent)
+    node, saved = extract_results(run), read_saved_config(run.path.parent)
     for step, seconds in zip(node.values(), np.round(run.evaluations.seconds, 1), strict=False):
         step["elapsed_time"] = float(seconds)
     config = {section: saved[section] for section in ("seed", *SECTIONS)}
     # These fields would publish paths of the machine that made the run.
     config["experiment"]["fields"] |= dict.fromkeys(("save_folder", "run_name", "restore_file"))
-    node[MADE_WITH] = {"platform": run.status.platform, "config": config}
+    node[MADE_WITH] = {
+        "platform": run.status.platform,
+        "main_metric": run.status.main_metric,
+        "n_agents": run.status.n_agents,
+        "config": config,
+    }
     environment, task = run.task.split("/")
     return json.dumps({environment: {task: {run.algorithm: {f"seed_{run.seed}": node}}}}) + "\n"

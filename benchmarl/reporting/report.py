@@ -11,14 +11,17 @@ from pathlib import Path
 from benchmarl.configuration.fields import PathLike, check_value
 from benchmarl.errors import ConfigError, RecordError
 from benchmarl.formatting import format_table
+from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.reporting import exports
 from benchmarl.reporting.analysis import Analysis, AnalysisOptions, Comparison, compute_ranks
 from benchmarl.reporting.collapses import Collapse
 from benchmarl.reporting.estimators import RESAMPLES, Estimate
 from benchmarl.reporting.figures import assign_styles
 from benchmarl.reporting.folder import FIGURES, PAGE, write_files
-from benchmarl.reporting.grouping import label_runs
+from benchmarl.reporting.grouping import group_by, label_runs
+from benchmarl.reporting.main_metrics import choose_main_metrics
 from benchmarl.reporting.page import render_page
+from benchmarl.reporting.published import PublishedRow, format_published_table, list_published_rows
 from benchmarl.reporting.rate_scales import match_scales
 from benchmarl.reporting.reference import select_references
 from benchmarl.reporting.report_warnings import ReportWarning, ReportWarnings
@@ -55,6 +58,7 @@ class Report:
         final_comparisons: The `comparisons` of the final policies.
         final_scores: The `scores` of the final policies.
         collapses: The runs whose final policy lost most of what their best one had learned.
+        published: With `reference`, the published figures on the tasks, beside each method's.
     """
 
     page: Path
@@ -69,6 +73,7 @@ class Report:
     final_comparisons: list[Comparison]
     final_scores: dict[tuple[str, str, str], dict[str, float]]
     collapses: list[Collapse]
+    published: list[PublishedRow]
 
     def __str__(self) -> str:
         rows = [["Method", "IQM of normalized scores"]]
@@ -81,14 +86,13 @@ class Report:
                 final_iqm = " ".join(format_estimate(self.final_ranking[method]["IQM"]))
                 rows[-1] += [final_iqm, str(final_ranks[method])]
         table = [format_table(rows)] if self.ranking else []
-        return "\n".join(
-            [self.basis, *table, *self.verdicts, *map(str, self.notes), f"Report: {self.page}"]
-        )
+        results = [self.basis, *table, *self.verdicts, *format_published_table(self.published)]
+        return "\n".join([*results, *map(str, self.notes), f"Report: {self.page}"])
 
 
 def write_report(
     *sources: PathLike,
-    metric: str = "return",
+    metric: str | None = None,
     lower_is_better: bool = False,
     score: str | None = None,
     frames: int | None = None,
@@ -100,14 +104,16 @@ def write_report(
 
     Args:
         *sources: Folders that are searched for runs, or JSON files in marl-eval's format.
-        metric: The metric to rank by, such as "return" or "adversary_return".
+        metric: The metric to rank by, such as "return" or "adversary_return". By default it is
+            each task's main metric, such as "summed_return" on LBF or "win_rate" on SMAX.
         lower_is_better: Whether a lower value of the metric is better, as for an error.
         score: "best" scores each run's best policy, and "final" its last evaluation. By default
-            it is "best" if every run has such a score and the mean return is being ranked.
+            it is "best" if every run has such a score and chose its best policy by the metric.
         frames: Score each run by its last evaluation up to this many frames, and ignore the rest.
         resamples: The number of bootstrap resamples, at least 100.
         output: The folder to write to. By default it is the first folder among `sources`.
-        reference: Whether to add the packaged reference results on the same tasks.
+        reference: Whether to add the packaged reference results on the same tasks, and to show
+            the published figures.
 
     Returns:
         The ranking, the comparisons, the scores and the warnings.
@@ -118,7 +124,7 @@ def write_report(
             for a rate, or writing the report would replace a file of yours.
     """
     options = AnalysisOptions(
-        check_value("metric", metric, str, {}).strip().lower(),
+        None if metric is None else check_value("metric", metric, str, {}).strip().lower(),
         lower_is_better,
         check_value("score", score, str | None, {"choices": ("best", "final")}),
         check_value("resamples", resamples, int, {"at_least": 100}),
@@ -138,7 +144,9 @@ def write_report(
     if reference:
         found.runs += select_references(found.runs, options.metric, warnings)
     label_runs(found.runs)
-    match_scales(found.runs, options.metric, warnings)
+    choose_main_metrics(found.runs, options.metric, warnings)
+    for name, alike in group_by(found.runs, lambda run: options.metric or run.main_metric).items():
+        match_scales(alike, name, warnings)
     if options.frames is not None:
         truncate_runs(found.runs, options.frames)
     runs = select_runs(found, options.metric, options.score, warnings)
@@ -150,10 +158,11 @@ def write_report(
     warn_of_collapses(analysis, warnings)
     warn_of_identical_results(analysis, warnings)
     summary = summarize_significance(analysis, found)
+    published = list_published_rows(runs, warnings) if reference else []
 
     first_folder = next((path for path in paths if path.is_dir()), paths[0].parent)
     folder = (first_folder if output is None else Path(output).expanduser()).resolve()
-    write_files(folder, _render_files(analysis, found.runs, summary, warnings))
+    write_files(folder, _render_files(analysis, found.runs, summary, warnings, published))
     return Report(
         page=folder / PAGE,
         ranking=analysis.ranking,
@@ -167,6 +176,7 @@ def write_report(
         final_comparisons=analysis.final.comparisons,
         final_scores=_collect_scores(analysis.final),
         collapses=analysis.collapses,
+        published=published,
     )
 
 
@@ -189,7 +199,11 @@ def write_sweep_report(folder: Path) -> Report:
 
 
 def _render_files(
-    analysis: Analysis, all_runs: Sequence[Run], summary: Sequence[str], warnings: ReportWarnings
+    analysis: Analysis,
+    all_runs: Sequence[Run],
+    summary: Sequence[str],
+    warnings: ReportWarnings,
+    published: Sequence[PublishedRow],
 ) -> dict[str, bytes]:
     """Return the content of every file of the report, by its path in the output folder."""
     styles = assign_styles({run.method: run.algorithm for run in analysis.runs}, analysis.baselines)
@@ -199,7 +213,7 @@ def _render_files(
         "summary.csv": exports.format_summary_csv(analysis),
         "runs.csv": exports.format_runs_csv(analysis, all_runs),
         **exports.format_latex_tables(analysis, remarks),
-        PAGE: render_page(analysis, summary, drawings, styles, warnings),
+        PAGE: render_page(analysis, summary, drawings, styles, warnings, published),
     }
     figures = {
         f"{FIGURES}/{drawing.name}.{suffix}": content
@@ -210,8 +224,13 @@ def _render_files(
 
 
 def _collect_scores(analysis: Analysis) -> dict[tuple[str, str, str], dict[str, float]]:
+    def list_metrics(task: str) -> list[str]:
+        shown = analysis.metrics_by_task[task]
+        has_default_sum = analysis.options.metric is None and shown == [SUMMED_RETURN]
+        return [*shown, RETURN] if has_default_sum else shown
+
     return {
         (method, task, metric): {run.seed: analysis.get_score(run, metric) for run in runs}
         for (method, task), runs in analysis.cells.items()
-        for metric in analysis.metrics_by_task[task]
+        for metric in list_metrics(task)
     }

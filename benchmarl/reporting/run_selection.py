@@ -34,9 +34,11 @@ def truncate_runs(runs: Iterable[Run], frames: int) -> None:
 
 
 def select_runs(
-    sources: Sources, metric: str, score: str | None, warnings: ReportWarnings
+    sources: Sources, metric: str | None, score: str | None, warnings: ReportWarnings
 ) -> list[Run]:
     """Return the runs that count, sorted by method, task and seed.
+
+    With None for `metric`, each run needs its `main_metric`.
 
     Raises:
         RecordError: No run has `metric`.
@@ -47,10 +49,10 @@ def select_runs(
     runs = _drop_unfinished(runs, warnings)
     runs = _drop_without_metric(runs, metric, warnings)
     if score == "best":
-        lacking = [run for run in runs if not run.has_best(metric)]
+        lacking = [run for run in runs if not run.has_best(metric or run.main_metric)]
         text = "its best policy was not evaluated; left out"
         _warn_per_cell(warnings, "No score", lacking, lambda _: text)
-        runs = [run for run in runs if run.has_best(metric)]
+        runs = [run for run in runs if run.has_best(metric or run.main_metric)]
     _warn_of_unequal_lengths(_drop_baselines(runs), warnings)
     _warn_of_histories(runs, warnings)
     _warn_of_few_seeds(_drop_baselines(runs), warnings)
@@ -144,22 +146,26 @@ def _drop_unfinished(runs: Sequence[Run], warnings: ReportWarnings) -> list[Run]
     return [run for run in runs if run not in dropped]
 
 
-def _drop_without_metric(runs: Sequence[Run], metric: str, warnings: ReportWarnings) -> list[Run]:
+def _drop_without_metric(
+    runs: Sequence[Run], metric: str | None, warnings: ReportWarnings
+) -> list[Run]:
     """Drop the runs whose last evaluation has no finite value of `metric`."""
     known = {name for run in runs for name in run.evaluations.values}
-    if known and metric not in known:
-        raise RecordError(f"No run has the metric {metric!r}. {suggest_nearest(metric, known)}")
-    gaps = {run: ~np.isfinite(run.evaluations.values.get(metric, [np.nan])) for run in runs}
+    names = {run: metric or run.main_metric for run in runs}
+    if known and known.isdisjoint(names.values()):
+        name = names[runs[0]]
+        raise RecordError(f"No run has the metric {name!r}. {suggest_nearest(name, known)}")
+    gaps = {run: ~np.isfinite(run.evaluations.values.get(names[run], [np.nan])) for run in runs}
     lacking = [run for run in runs if gaps[run][-1]]
     _warn_per_cell(
-        warnings, "No score", lacking, lambda _: f"no finite {metric} at the end; left out"
+        warnings, "No score", lacking, lambda run: f"no finite {names[run]} at the end; left out"
     )
     kept = [run for run in runs if not gaps[run][-1]]
     _warn_per_cell(
         warnings,
         "Gaps",
         [run for run in kept if gaps[run].any()],
-        lambda run: f"skipped {format_count(gaps[run].sum(), 'evaluation')} without {metric}",
+        lambda run: f"skipped {format_count(gaps[run].sum(), 'evaluation')} without {names[run]}",
     )
     return kept
 

@@ -15,6 +15,7 @@ import numpy as np
 from benchmarl.configuration.field_roles import MACHINE_FIELDS, NOT_IDENTIFYING
 from benchmarl.configuration.presets import PRESET_KEY, TUNED
 from benchmarl.errors import RecordError
+from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.reporting import marl_eval
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.storage import status_files
@@ -35,6 +36,14 @@ MADE_WITH = "made_with"  # The key under which a reference result stores its con
 SHORT_RUN_FRACTION = 0.95
 # A run's `superseded_*` folders hold earlier attempts at the same run.
 _IGNORED_FOLDERS = re.compile(r"\..*|wandb|superseded_.*")
+# Runs that record no main metric are judged like a new run of their family.
+_MAIN_METRICS = {
+    "lbf": SUMMED_RETURN,
+    "rware": SUMMED_RETURN,
+    "smax": "win_rate",
+    "smacv2": "win_rate",
+}
+_SETTINGS_THAT_COUNT_AGENTS = {"lbf": "task.players", "rware": "task.n_agents"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +70,8 @@ class Run:
         method: The label of the algorithm with its settings. `grouping.label_runs` sets it.
         task_variant: The label of the task with its settings. `grouping.label_runs` sets it.
         has_assumed_code: Whether the run has no fingerprint and is pooled with runs that do.
+        merged_settings: The settings in which its preset differs between tasks, with all values.
+        main_metric: The metric by which its task is judged, unless a report asks for another.
     """
 
     algorithm: str
@@ -82,6 +93,8 @@ class Run:
     method: str = ""
     task_variant: str = ""
     has_assumed_code: bool = False
+    merged_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    main_metric: str = RETURN
 
     @property
     def frames(self) -> int:
@@ -99,8 +112,13 @@ class Run:
         return self.task.partition("/")[0]
 
     @property
+    def preset(self) -> str | None:
+        """The name of the run's preset, if it has one."""
+        return (self.settings or {}).get(PRESET_KEY)
+
+    @property
     def has_tuned_preset(self) -> bool:
-        return (self.settings or {}).get(PRESET_KEY) == TUNED
+        return self.preset == TUNED
 
     @property
     def groups(self) -> list[str]:
@@ -115,7 +133,7 @@ class Run:
         by_group = {
             name.removesuffix("_return"): curve
             for name, curve in values.items()
-            if name.endswith("_return")
+            if name.endswith("_return") and name != SUMMED_RETURN
         }
         if "return" not in values or not by_group:
             return []
@@ -126,6 +144,12 @@ class Run:
     def has_best(self, metric: str) -> bool:
         """Return whether the run's best policy has a finite value of `metric`."""
         return bool(np.isfinite(self.evaluations.best.get(metric, np.nan)))
+
+    def chose_best_by(self, metric: str) -> bool:
+        """Return whether the run's best policy is the one with the highest value of `metric`."""
+        names = {metric, self.status.main_metric}
+        # Within one group, the mean and the sum put policies in the same order.
+        return len(names) == 1 or (names == {RETURN, SUMMED_RETURN} and len(self.groups) <= 1)
 
     def find_video(self) -> Path | None:
         """Return the video of the last recorded evaluation, if there is one."""
@@ -271,6 +295,52 @@ def attach_metadata(run: Run, node: Any, warnings: ReportWarnings, *, is_only_ru
     except RecordError as error:
         warnings.add("Damaged", f"{error} The run is reported without that file.")
         run.origin = OURS if run.settings else UNREADABLE
+    if run.origin in (OURS, REFERENCE):
+        _normalize_task_settings(run)
+    _attach_main_metric(run)
+
+
+def _normalize_task_settings(run: Run) -> None:
+    """Make the settings of LBF and RWARE runs equal exactly if they played the same game."""
+    if run.settings is None or run.family not in ("lbf", "rware"):
+        return
+    # Runs from before these two options used the packages, and with them the rules "v3".
+    run.machine["backend"] = run.settings.pop("task.backend", "original")
+    if run.family == "lbf":
+        run.settings.setdefault("task.rules", "v3")
+        overrides = run.settings.get("experiment.evaluation_task_overrides") or {}
+        if run.settings.get("task.force_coop") and overrides.get("force_coop", True):
+            del run.settings["task.rules"]  # Both rules give such food the same level.
+
+
+def _attach_main_metric(run: Run) -> None:
+    """Set the run's main metric, and compute its summed return if only the mean is stored."""
+    evaluations, settings = run.evaluations, run.settings or {}
+    usual = _MAIN_METRICS.get(run.family, RETURN)
+    if run.status.n_agents:  # It is recorded together with the main metric.
+        run.main_metric = run.status.main_metric
+    elif SUMMED_RETURN in evaluations.values:
+        run.main_metric = SUMMED_RETURN
+    elif run.origin in (OURS, REFERENCE) or usual in evaluations.per_episode_metrics:
+        is_shared = str(settings.get("task.reward_type")).lower() == "global"
+        run.main_metric = RETURN if is_shared else usual
+    if run.main_metric == SUMMED_RETURN:
+        weights = {f"{group}_return".lower(): n for group, n in _count_agents(run).items()}
+        if len(weights) == 1:
+            weights = {RETURN: sum(weights.values())}
+        if weights and weights.keys() <= evaluations.values.keys():
+            evaluations.add_metric(SUMMED_RETURN, weights)
+
+
+def _count_agents(run: Run) -> dict[str, int]:
+    """Return the number of agents in each group, or {} if it is unknown."""
+    settings = run.settings or {}
+    if run.status.n_agents or run.origin not in (OURS, REFERENCE):
+        return run.status.n_agents
+    if group_map := settings.get("task.group_map"):
+        return {group: len(agents) for group, agents in group_map.items()}
+    count = settings.get(_SETTINGS_THAT_COUNT_AGENTS.get(run.family, ""))
+    return {"agent": count} if isinstance(count, int) else {}
 
 
 def read_saved_config(folder: Path) -> dict[str, Any]:
@@ -321,11 +391,15 @@ def _read_hydra_settings(folder: Path) -> dict[str, Any]:
 def _attach_reference_metadata(run: Run, made_with: Any) -> None:
     try:
         settings = get_identifying_settings(made_with["config"])
-        platform = dict(made_with["platform"])
+        status = Status(
+            platform=dict(made_with["platform"]),
+            main_metric=str(made_with.get("main_metric", RETURN)),
+            n_agents=dict(made_with.get("n_agents", {})),
+        )
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise RecordError(f"{MADE_WITH} in {run.path} is incomplete ({error!r}).") from error
     run.origin, run.settings, run.state = REFERENCE, settings, "finished"
-    run.status = Status(platform=platform)
+    run.status = status
 
 
 def _append_final_evaluation(run: Run) -> None:

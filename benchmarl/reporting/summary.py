@@ -21,7 +21,9 @@ def describe_score(analysis: Analysis) -> str:
     frames = analysis.options.frames
     policy = f"{analysis.score} policy" if frames is None else f"last policy by {frames:,} frames"
     direction = ", and lower is better" if analysis.options.lower_is_better else ""
-    return f"A score is the {analysis.metric} of a run's {policy}{direction}."
+    names = sorted(set(analysis.task_metrics.values()))
+    metric = names[0] if len(names) == 1 else f"task's main metric ({' or '.join(names)})"
+    return f"A score is the {metric} of a run's {policy}{direction}."
 
 
 def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
@@ -45,7 +47,7 @@ def warn_of_collapses(analysis: Analysis, warnings: ReportWarnings) -> None:
         if method not in analysis.baselines:
             best = ", ".join(f"{each.best:.4g}" for each in collapses)
             final = ", ".join(f"{each.final:.4g}" for each in collapses)
-            text = f"its {analysis.metric} was {best} at best, and {final} at the end"
+            text = f"its {collapses[0].metric} was {best} at best, and {final} at the end"
             seeds = [each.seed for each in collapses]
             warnings.add_for_seeds("Collapse", f"{method} on {task}", seeds, text)
 

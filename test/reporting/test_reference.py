@@ -15,7 +15,7 @@ from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.sources import Sources
 from benchmarl.storage.run_identity import get_identifying_settings, to_canonical_json
 from support.helpers import TINY_COMMAND
-from support.results import get_warnings, grid, points, write_json, write_run
+from support.results import get_warnings, grid, points, write_family_run, write_json, write_run
 
 TINY = [*TINY_COMMAND, "seed=0", "experiment.compile=never"]
 
@@ -78,6 +78,48 @@ def test_a_run_becomes_a_reference_for_runs_with_the_same_task_settings(monkeypa
     assert "other settings: package_mass=5" in get_warnings(result, "No reference")[0]
     result = write_report("other", reference=True, metric="success")
     assert "only the metric return" in get_warnings(result, "No reference")[0]
+
+
+def test_finished_runs_of_several_presets_and_families_become_references(monkeypatch, capsys):
+    tasks = {"lbf/foraging_8x8_2p_2f_coop": 2, "rware/tiny_4ag": 4}
+    for task, n_agents in tasks.items():
+        for preset, best in (("tuned", 3), ("papoudakis2021", 2)):
+            changes = {"experiment.preset": preset, "model.num_cells": [n_agents]}
+            status = {"main_metric": "summed_return", "n_agents": {"agent": n_agents}}
+            node = points([0, 1], best=best)
+            write_family_run(f"made/{preset}{n_agents}", task, 0, node, changes, **status)
+        write_family_run(f"mine/{n_agents}", task, 0, points([0, 1], best=1))
+    remake.main(["--from", "made", "--out", "kept"])
+    assert "preset=tuned on rware, summed_return:" in capsys.readouterr().out
+    assert Path("kept/mappo_rware_tiny_4ag_papoudakis2021_seed0.json").exists()
+    monkeypatch.setattr(reference, "get_reference_folder", lambda: Path("kept"))
+    remake.main(["--from", "made"])
+    assert capsys.readouterr().out.count("the same numbers") == 4
+
+    report = write_report("mine", reference=True)
+    methods = [f"mappo preset={name} (reference)" for name in ("tuned", "papoudakis2021")]
+    assert (list(report.ranking), report.score) == ([*methods, "mappo"], "best")
+    assert report.scores[methods[0], "rware/tiny_4ag", "summed_return"] == {"0": 12}
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "problem"),
+    [
+        (
+            {"experiment.preset": "tuned"},
+            {"is_concluded": False},
+            "not in the folder of a finished",
+        ),
+        ({}, {}, "without a preset"),
+        ({"experiment.preset": "tuned", "experiment.lr": 1}, {}, "would both be"),
+    ],
+)
+def test_unfit_runs_do_not_become_references(changes, status, problem):
+    write_run("made/a", 0, points([0, 1], best=1), {"experiment.preset": "tuned"})
+    write_run("made/b", 0, points([0, 1], best=1), changes, **status)
+    with pytest.raises(SystemExit, match=problem):
+        remake.main(["--from", "made", "--out", "kept"])
+    assert not Path("kept").exists()
 
 
 def curves(*returns):
@@ -156,7 +198,7 @@ def test_a_reference_can_be_beaten_on_its_three_tasks_and_displaces_no_method():
 
 @pytest.mark.slow
 def test_the_packaged_references_have_the_present_presets():
-    runs = sorted(reference.load_reference_runs(), key=remake.format_run_name)
+    runs = [run for run in reference.load_reference_runs() if run.family == "vmas"]
     jobs = list(compose_jobs([f"{key}={values}" for key, values in remake.GRID.items()]))
     for job in jobs:
         job.check(runs_here=True)
@@ -166,3 +208,14 @@ def test_the_packaged_references_have_the_present_presets():
         for job in jobs
     ]
     assert sorted(made) == sorted(planned)
+
+
+@pytest.mark.slow
+def test_each_packaged_reference_is_what_its_preset_trains():
+    for run in reference.load_reference_runs():
+        if run.seed == "0":
+            choices = f"algorithm={run.algorithm}", f"task={run.task}", f"preset={run.preset}"
+            (job,) = compose_jobs(choices)
+            job.check(runs_here=False)
+            planned = get_identifying_settings(job.saved)
+            assert {name: planned[name] for name in run.settings} == run.settings, run.path

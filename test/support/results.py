@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from benchmarl.configuration.fields import read_yaml
 from benchmarl.reporting.grouping import label_runs
 from benchmarl.reporting.sources import parse_run
 from benchmarl.storage.status_files import Status
@@ -57,6 +58,26 @@ def write_run(folder, seed, run, changes=(), version=3, **status):
     write_json(folder / f"{folder.name}.json", {("mappo", "balance", seed): run})
     (folder / "config.yaml").write_text(yaml.dump(config | {"name": folder.name, "seed": seed}))
     frames = max(point.get("step_count", 0) for point in run.values())
+    Status(**{"frames": frames, "budget": frames, "is_concluded": True, **status}).write(folder)
+
+
+def write_family_run(folder, task, seed, node, changes=(), algorithm="mappo", **status):
+    """Write our run folder for a packaged task, such as "rware/tiny_4ag", with default options.
+
+    A value of ... in `changes` removes the option, as in a run from before it existed.
+    """
+    folder, (family, name) = Path(folder), task.split("/")
+    config = yaml.safe_load((ROOT / "test/fixtures/released_foraging/config.yaml").read_text())
+    config["task"] |= {"name": name.upper(), "fields": read_yaml(None, f"task/{task}")}
+    config["task"]["fields"] |= {"rules": "paper"} if family == "lbf" else {}
+    for key, value in dict(changes).items():
+        section, field = key.split(".")
+        config[section]["fields"][field] = value
+        if value is ...:
+            del config[section]["fields"][field]
+    write_json(folder / f"{folder.name}.json", {(algorithm, name, seed): node}, family)
+    (folder / "config.yaml").write_text(yaml.dump(config | {"name": folder.name, "seed": seed}))
+    frames = max(point.get("step_count", 0) for point in node.values())
     Status(**{"frames": frames, "budget": frames, "is_concluded": True, **status}).write(folder)
 
 
