@@ -51,6 +51,7 @@ class Callback:
 
         Args:
             batch: The collected frames, shaped `[envs, time]`. Changes to it reach training.
+                With `experiment.episodes`, it is one row of whole episodes, `[1, frames]`.
         """
 
     def on_episode_start(self, step: TensorDictBase, env_index: int) -> None:
@@ -142,8 +143,13 @@ class CallbackDispatcher:
         methods = (getattr(callback, hook) for callback in self.callbacks)
         return any(getattr(method, "__func__", None) is not default for method in methods)
 
-    def call_episode_hooks(self, batch: TensorDictBase, starts: Tensor) -> None:
-        """Call the episode hooks for a batch. `starts` marks first frames, shaped [envs, time]."""
+    def call_episode_hooks(
+        self, batch: TensorDictBase, starts: Tensor, *, is_one_row: bool = False
+    ) -> None:
+        """Call the episode hooks for a batch. `starts` marks first frames, shaped [envs, time].
+
+        With `is_one_row`, the batch has one episode of each environment, all in the same row.
+        """
         ends = batch["next", "done"].squeeze(-1).cpu()
         frames_by_hook = {
             "on_episode_start": starts,
@@ -154,8 +160,9 @@ class CallbackDispatcher:
         hooks = list(filter(self.has_hook, frames_by_hook))
         if hooks:
             due = torch.stack([frames_by_hook[hook].T for hook in hooks], dim=-1)
-            for time, env, hook in due.nonzero().tolist():
-                self.call(hooks[hook], batch[env, time], env)
+            envs = (starts[0].cumsum(0) - 1).tolist()
+            for time, row, hook in due.nonzero().tolist():
+                self.call(hooks[hook], batch[row, time], envs[time] if is_one_row else row)
 
     def add_checkpoint_entries(self, checkpoint: dict[str, Any]) -> None:
         """Call `on_state_dict`, and drop the entries that a checkpoint cannot hold."""

@@ -77,6 +77,23 @@ def copy_without(
     )
 
 
+def take_frames(batch: TensorDictBase, indices: torch.Tensor) -> TensorDictBase:
+    """Return `batch.reshape(-1)[indices]` for a batch shaped [rows, time], but faster."""
+    indices = indices.to(batch.device or indices.device)
+    flat, shape = indices.flatten(), indices.shape
+
+    def take(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            frames = value.flatten(0, 1).index_select(0, flat)
+            return frames if len(shape) == 1 else frames.view(shape + value.shape[2:])
+        if type(value) is not TensorDict:
+            return value.flatten(0, 1)[indices]
+        values = {name: take(entry) for name, entry in value.items()}
+        return _make_tensordict(values, shape + value.shape[2:], value.device, None, nested=False)
+
+    return take(batch)
+
+
 def flatten_tensors(data: TensorDictBase) -> FlatTensors:
     """Return the tensors of `data` by nested key, sorted so that insertion order is irrelevant."""
     tensors = get_tensors(data)
@@ -122,9 +139,12 @@ class TensorDictBuilder:
         """Return whether `tensors` have the keys, shapes and devices of the example's."""
         return _describe_tensors(tensors) == self._form
 
-    def build(self, tensors: FlatTensors) -> TensorDictBase:
-        """Return a TensorDict that holds `tensors`. It is not checked whether they fit."""
-        return _build_nested(self._root, tensors)
+    def build(self, tensors: FlatTensors, shape: torch.Size | None = None) -> TensorDictBase:
+        """Return a TensorDict that holds `tensors`. It is not checked whether they fit.
+
+        `shape` replaces the example's batch size, and has as many dimensions.
+        """
+        return _build_nested(self._root, tensors, shape)
 
 
 class _Nesting(NamedTuple):
@@ -150,12 +170,16 @@ def _describe_nesting(data: TensorDictBase, path: tuple[str, ...]) -> _Nesting:
     return _Nesting(entries, data.batch_size, data.device, data.names if any(data.names) else [])
 
 
-def _build_nested(nesting: _Nesting, tensors: FlatTensors) -> TensorDictBase:
+def _build_nested(
+    nesting: _Nesting, tensors: FlatTensors, shape: torch.Size | None
+) -> TensorDictBase:
     entries, batch_size, device, names = nesting
     values = {
-        name: _build_nested(entry, tensors) if isinstance(entry, _Nesting) else tensors[entry]
-        for name, entry in entries.items()
+        name: _build_nested(each, tensors, shape) if isinstance(each, _Nesting) else tensors[each]
+        for name, each in entries.items()
     }
+    if shape is not None:
+        batch_size = shape + batch_size[len(shape) :]
     return _make_tensordict(values, batch_size, device, names.copy() or None, nested=False)
 
 

@@ -99,6 +99,12 @@ def get_stored_data(storage: TensorStorage) -> TensorDictBase:
     return storage._storage
 
 
+def set_stored_length(buffer: ReplayBuffer, length: int) -> None:
+    """Make the first `length` items of its memory all that has been written to a buffer."""
+    buffer._storage._len = buffer._writer._write_count = length
+    buffer._writer._cursor = length % buffer._storage.max_size
+
+
 def restart_sampler(sampler: Sampler) -> None:
     """Make a sampler forget its epoch, as emptying its buffer does."""
     sampler._empty()

@@ -178,6 +178,9 @@ class A2cConfig(A2cFields, AlgorithmConfig):
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Recommend short batches, one update on each whole batch, and a learning rate."""
+        settings = {"experiment.on_policy_n_minibatch_iters": 1, "experiment.lr": 7e-4}
+        if experiment.episodes.enabled:
+            return settings
         n_envs = experiment.on_policy_n_envs_per_worker
         frames = experiment.on_policy_collected_frames_per_batch
         if self.baseline and not experiment.is_set("on_policy_collected_frames_per_batch"):
@@ -188,6 +191,5 @@ class A2cConfig(A2cFields, AlgorithmConfig):
         return {
             "experiment.on_policy_collected_frames_per_batch": frames,
             "experiment.on_policy_minibatch_size": padded_frames,
-            "experiment.on_policy_n_minibatch_iters": 1,
-            "experiment.lr": 7e-4,
+            **settings,
         }

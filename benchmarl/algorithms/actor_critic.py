@@ -120,15 +120,16 @@ class ActorCritic(Algorithm):
             batch = gae(batch) if present is None else _run_gae_skipping_absences(gae, batch, group)
 
         agents = batch[group]
+        counted = self.get_loss_mask(group, batch)
         if self.normalize_advantages:
-            mask = None if present is None else present.unsqueeze(-1)
+            mask = None if counted is None else counted.unsqueeze(-1)
             agents["advantage"] = standardize(agents["advantage"], dim=(0, 1), mask=mask)
         if self.normalize_values:
             # New statistics change what the critic's outputs mean. Value clipping must measure
             # from the same outputs, so the old values are converted too.
             stats = loss.critic_network[-1].moments
             outputs = stats.normalize(agents["state_value"])
-            stats.update_where(agents["value_target"], present)
+            stats.update_where(agents["value_target"], counted)
             agents["state_value"] = stats.denormalize(outputs)
         return batch
 

@@ -27,6 +27,7 @@ from torchrl.data import (
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
+from torchrl.data.replay_buffers import Sampler, Storage
 from torchrl.envs import Compose, EnvBase, Transform
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
@@ -36,12 +37,13 @@ from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
 from benchmarl.configuration.added_fields import construct
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike, TracksExplicitFields, read_yaml
+from benchmarl.data.replay.episodes import EpisodeSampler
 from benchmarl.data.replay.prioritized import PriorityTreeSampler
 from benchmarl.data.replay.sequences import Sequences
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
-from benchmarl.models.recurrent import stored_key
+from benchmarl.models.recurrent import STEP_MASK, stored_key
 
 # The name of the loss mask [..., n_agents] in a minibatch of a group whose agents may be absent.
 # It is true for the agents and steps that are learned from.
@@ -92,6 +94,10 @@ class ExperimentView(Protocol):
     @property
     def action_mask_spec(self) -> Composite | None:
         """The masks of allowed actions, if the task has any."""
+
+    @property
+    def max_steps(self) -> int:
+        """The largest number of steps in an episode."""
 
     @property
     def action_choices(self) -> dict[str, list[int]]:
@@ -254,7 +260,8 @@ class Algorithm(abc.ABC):
         Args:
             group: The name of the group.
             batch: The batch, shaped [n_envs, time], without `info` and without other groups.
-                `batch[group]` is shaped [n_envs, time, n_agents].
+                `batch[group]` is shaped [n_envs, time, n_agents]. With `experiment.episodes`, a
+                row holds whole episodes and then padding, for which `STEP_MASK` is false.
 
         Returns:
             What the replay buffer stores, in the same shape. It is then flattened to frames, or
@@ -398,6 +405,22 @@ class Algorithm(abc.ABC):
         """Return whether the group's agents may be absent. `(group, "mask")` then says who acts."""
         return group in self.experiment.intermittent_groups
 
+    def get_loss_mask(self, group: str, data: TensorDictBase) -> Tensor | None:
+        """Return which agents and steps of `data` are learned from, shaped [..., n_agents].
+
+        That leaves out absent agents, padding and burn-in. None means that all are learned from.
+        """
+        present = data[group, "mask"] if self.is_intermittent(group) else None
+        if (steps := data.get(STEP_MASK, None)) is None:
+            return present
+        steps = steps.unsqueeze(-1)
+        return steps.expand(data[group].shape) if present is None else present & steps
+
+    def add_loss_mask(self, group: str, data: TensorDictBase) -> None:
+        """Write `get_loss_mask` into `data`, where the loss of `group` reads it."""
+        if (mask := self.get_loss_mask(group, data)) is not None:
+            data[group, AGENT_MASK] = mask.clone()
+
     def get_policy_for_loss(self, group: str) -> TensorDictModule:
         """Return the policy of `group` that is trained. It is built at the first call."""
         if group not in self._policies_for_loss:
@@ -445,7 +468,8 @@ class Algorithm(abc.ABC):
             warn_of_misspelled_overrides(type(self), ["make_loss"])
             warn_of_misspelled_overrides(type(loss))
             adapt_torchrl_modules(loss)
-            if self.is_intermittent(group) and getattr(loss, "loss_mask_key", None) == "auto":
+            has_mask = self.is_intermittent(group) or self.experiment_config.episodes.enabled
+            if has_mask and getattr(loss, "loss_mask_key", None) == "auto":
                 loss.loss_mask_key = group, AGENT_MASK
             updater = self._make_target_updater(loss) if has_targets else None
             self._losses_and_updaters[group] = loss, updater
@@ -471,7 +495,9 @@ class Algorithm(abc.ABC):
         config, sequences = self.experiment_config, self.get_sequences(group)
         length = 1 if sequences is None else sequences.length
         batch_size = math.ceil(config.train_minibatch_size(self.on_policy) / length)
-        if self.on_policy:
+        if config.episodes.enabled:
+            storage, sampler, batch_size = self._make_episode_buffer_parts(group, length)
+        elif self.on_policy:
             per_env = config.steps_per_batch(True) if sequences is None else sequences.per_env
             size = config.n_envs_per_worker(True) * per_env
             storage = LazyTensorStorage(size, device=self.device)
@@ -497,6 +523,8 @@ class Algorithm(abc.ABC):
         if self.sequences_only_if_recurrent and not self._has_recurrent_model(group):
             return None
         config = self.experiment_config
+        if config.episodes.enabled:
+            return Sequences(self.experiment.max_steps, self.experiment.max_steps, burn_in=0)
         steps = config.steps_per_batch(self.on_policy)
         return Sequences(steps, min(config.sequence_length or steps, steps), config.burn_in)
 
@@ -531,6 +559,29 @@ class Algorithm(abc.ABC):
         if len(results) == 1:
             return {key: output.contiguous() for key, output in results[0].items()}
         return {key: torch.cat([result[key] for result in results]) for key in results[0]}
+
+    def _make_episode_buffer_parts(self, group: str, length: int) -> tuple[Storage, Sampler, int]:
+        """Return the storage, sampler and batch size for whole episodes in items of `length`."""
+        config, max_steps = self.experiment_config, self.experiment.max_steps
+        if self.on_policy:
+            size = config.n_envs_per_worker(True) * max_steps // length
+            return LazyTensorStorage(size, device=self.device), SamplerWithoutReplacement(), size
+        episodes = config.episodes
+        capacity = min(episodes.buffer_size * max_steps, config.off_policy_memory_size)
+        if capacity < episodes.batch_size * max_steps:
+            raise ConfigError(
+                f"A sample has {episodes.batch_size} episodes of up to {max_steps:,} steps, but "
+                f"the replay buffer holds {capacity:,} frames. Lower "
+                "experiment.episodes.batch_size, or raise experiment.off_policy_memory_size."
+            )
+        sampler = EpisodeSampler(
+            batch_size=episodes.batch_size,
+            buffer_size=episodes.buffer_size,
+            capacity=capacity,
+            max_steps=max_steps,
+            in_rows=self.get_sequences(group) is not None,
+        )
+        return self._make_transition_storage(group, capacity), sampler, episodes.batch_size
 
     def _make_transition_storage(self, group: str, size: int) -> TransitionStorage:
         specs = (self.observation_spec, self.state_spec, self.action_mask_spec)

@@ -28,6 +28,8 @@ from benchmarl.algorithms.loss_utils import (
     average_loss,
     call_network,
     compute_td_target,
+    get_agent_mask,
+    hide_masked,
     list_parameters,
     make_group_keys,
     select_inputs,
@@ -71,12 +73,14 @@ class DdpgLoss(DDPGLoss):
         new_q = call_network(critic, self.value_network_params.detach(), step)[q_key]
         actor_loss = -new_q.squeeze(-1)
 
+        mask = get_agent_mask(self, minibatch)
+        td_error, q, y = (hide_masked(values, mask) for values in (td_error, q, y))
         return TensorDict(
             loss_value=average_loss(self, critic_loss, minibatch),
             loss_actor=average_loss(self, actor_loss, minibatch),
             td_error=td_error,
-            pred_value=q.detach(),
-            pred_value_max=q.detach().max(),
+            pred_value=q,
+            pred_value_max=q.max(),
             target_value=y,
             target_value_max=y.max(),
         )

@@ -146,11 +146,15 @@ def masked_mean(values: Tensor, mask: Tensor | None, weights: Tensor | None = No
 
 def mean_for_logging(values: Tensor, agent_mask: Tensor | None) -> Tensor:
     """Return the detached mean of `values` over the agents that are present."""
+    return hide_masked(values, agent_mask).mean()
+
+
+def hide_masked(values: Tensor, agent_mask: Tensor | None) -> Tensor:
+    """Detach `values`, and put the others' mean where the mask is false, for use in logs."""
     values = values.detach()
-    if agent_mask is not None:
-        is_present = expand_like(agent_mask, values)
-        values = torch.where(is_present, values, masked_mean(values, agent_mask))
-    return values.mean()
+    if agent_mask is None:
+        return values
+    return torch.where(expand_like(agent_mask, values), values, masked_mean(values, agent_mask))
 
 
 def expand_like(tensor: Tensor, other: Tensor) -> Tensor:

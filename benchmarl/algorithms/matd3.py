@@ -20,7 +20,13 @@ from torchrl.objectives.utils import distance_loss
 
 from benchmarl.algorithms.common import SIGNALS, Algorithm, ExperimentView
 from benchmarl.algorithms.ddpg import DdpgFields
-from benchmarl.algorithms.loss_utils import average_loss, call_network, list_parameters
+from benchmarl.algorithms.loss_utils import (
+    average_loss,
+    call_network,
+    get_agent_mask,
+    list_parameters,
+    mean_for_logging,
+)
 from benchmarl.algorithms.maddpg import Maddpg, MaddpgConfig
 from benchmarl.configuration.fields import option
 
@@ -101,11 +107,12 @@ class Td3Loss(LossModule):
         step = minibatch.copy().set(action_key, action)
         actor_loss = -call_network(critic_1, self.value_network_params, step)[q_key]
 
+        agent_mask = get_agent_mask(self, minibatch)
         return TensorDict(
             loss_value=average_loss(self, critic_loss, minibatch),
             loss_actor=average_loss(self, actor_loss, minibatch),
-            pred_value=q.detach().mean(),
-            target_value=y.mean(),
+            pred_value=mean_for_logging(q.movedim(0, -1), agent_mask),
+            target_value=mean_for_logging(y, agent_mask),
         )
 
     def _add_smoothing_noise(self, actions: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ from benchmarl.algorithms.loss_utils import (
     get_agent_mask,
     get_policy_distribution,
     make_group_keys,
+    masked_mean,
     mean_for_logging,
     refuse_torchrl_options,
 )
@@ -114,7 +115,7 @@ class PpoLoss(ClipPPOLoss):
         error = self.value_error(value, target, old_value)
         check_shape(self, "value_error", error, value.shape)
         losses["loss_critic"] = self.critic_coeff * error
-        stats |= self._summarize_values(value.detach(), target, old_value)
+        stats |= self._summarize_values(value.detach(), target, old_value, agent_mask)
 
         means = {name: average_loss(self, values, minibatch) for name, values in losses.items()}
         return TensorDict(means | stats)
@@ -175,22 +176,31 @@ class PpoLoss(ClipPPOLoss):
         }
         if agent_mask is not None:  # Absent agents have r = 1. Take them out of the means.
             share = agent_mask.float().mean().clamp(min=1e-9)
+            mean, mean_square = (masked_mean(each, agent_mask) for each in (ratio, ratio.square()))
+            stats["ESS"] = mean.square() / mean_square.clamp(min=1e-9)
+            stats["max_ratio"] = torch.where(agent_mask.unsqueeze(-1), ratio, 0).max()
             for name, if_absent in (("kl_approx", 0), ("clip_fraction", 0), ("mean_ratio", 1)):
                 stats[name] = if_absent + (stats[name] - if_absent) / share
         return stats
 
     def _summarize_values(
-        self, value: Tensor, target: Tensor, old_value: Tensor | None
+        self, value: Tensor, target: Tensor, old_value: Tensor | None, agent_mask: Tensor | None
     ) -> dict[str, Tensor]:
         """Measure how well the critic fits the returns, and how often its values are clipped."""
+
+        def compute_variance(values: Tensor) -> Tensor:
+            if agent_mask is None:
+                return values.var(0, correction=0)
+            return masked_mean((values - masked_mean(values, agent_mask)).square(), agent_mask)
+
         stats = {}
         if self.log_explained_variance:
-            unexplained = (target - value).var(0, correction=0)
-            total = target.var(0, correction=0) + torch.finfo(target.dtype).eps
+            unexplained = compute_variance(target - value)
+            total = compute_variance(target) + torch.finfo(target.dtype).eps
             stats["explained_variance"] = 1 - unexplained / total
         if old_value is not None:
             is_clipped = (value - old_value).abs() > self.clip_value
-            stats["value_clip_fraction"] = is_clipped.to(value.dtype).mean()
+            stats["value_clip_fraction"] = masked_mean(is_clipped.to(value.dtype), agent_mask)
         return stats
 
 

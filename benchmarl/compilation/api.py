@@ -53,14 +53,14 @@ class RecheckSchedule:
 
     Args:
         calls_per_iteration: The number of environment steps and updates in one iteration.
-        frames_per_iteration: The number of frames that one iteration collects.
+        frames_per_iteration: The number of frames that one iteration collects, if it is fixed.
         iterations_done: Returns how many iterations the run has finished.
         total_iterations: Returns how many iterations the run has. The last is always rechecked.
         on_mismatch: One function for each part, which makes it eager for the given reason.
     """
 
     calls_per_iteration: int
-    frames_per_iteration: int
+    frames_per_iteration: int | None
     iterations_done: Callable[[], int]
     total_iterations: Callable[[], int]
     on_mismatch: list[Callable[[str], None]] = dataclasses.field(default_factory=list)
@@ -75,10 +75,13 @@ class RecheckSchedule:
         current = self.iterations_done() + 1
         return current % self.interval == 0 or current == self.total_iterations()
 
-    def count_verified_frames(self) -> int:
-        """Return the frame count at which the last recheck before this iteration began."""
-        last = self.iterations_done() // self.interval * self.interval
-        return max(last - 1, 0) * self.frames_per_iteration
+    def describe_doubt(self) -> tuple[str, str]:
+        """Say in words where this iteration began, and where the last recheck before it did."""
+        done, frames = self.iterations_done(), self.frames_per_iteration
+        verified = max(done // self.interval * self.interval - 1, 0)
+        if frames is None:
+            return f"{done:,} iterations", f"iteration {verified:,}"
+        return f"{done * frames:,} frames", f"frame {verified * frames:,}"
 
 
 class Compiler:
@@ -303,10 +306,10 @@ class Compiler:
         self._last_rechecked_iteration = schedule.iterations_done()
         if mismatch is None:
             return
-        frames = schedule.iterations_done() * schedule.frames_per_iteration
+        now, verified = schedule.describe_doubt()
         reason = (
-            f"an eager repeat at {frames:,} frames disagreed with compiled code ({self.part}: "
-            f"{mismatch}), so results after frame {schedule.count_verified_frames():,} are in doubt"
+            f"an eager repeat at {now} disagreed with compiled code ({self.part}: "
+            f"{mismatch}), so results after {verified} are in doubt"
         )
         self._log(f"The whole run continues eagerly, not compiled: {reason}.")
         for on_mismatch in schedule.on_mismatch:

@@ -33,6 +33,8 @@ from benchmarl.utils import SCHEDULES
 # `compile=auto` compiles a run with at least this many environment steps and updates. Each takes
 # about 6 ms less when compiled, and compiling with an empty cache takes about half a minute.
 MIN_CALLS_TO_COMPILE = 5_000
+# A run of whole episodes may have 100,000 iterations, which are too many to log one by one.
+EPISODES_LOG_INTERVAL = 10_000
 
 _ENSEMBLE_HINT = (
     "To give a group its own algorithm or model, use EnsembleAlgorithmConfig or "
@@ -48,6 +50,7 @@ _TARGETS = "Target networks"
 _EXPLORATION = "Exploration"
 _ON_POLICY = "On-policy algorithms, such as MAPPO"
 _OFF_POLICY = "Off-policy algorithms, such as MASAC and QMIX"
+_EPISODES = "Whole episodes"
 _RECURRENT = "Recurrent models"
 _EVALUATION = "Evaluation"
 _LOGGING = "Logging"
@@ -102,6 +105,28 @@ class RewardsConfig(NestedConfig):
     end_at_time_limit: bool = option(
         False,
         "Learn every truncation as a termination, so that no value is bootstrapped after it.",
+    )
+
+
+@dataclass
+class EpisodesConfig(NestedConfig):
+    """Batches of whole episodes, in place of a fixed number of frames."""
+
+    enabled: bool = option(
+        False,
+        "Play one whole episode in each environment in every iteration. An on-policy epoch is then "
+        "one update on all of them, and off-policy replay samples whole episodes.",
+    )
+    batch_size: int = option(
+        32,
+        "Episodes sampled from the replay buffer for one optimizer step. Updates begin once it "
+        "holds that many.",
+        at_least=1,
+    )
+    buffer_size: int = option(
+        5000,
+        "Episodes that the replay buffer holds, as far as they fit off_policy_memory_size.",
+        at_least=1,
     )
 
 
@@ -409,8 +434,8 @@ class ExperimentConfig(TracksExplicitFields):
     )
     log_interval: int = option(
         0,
-        "Frames between iterations whose training metrics are logged. 0 logs every iteration. "
-        "Evaluations are always logged.",
+        "Frames between iterations whose training metrics are logged. 0 logs every iteration, or "
+        "every 10,000 frames with episodes.enabled. Evaluations are always logged.",
         at_least=0,
         section=_LOGGING,
     )
@@ -628,6 +653,9 @@ class ExperimentConfig(TracksExplicitFields):
     rewards: RewardsConfig = nested(
         RewardsConfig, "Changes to the rewards that are learned from.", section=_POLICIES
     )
+    episodes: EpisodesConfig = nested(
+        EpisodesConfig, "Collect and train on whole episodes.", section=_EPISODES
+    )
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
@@ -647,7 +675,12 @@ class ExperimentConfig(TracksExplicitFields):
         return config.mark_read_from(path)
 
     def collected_frames_per_batch(self, on_policy: bool) -> int:
-        """Return the frames to collect in each iteration, as configured and before rounding."""
+        """Return the frames to collect in each iteration, as configured and before rounding.
+
+        With whole episodes the number varies, and this is the least: one for each environment.
+        """
+        if self.episodes.enabled:
+            return self.n_envs_per_worker(on_policy)
         if on_policy:
             return self.on_policy_collected_frames_per_batch
         return self.off_policy_collected_frames_per_batch
@@ -682,6 +715,8 @@ class ExperimentConfig(TracksExplicitFields):
 
     def updates_per_iteration(self, on_policy: bool) -> int:
         """Return the optimizer steps of one iteration, over all epochs and minibatches."""
+        if self.episodes.enabled:
+            return self.n_optimizer_steps(on_policy)
         minibatches = self.train_batch_size(on_policy) / self.train_minibatch_size(on_policy)
         return self.n_optimizer_steps(on_policy) * math.ceil(minibatches)
 
@@ -692,12 +727,21 @@ class ExperimentConfig(TracksExplicitFields):
     def get_max_n_frames(self, on_policy: bool) -> int:
         """Return the length of the run in frames: the smaller of the two limits.
 
+        With whole episodes it is `max_n_frames`, although `max_n_iters` may end the run sooner.
+
         Args:
             on_policy: Whether the algorithm is on-policy.
 
         Raises:
             ConfigError: If `max_n_frames` and `max_n_iters` are both None.
         """
+        if self.episodes.enabled:
+            if self.max_n_frames is None:
+                raise ConfigError(
+                    "With experiment.episodes.enabled, iterations differ in length, so schedules "
+                    "need experiment.max_n_frames. Set it; max_n_iters can still end the run."
+                )
+            return self.max_n_frames
         budgets = [] if self.max_n_frames is None else [self.max_n_frames]
         if self.max_n_iters is not None:
             budgets.append(self.max_n_iters * self.collected_frames_per_batch(on_policy))
@@ -708,16 +752,24 @@ class ExperimentConfig(TracksExplicitFields):
         return min(budgets)
 
     def frames_at_end(self, on_policy: bool) -> int:
-        """Return the frame count at which the run ends, which is a whole number of batches."""
+        """Return the frame count at which the run ends, which is a whole number of batches.
+
+        A run of whole episodes ends with the iteration that reaches this count.
+        """
+        if self.episodes.enabled:
+            return self.get_max_n_frames(on_policy)
         batch = self.frames_per_batch(on_policy)
         by_frames = None if self.max_n_frames is None else math.ceil(self.max_n_frames / batch)
         return batch * min(n for n in (by_frames, self.max_n_iters) if n is not None)
 
     def get_max_n_iters(self, on_policy: bool) -> int:
-        """Return the length of the run in iterations."""
-        return math.ceil(
-            self.get_max_n_frames(on_policy) / self.collected_frames_per_batch(on_policy)
-        )
+        """Return the length of the run in iterations, or with whole episodes an upper bound."""
+        count = self.get_max_n_frames(on_policy) / self.collected_frames_per_batch(on_policy)
+        return math.ceil(count if self.max_n_iters is None else min(count, self.max_n_iters))
+
+    def get_log_interval(self) -> int:
+        """Return the frames between iterations that are logged. 0 means all of them."""
+        return self.log_interval or (EPISODES_LOG_INTERVAL if self.episodes.enabled else 0)
 
     def get_exploration_anneal_frames(self, on_policy: bool) -> int:
         """Return the frames over which exploration anneals, by default a third of the run."""
@@ -725,6 +777,9 @@ class ExperimentConfig(TracksExplicitFields):
 
     def is_worth_compiling(self, on_policy: bool) -> bool:
         """Return whether the run is long enough for `compile=auto` to compile it."""
+        if self.episodes.enabled and self.max_n_iters is None:
+            # The environments take at least this many steps, whatever the episodes' lengths.
+            return self.get_max_n_iters(on_policy) >= MIN_CALLS_TO_COMPILE
         calls = self.steps_per_batch(on_policy) + self.updates_per_iteration(on_policy)
         return self.get_max_n_iters(on_policy) * calls >= MIN_CALLS_TO_COMPILE
 
@@ -796,6 +851,7 @@ class ExperimentConfig(TracksExplicitFields):
         for config in (self, *map(self.of_group, self.group_overrides)):
             config._check_optimizer()
             config._check_burn_in(on_policy)
+            config._check_episodes(on_policy)
             if config.normalize_rewards and config.rewards.standardize:
                 raise ConflictError(
                     "Set only one of experiment.normalize_rewards and rewards.standardize."
@@ -846,10 +902,25 @@ class ExperimentConfig(TracksExplicitFields):
 
     def _check_burn_in(self, on_policy: bool) -> None:
         steps = self.steps_per_batch(on_policy)
-        if self.burn_in and (self.sequence_length or steps) >= steps:
+        if self.burn_in and not self.episodes.enabled and (self.sequence_length or steps) >= steps:
             raise ConfigError(
                 f"experiment.burn_in is {self.burn_in}, but a sequence takes all {steps} steps "
                 "of a batch. Set a shorter experiment.sequence_length."
+            )
+
+    def _check_episodes(self, on_policy: bool) -> None:
+        if on_policy or not self.episodes.enabled:
+            return
+        for name in ("off_policy_use_prioritized_replay_buffer", "offline_data"):
+            if getattr(self, name):
+                raise ConflictError(
+                    f"experiment.{name} works on frames or sequences, and not on whole episodes. "
+                    "Leave it out, or set experiment.episodes.enabled=false."
+                )
+        if self.episodes.batch_size > self.episodes.buffer_size:
+            raise ConfigError(
+                f"experiment.episodes.batch_size is {self.episodes.batch_size}, but the buffer "
+                f"holds only experiment.episodes.buffer_size={self.episodes.buffer_size} episodes."
             )
 
     def _check_collect_with_grad(self, on_policy: bool) -> None:

@@ -1,8 +1,15 @@
 """One run: an algorithm, a task, models and a seed."""
 
 from benchmarl.callbacks import Callback
-from benchmarl.configuration.experiment import ResumeConfig, RewardsConfig
+from benchmarl.configuration.experiment import EpisodesConfig, ResumeConfig, RewardsConfig
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.experiment import Experiment
 
-__all__ = ["Callback", "Experiment", "ExperimentConfig", "ResumeConfig", "RewardsConfig"]
+__all__ = [
+    "Callback",
+    "EpisodesConfig",
+    "Experiment",
+    "ExperimentConfig",
+    "ResumeConfig",
+    "RewardsConfig",
+]

@@ -34,6 +34,7 @@ from benchmarl.progress import Progress
 from benchmarl.provenance import is_shipped
 from benchmarl.rng import RandomStream, derive_seed, local_seed
 from benchmarl.rollout.collector import Collector
+from benchmarl.rollout.episode_collector import EpisodeCollector
 from benchmarl.rollout.evaluator import Evaluator
 from benchmarl.rollout.opponent_specs import OpponentResolver
 from benchmarl.rollout.opponents import Opponents, list_scored_groups
@@ -109,6 +110,9 @@ class RunBuilder:
             info_spec, has_render = task.info_spec(env), task.has_render(env)
             shapes = self._check_and_read_shapes(task, env)
 
+        if self._spec.config.episodes.enabled:
+            self._schedule_episode_rechecks(specs.max_steps)
+
         variant = make_evaluation_task(task, self._spec.config)
         if variant is task:
             return TaskFacts(specs, info_spec, has_render, self._envs, specs.max_steps)
@@ -176,10 +180,11 @@ class RunBuilder:
             for group in (self._progress.train_group_map if random_frames else ())
         ]
         has_one_device = config.sampling_device == config.train_device
-        collector = Collector(
+        has_episodes = config.episodes.enabled
+        collector = (EpisodeCollector if has_episodes else Collector)(
             simulator,
             policies.joint,
-            steps=config.steps_per_batch(spec.on_policy),
+            steps=specs.max_steps if has_episodes else config.steps_per_batch(spec.on_policy),
             sampling_device=None if has_one_device else config.sampling_device,
             stream=RandomStream(spec.seed, "exploration"),
             compiler=self._make_compiler("Collection"),
@@ -218,6 +223,23 @@ class RunBuilder:
         if logger.json_writer is not None:
             self._cleanup.callback(logger.json_writer.close)
         return logger
+
+    def _schedule_episode_rechecks(self, max_steps: int) -> None:
+        """Adapt the rechecks to iterations of whole episodes, whose lengths are not known ahead."""
+        config, on_policy, progress = self._spec.config, self._spec.on_policy, self._progress
+        most_frames = config.n_envs_per_worker(on_policy) * max_steps
+
+        def count_iterations() -> int:
+            """Count each iteration that may be the last as the last, so that none is missed."""
+            if config.get_max_n_frames(on_policy) - progress.total_frames <= most_frames:
+                return progress.n_iters_performed + 1
+            return config.get_max_n_iters(on_policy)
+
+        self._rechecks.calls_per_iteration = max_steps + config.updates_per_iteration(on_policy)
+        self._rechecks.frames_per_iteration, self._rechecks.total_iterations = (
+            None,
+            count_iterations,
+        )
 
     def _make_compiler(self, part: str) -> Compiler:
         return Compiler(

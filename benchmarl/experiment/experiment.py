@@ -225,10 +225,15 @@ class Experiment(CallbackNotifier):
 
     @property
     def frames_left(self) -> int:
-        """The number of frames that remain to be collected, rounded up to whole batches."""
+        """The number of frames that remain to be collected, rounded up to whole batches.
+
+        With whole episodes, it is the frames up to `max_n_frames`, or 0 after `max_n_iters`.
+        """
         if self._run_progress.stopped_with == self.config.get_max_n_frames(self.on_policy):
             return 0
         batches = max(min(self._count_batches_left().values()), 0)
+        if batches and self.config.episodes.enabled:
+            return self.config.get_max_n_frames(self.on_policy) - self.total_frames
         return batches * self.config.frames_per_batch(self.on_policy)
 
     def run(self) -> None:

@@ -280,8 +280,9 @@ def check_replay_fits(
             # takes 4 bytes.
             frame = count_bytes(*stored) + 6 * len(task.group_map[group]) + 4
             sequences = learner.algorithm.get_sequences(group)
-            width = 1 if sequences is None else sequences.width
-            size += storage.max_size * (width * frame + count_bytes(states[group]))
+            if sequences is not None and not config.episodes.enabled:
+                frame = sequences.width * frame + count_bytes(states[group])
+            size += storage.max_size * frame
     on_disk = config.buffer_device == "disk"
     if size:
         require_memory(

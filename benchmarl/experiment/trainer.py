@@ -17,7 +17,7 @@ from benchmarl.rollout.opponents import SelfPlaySource
 from benchmarl.rollout.recorder import RecordingSource
 from benchmarl.run_spec import RunSpec
 from benchmarl.subnormals import flush_subnormals
-from benchmarl.tensordict_utils import detach_if_needed
+from benchmarl.tensordict_utils import FlatTensors, detach_if_needed
 
 
 class Trainer:
@@ -40,11 +40,14 @@ class Trainer:
         # Collect a batch, shaped [envs, time]. This advances `progress.total_frames`.
         batch = self.make_batch_source().collect()
         metrics, collected = dict(self._collection_metrics), self._collected_at
+        is_logged = self._is_logged(frames_before)
 
         # Update each group's networks.
         with parts.random_streams["training"].active():
             for group in list(progress.train_group_map):
-                metrics |= self._train_group(group, detach_if_needed(batch))
+                values = self._train_group(group, detach_if_needed(batch))
+                if is_logged or parts.hooks.callbacks:
+                    metrics |= episode_metrics.average_metrics(f"train/{group}", values)
         if parts.opponents.pools and self.has_crossed(config.self_play_interval, frames_before):
             parts.opponents.add_snapshots()
         trained = time.perf_counter()
@@ -57,9 +60,8 @@ class Trainer:
         # Log.
         metrics |= self._advance_clock(start, collected, trained) | self._read_counters(batch)
         if evaluates and config.create_json:
-            parts.logger.log_seconds(progress.total_frames, progress.total_time)
-        interval = config.log_interval
-        if frames_before == 0 or interval == 0 or self.has_crossed(interval, frames_before):
+            parts.logger.log_seconds(self._results.get_nominal_frames(), progress.total_time)
+        if is_logged:
             parts.logger.log(metrics, step=progress.n_iters_performed)
         if parts.hooks.callbacks:
             with parts.random_streams["callbacks"].active():
@@ -94,7 +96,12 @@ class Trainer:
         """Return whether the frame count has passed a multiple of `interval`, which 0 disables."""
         return interval > 0 and frames_before // interval < self._progress.total_frames // interval
 
-    def _train_group(self, group: str, batch: TensorDictBase) -> Metrics:
+    def _is_logged(self, frames_before: int) -> bool:
+        interval = self._config.get_log_interval()
+        return frames_before == 0 or interval == 0 or self.has_crossed(interval, frames_before)
+
+    def _train_group(self, group: str, batch: TensorDictBase) -> FlatTensors:
+        """Train a group, and return the values of its updates, shaped [updates, ...]."""
         learner, hooks = self._parts.learners[group], self._parts.hooks
         if group in self._list_snapshot_groups():
             learner.batches.skip_batch()
@@ -110,12 +117,11 @@ class Trainer:
         has_step_hook = bool(hooks.callbacks) and hooks.has_hook("on_train_step")
         with flush_subnormals() as was_flushing:
             values = learner.train(batch, after_update if has_step_hook else None)
-        metrics = episode_metrics.average_metrics(f"train/{group}", values)
-        if hooks.callbacks:
+        if hooks.callbacks and values:
             n_updates = len(next(iter(values.values())))
             hooks.call("on_train_end", TensorDict(values, n_updates), group)
         learner.anneal_exploration(batch.numel())
-        return metrics
+        return values
 
     def _observe_collected_batch(self, batch: TensorDictBase, is_counted: bool) -> None:
         parts = self._parts
@@ -124,11 +130,14 @@ class Trainer:
             self._collection_metrics = self._summarize_episodes(detach_if_needed(batch))
         if parts.hooks.callbacks:
             with parts.random_streams["callbacks"].active():
-                parts.hooks.call_episode_hooks(batch, parts.collector.episode_starts)
+                starts, is_one_row = parts.collector.episode_starts, self._config.episodes.enabled
+                parts.hooks.call_episode_hooks(batch, starts, is_one_row=is_one_row)
                 parts.hooks.call("on_batch_collected", batch)
 
     def _count_frames(self, batch: TensorDictBase, is_counted: bool) -> None:
-        if is_counted:  # Use the configured size, since offline frames may be added to this batch.
+        if is_counted and self._config.episodes.enabled:
+            self._progress.total_frames += batch.numel()
+        elif is_counted:  # Use the configured size, since offline frames may be added to the batch.
             self._progress.total_frames += self._config.frames_per_batch(self._on_policy)
         self._collected_at = time.perf_counter()  # Callbacks' time counts as training time.
 
@@ -142,6 +151,13 @@ class Trainer:
         metrics |= episode_metrics.summarize_infos(batch, self._task)
         if returns:
             self._progress.mean_return = metrics["collection/reward/episode_reward_mean"]
+        if self._config.episodes.enabled:  # An iteration has few episodes, so a log pools them.
+            metrics["collection/reward/episode_len_mean"] = batch.numel() / len(returns[groups[0]])
+            self._progress.pool_metrics(metrics)
+            if not self._is_logged(self._progress.total_frames - batch.numel()):
+                return metrics
+            metrics = self._progress.take_pooled_metrics()
+        if returns:
             metrics |= self._results.note_collected_episodes(metrics, list(returns))
         return metrics
 

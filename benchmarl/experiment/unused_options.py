@@ -10,9 +10,15 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.experiment import EpisodesConfig, ExperimentConfig
 from benchmarl.models.precision import has_fast_bfloat16
 from benchmarl.training.learner import Learner
+
+# The sizes of batches and minibatches, for an on-policy algorithm and for an off-policy one.
+_FRAME_SIZES = {
+    True: ("on_policy_collected_frames_per_batch", "on_policy_minibatch_size"),
+    False: ("off_policy_collected_frames_per_batch", "off_policy_train_batch_size"),
+}
 
 
 def warn_of_unused_options(
@@ -43,6 +49,32 @@ def warn_of_unused_options(
 def _find_unused_by(learner: Learner) -> Iterator[tuple[str, str]]:
     """Yield each option that this group does not use, and what the option needs."""
     algorithm, config = learner.algorithm, learner.algorithm.experiment_config
+    yield from _find_unused_sizes(config, algorithm.on_policy)
+    if not config.episodes.enabled:
+        yield from _find_unused_sequence_options(learner)
+    if config.lr_end and config.lr_schedule == "constant":
+        yield "experiment.lr_end", "experiment.lr_schedule"
+    has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"
+    if has_no_schedule and getattr(algorithm, "entropy_coef_end", 0):
+        yield "algorithm.entropy_coef_end", "algorithm.entropy_schedule"
+
+
+def _find_unused_sizes(config: ExperimentConfig, on_policy: bool) -> Iterator[tuple[str, str]]:
+    """Yield the sizes that are given in frames where episodes count, or the other way round."""
+    if config.episodes.enabled:
+        default, need = ExperimentConfig(), "experiment.episodes.enabled=false"
+        for name in (*_FRAME_SIZES[on_policy], "sequence_length", "burn_in"):
+            if config.is_set(name) and getattr(config, name) != getattr(default, name):
+                yield f"experiment.{name}", need
+    elif not on_policy:
+        for name in ("batch_size", "buffer_size"):
+            episodes = config.episodes
+            if episodes.is_set(name) and getattr(episodes, name) != getattr(EpisodesConfig, name):
+                yield f"experiment.episodes.{name}", "experiment.episodes.enabled"
+
+
+def _find_unused_sequence_options(learner: Learner) -> Iterator[tuple[str, str]]:
+    algorithm, config = learner.algorithm, learner.algorithm.experiment_config
     sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
     if algorithm.get_sequences(learner.group) is None:
         for name in ("sequence_length", "burn_in"):
@@ -52,11 +84,6 @@ def _find_unused_by(learner: Learner) -> Iterator[tuple[str, str]]:
         yield "experiment.sequence_length", "batches of at least that many steps"
     elif config.sequence_length == 1 and sums_rewards:
         yield "algorithm.n_step", "sequences of several steps"
-    if config.lr_end and config.lr_schedule == "constant":
-        yield "experiment.lr_end", "experiment.lr_schedule"
-    has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"
-    if has_no_schedule and getattr(algorithm, "entropy_coef_end", 0):
-        yield "algorithm.entropy_coef_end", "algorithm.entropy_schedule"
 
 
 def _find_unused_recording(

@@ -134,11 +134,20 @@ class Results:
             continuous_actions=continuous_actions,
         )
 
+    def get_nominal_frames(self) -> int:
+        """Return the frame count under which a periodic evaluation is recorded now.
+
+        Whole episodes overshoot the interval by an amount that depends on the seed. It is left
+        out, so that the evaluations of all seeds line up.
+        """
+        frames, config = self._progress.total_frames, self._config
+        return frames - frames % config.evaluation_interval if config.episodes.enabled else frames
+
     def evaluate_in_training(self) -> Metrics:
         """Run a periodic evaluation, log it, and keep the policy if it is the best so far."""
         config = self._config
         is_recorded = config.record_to is not None and "evaluation" in config.record_episodes
-        evaluation, metrics = self._evaluate_and_log(is_recorded=is_recorded)
+        evaluation, metrics = self._evaluate_and_log(self.get_nominal_frames(), is_recorded)
         # This comes before the callbacks, which may change the task or the policy.
         self._evaluator.keep_if_best(self._collector.policies.current, evaluation)
         self._call_hooks(evaluation)
@@ -155,7 +164,7 @@ class Results:
         together with `code_changes`: the edits to the user's code since the checkpoint.
         """
         if self._logger.is_writing:
-            evaluation, _ = self._evaluate_and_log()
+            evaluation, _ = self._evaluate_and_log(self._progress.total_frames)
             self._call_hooks(evaluation)
             self._logger.commit()
         else:
@@ -258,8 +267,10 @@ class Results:
         self.last_evaluation, self._evaluated_at = evaluation, frames
         return evaluation, video.getvalue()
 
-    def _evaluate_and_log(self, *, is_recorded: bool = False) -> tuple[Evaluation, Metrics]:
-        """Evaluate, and write the metrics, the video and the JSON entry."""
+    def _evaluate_and_log(
+        self, frames: int, is_recorded: bool = False
+    ) -> tuple[Evaluation, Metrics]:
+        """Evaluate, and write the metrics, the video and the JSON entry, which is at `frames`."""
         start, logger, progress = time.perf_counter(), self._logger, self._progress
         keep = is_recorded or self._hooks.has_hook("on_evaluation_end")
         evaluation, video = self._play(keep=keep)
@@ -274,9 +285,7 @@ class Results:
             logger.log_video(video, progress.n_iters_performed)
         if (json_writer := self._prepare_json()) is not None:
             step = progress.total_frames // self._config.evaluation_interval
-            json_writer.add_evaluation(
-                step, progress.total_frames, evaluation.returns, evaluation.extra_metrics
-            )
+            json_writer.add_evaluation(step, frames, evaluation.returns, evaluation.extra_metrics)
         return evaluation, metrics
 
     def _call_hooks(self, evaluation: Evaluation) -> None:

@@ -61,9 +61,12 @@ class StatusWriter:
     ) -> None:
         """Write the file, with the latest returns and score. A `final_evaluation` ends the run."""
         is_extended = self._first_budget != self._config.get_max_n_frames(self._on_policy)
+        frames, budget = self._progress.total_frames, self._config.frames_at_end(self._on_policy)
+        if self._config.episodes.enabled:  # The last episodes overshoot, differently for each seed.
+            frames = min(frames, budget)
         Status(
-            frames=self._progress.total_frames,
-            budget=self._config.frames_at_end(self._on_policy),
+            frames=frames,
+            budget=budget,
             seconds=round(self._progress.total_time, 3),
             is_concluded=final_evaluation is not None,
             returns=returns,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -55,6 +55,8 @@ class Collector:
             the latest batch.
     """
 
+    plays_whole_episodes: ClassVar[bool] = False
+
     def __init__(
         self,
         simulator: Simulator,
@@ -87,7 +89,14 @@ class Collector:
         self._batch_builder: TensorDictBuilder | None = None
 
         all_policies = torch.nn.ModuleList([self.policies.current, self._opponents])
-        self.stepper = Stepper(simulator, all_policies, self._act, compiler, _rename_hidden_states)
+        self.stepper = Stepper(
+            simulator,
+            all_policies,
+            self._act,
+            compiler,
+            _rename_hidden_states,
+            waits_for_all=self.plays_whole_episodes and simulator.may_step_past_end,
+        )
         self.resets = Resetter(simulator, compiler)
         if with_grad:
             simulator.allow_gradients()
@@ -128,12 +137,10 @@ class Collector:
             set_exploration_type(ExplorationType.RANDOM),
         ):
             first_input = self.env.reset() if self._current is None else self._current
-            self.resets.begin(first_input, self._steps)
-            rollout = Rollout(self.stepper, first_input, self._steps, reset=self.resets)
-            chunks = [chunk.to_tensors() for chunk in rollout]
+            chunks, next_input = self._play(first_input)
             if self._with_grad:
                 self._simulator.detach_state()
-            self._current = detach_if_needed(rollout.current)
+            self._current = detach_if_needed(next_input)
 
         batch = self._assemble_batch(chunks)
         if is_counted:
@@ -150,6 +157,12 @@ class Collector:
         """Set the counters, for a checkpoint that has no state of this collector."""
         self._frames, self._iterations = frames, iterations
 
+    def _play(self, first_input: TensorDictBase) -> tuple[list[FlatTensors], TensorDictBase]:
+        """Return the steps of a batch in chunks shaped [envs, time], and the next step's input."""
+        self.resets.begin(first_input, self._steps)
+        rollout = Rollout(self.stepper, first_input, self._steps, reset=self.resets)
+        return [chunk.to_tensors() for chunk in rollout], rollout.current
+
     def _act(self, current: TensorDictBase) -> TensorDictBase:
         current_policy = self.policies.current
         policy = current_policy if current_policy.is_replaced else current_policy.built
@@ -160,7 +173,7 @@ class Collector:
 
     def _assemble_batch(self, chunks: list[FlatTensors]) -> TensorDictBase:
         """Copy the chunks into a new batch, which a callback may keep."""
-        tensors = _concatenate(chunks)
+        tensors = concatenate_chunks(chunks)
         tensors["collector", "traj_ids"] = self._number_episodes(tensors["next", "done"])
         if self._batch_builder is not None and self._batch_builder.fits(tensors):
             return self._batch_builder.build(tensors)
@@ -225,7 +238,7 @@ class Collector:
         return True
 
 
-def _concatenate(chunks: list[FlatTensors]) -> FlatTensors:
+def concatenate_chunks(chunks: list[FlatTensors]) -> FlatTensors:
     """Join chunks shaped [envs, time, ...] along time, in new memory."""
     if len(chunks) == 1:
         return {key: t.clone(memory_format=torch.contiguous_format) for key, t in chunks[0].items()}

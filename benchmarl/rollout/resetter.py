@@ -52,12 +52,16 @@ class Resetter:
         return self._compiled if self._step_compiler.active else None
 
     def begin(self, current: TensorDictBase, n_steps: int) -> None:
-        """Start a batch of `n_steps` steps, whose first has the input `current`."""
+        """Start a batch whose first step has the input `current`.
+
+        `n_steps` is the number of its steps that a reset may follow. With 0, no reset is compiled
+        before it is needed.
+        """
         if (compiled := self.compiled) is None:
             return
         compiled.begin()
         taken = self._step_compiler.calls
-        if not taken or taken + n_steps < STEPS_BEFORE_COMPILING_AHEAD:
+        if not (taken and n_steps) or taken + n_steps < STEPS_BEFORE_COMPILING_AHEAD:
             return
         may_be_partial = self._body.batch_size > 1 and self._body.resets.may_end_early
         for case, compiler in self._compilers.items():

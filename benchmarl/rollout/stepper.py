@@ -143,6 +143,8 @@ class Stepper:
         act: Returns a step's input with the actions added.
         compiler: Compiles the step, and keeps the record of graph breaks.
         postprocess: Is applied to each step that is returned, but not to the next step's input.
+        waits_for_all: Whether "done" stays set in the inputs of an environment that is stepped
+            past its end, and compiled steps go on until it is set for all.
     """
 
     def __init__(
@@ -152,11 +154,13 @@ class Stepper:
         act: TensorDictFunction,
         compiler: Compiler,
         postprocess: TensorDictFunction | None = None,
+        *,
+        waits_for_all: bool = False,
     ):
         self.simulator = simulator
         self.compiler = compiler
         self.physics_compiler = compiler.for_part(f"{compiler.part}'s physics")
-        self._act, self._postprocess = act, postprocess
+        self._act, self._postprocess, self._waits_for_all = act, postprocess, waits_for_all
         self._compiled_loop: CompiledLoop | None = None
         self._host_stepper: HostStepper | None = None
         self._compiled_physics = None
@@ -166,7 +170,7 @@ class Stepper:
         if isinstance(simulator, VectorSimulator):
             self._host_stepper = HostStepper(simulator.env, policy, act, self._step_env, compiler)
         if isinstance(simulator, TensorSimulator):
-            self._loop_body = _StepLoopBody(simulator, policy, self.step_function)
+            self._loop_body = _StepLoopBody(simulator, policy, self.step_function, waits_for_all)
             self._compiled_loop = CompiledLoop(self._loop_body, compiler)
             self._compiled_physics = simulator.compiled_physics(self.physics_compiler)
 
@@ -176,9 +180,13 @@ class Stepper:
 
     def _step_env(self, with_actions: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         env = self.simulator.env
+        was_done = with_actions["done"] if self._waits_for_all else None
         step = env.step(with_actions)
         returned = step if self._postprocess is None else self._postprocess(step)
-        return returned, env.step_mdp(step)
+        next_input = env.step_mdp(step)
+        if was_done is not None:
+            next_input.set("done", next_input["done"] | was_done)
+        return returned, next_input
 
     def begin(self) -> None:
         """Check the guards and release the output buffer, so earlier compiled steps are invalid."""
@@ -270,20 +278,23 @@ class _StepLoopBody:
         simulator: TensorSimulator,
         policy: nn.Module,
         step_function: Callable[[TensorDictBase], tuple[TensorDictBase, TensorDictBase]],
+        waits_for_all: bool,
     ):
         self.batch_size = simulator.env.batch_size.numel()
         self._simulator, self._policy, self._step_function = simulator, policy, step_function
-        self._done_keys = list(simulator.env.done_keys)
+        self._done_keys, self._waits_for_all = list(simulator.env.done_keys), waits_for_all
 
     def objects(self) -> ObjectGraph:
         return self._simulator.objects()
 
     def step(self, inputs: FlatTensors) -> tuple[FlatTensors, FlatTensors, Tensor]:
-        """Return the step, the next input, and whether to stop because an episode has ended."""
+        """Return the step, the next input, and whether to stop because episodes have ended."""
         step, next_input = self._step_function(replace_tensors(self.template, inputs))
         self.template = next_input
         inputs = flatten_tensors(next_input)
-        return flatten_tensors(step), inputs, find_finished(inputs, self._done_keys).any()
+        finished = find_finished(inputs, self._done_keys)
+        should_stop = finished.all() if self._waits_for_all else finished.any()
+        return flatten_tensors(step), inputs, should_stop
 
     def reset_after_stop(self, inputs: FlatTensors) -> FlatTensors:
         self.template = self._simulator.env.maybe_reset(replace_tensors(self.template, inputs))

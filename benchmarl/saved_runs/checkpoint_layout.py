@@ -33,6 +33,7 @@ def unpack_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Reverse `pack_checkpoint`. The result shares its tensors with `checkpoint`."""
     section = checkpoint[OWN_SECTION]
     progress = {name: section[name] for name in ("trained_groups", "stopped_with")}
+    progress["unlogged"] = section.get("unlogged", {})  # Earlier releases have none.
     learners = {
         group: state | {name: checkpoint[f"{name}_{group}"] for name in _TOP_LEVEL_LEARNER_KEYS}
         for group, state in section["learners"].items()

@@ -35,6 +35,7 @@ CODE_CHANGES = ("task.code", "algorithm.code")
 _STATE_SETTINGS = {
     "optimizer_class": "the saved optimizer state belongs to another optimizer",
     "normalize_rewards": "the critic learned its values on another scale of rewards",
+    "episodes.enabled": "its running episodes and its replay buffer have another form",
     "rewards.standardize": "the critic learned its values on another scale of rewards",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -18,6 +19,7 @@ from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
+from benchmarl.data.replay.episodes import EpisodeLayout, EpisodeSampler
 from benchmarl.data.replay.n_step import STEPS
 from benchmarl.data.replay.off_policy import try_to_append
 from benchmarl.data.replay.on_policy import BatchOverwriter
@@ -33,7 +35,13 @@ from benchmarl.policies.normalization import (
     get_reward_keys,
 )
 from benchmarl.progress import Progress
-from benchmarl.tensordict_utils import FlatTensors, Minibatch, copy_without, get_tensors
+from benchmarl.tensordict_utils import (
+    FlatTensors,
+    Minibatch,
+    copy_without,
+    get_tensors,
+    take_frames,
+)
 from benchmarl.torch_internals import clone_tensors
 from benchmarl.torchrl_internals import (
     BUFFER_BATCH_SIZE,
@@ -94,8 +102,18 @@ class BatchProcessor:
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
         self._overwriter = BatchOverwriter(self.buffer)
+        self._layout: EpisodeLayout | None = None
+        if config.episodes.enabled:
+            n_episodes = config.n_envs_per_worker(algorithm.on_policy)
+            self._layout = EpisodeLayout(n_episodes, algorithm.experiment.max_steps)
         self._refill_to = 0
         self._is_restored = False
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether the buffer has enough episodes for a sample, if it is sampled in episodes."""
+        sampler = self.buffer.sampler
+        return not isinstance(sampler, EpisodeSampler) or sampler.n_episodes >= sampler.batch_size
 
     @property
     def needs_refill(self) -> bool:
@@ -105,19 +123,50 @@ class BatchProcessor:
 
     def store(self, batch: TensorDictBase) -> None:
         """Process a batch shaped [envs, time], and add its frames or sequences to the buffer."""
+        if self._layout is not None:
+            self._store_episodes(batch, self._layout)
+            return
         algorithm, sequences = self._algorithm, self._algorithm.get_sequences(self._group)
-        batch = algorithm.hook_owner.process_batch(self._group, self._prepare(batch))
-        if batch is None:
-            raise ConfigError(f"{type(algorithm).__name__}.process_batch must return the batch.")
+        batch = self._process(self._prepare(batch))
         items = batch if sequences is None else sequences.cut(batch)
         if self._turns is not None:
-            mask = items[self._group, "mask"]
-            mask = mask & items[STEP_MASK].unsqueeze(-1) if STEP_MASK in items else mask.clone()
-            items[self._group, AGENT_MASK] = mask
+            algorithm.add_loss_mask(self._group, items)
         if algorithm.on_policy:
             self._overwriter.write(items, item_dims=items.ndim if sequences is None else 1)
         else:
             self._extend_replay(items, are_frames=sequences is None)
+
+    def _store_episodes(self, batch: TensorDictBase, layout: EpisodeLayout) -> None:
+        """Do the work of `store` for a batch of whole episodes, shaped [1, frames]."""
+        algorithm, group, device = self._algorithm, self._group, self._config.train_device
+        ids = batch.get(("collector", "traj_ids")).numpy(force=True)[0]
+        bounds = [0, *((ids[1:] != ids[:-1]).nonzero()[0] + 1).tolist(), len(ids)]
+        lengths = [end - start for start, end in itertools.pairwise(bounds)]
+        batch = self._prepare(batch)
+        if algorithm.has_rnn:  # An episode starts from the zero state, so none has to be kept.
+            states = algorithm.stored_state_keys(group)
+            batch = copy_without(batch, {*states, *(unravel_key(("next", key)) for key in states)})
+        indices, is_real = layout.pack(bounds[:-1], lengths)
+        items = self._process(take_frames(batch, indices).set(STEP_MASK, is_real.to(device)))
+
+        real_frames = is_real.numpy().ravel().nonzero()[0]
+        if not algorithm.on_policy:
+            in_order = real_frames[indices.numpy().ravel()[real_frames].argsort()]
+            items = take_frames(copy_without(items, {STEP_MASK}), torch.from_numpy(in_order))
+            self._extend_replay(items, are_frames=True)
+            self.buffer.sampler.add_episodes(lengths)
+            return
+        if algorithm.get_sequences(group) is None:  # Single frames need less padding than rows.
+            indices, is_real = layout.pad(real_frames)
+            items = take_frames(items, indices).set(STEP_MASK, is_real.to(device))
+        algorithm.add_loss_mask(group, items)
+        self._overwriter.write(items, item_dims=1)
+
+    def _process(self, batch: TensorDictBase) -> TensorDictBase:
+        algorithm = self._algorithm
+        if (processed := algorithm.hook_owner.process_batch(self._group, batch)) is None:
+            raise ConfigError(f"{type(algorithm).__name__}.process_batch must return the batch.")
+        return processed
 
     def _extend_replay(self, items: TensorDictBase, *, are_frames: bool) -> None:
         if self._is_restored:
@@ -296,7 +345,11 @@ class BatchProcessor:
             self.load_state_dict({"length": length, "rewards": None}, None, ())
 
     def _load_buffer(self, buffer: dict[str, Any], changed: set[str]) -> None:
-        if (sequences := self._algorithm.get_sequences(self._group)) is not None:
+        if isinstance(self.buffer.sampler, EpisodeSampler):
+            if not self.buffer.sampler.fits(buffer[BUFFER_SAMPLER]):
+                self._discard_restored_replay()
+                return
+        elif (sequences := self._algorithm.get_sequences(self._group)) is not None:
             same_width = buffer[BUFFER_STORAGE].get("item_shape") in (None, [sequences.width])
             if changed & {"sequence_length", "burn_in"} or not same_width:
                 self._discard_restored_replay()
@@ -308,7 +361,7 @@ class BatchProcessor:
                 f"with the old {name}."
             )
         current = self.buffer.state_dict()
-        was_prioritized = bool(buffer[BUFFER_SAMPLER])
+        was_prioritized = self._layout is None and bool(buffer[BUFFER_SAMPLER])
         sampler = (
             buffer[BUFFER_SAMPLER]
             if was_prioritized == self.is_prioritized

@@ -19,7 +19,12 @@ from benchmarl.provenance import is_shipped, is_user_code
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.batch_processor import BatchProcessor, ValuePass
 from benchmarl.training.compiled_updates import CompiledUpdates
-from benchmarl.training.minibatches import Minibatches, PredictableMinibatches, choose_minibatches
+from benchmarl.training.minibatches import (
+    EpisodeReplay,
+    Minibatches,
+    PredictableMinibatches,
+    choose_minibatches,
+)
 from benchmarl.training.update import Update, UpdateResult
 from benchmarl.training.update_log import UpdateLog, concatenate_rounds
 from benchmarl.utils import interpolate_schedule
@@ -60,8 +65,13 @@ class Learner:
         self._has_user_updater = is_user_code(type(self.target_updater))
 
     def train(self, batch: TensorDictBase, after_update: AfterUpdate | None) -> FlatTensors:
-        """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates]."""
+        """Learn from a batch shaped [envs, time]. Return the logged values, shaped [updates].
+
+        There are none while the buffer has too few episodes for a sample.
+        """
         self.store(batch)
+        if not self.batches.can_sample:
+            return {}
         # Most algorithms have one round of updates. HAPPO has one for each agent.
         rounds = [
             self._run_updates(after_update, is_first_round=number == 0)
@@ -121,6 +131,8 @@ class Learner:
             obstacle = "a callback defines on_train_step"
         elif self.batches.is_prioritized:
             obstacle = "prioritized replay samples by the last update's errors"
+        elif isinstance(self.minibatches, EpisodeReplay):
+            obstacle = "samples of whole episodes differ in size"
         elif not isinstance(self.minibatches, PredictableMinibatches):
             obstacle = "the buffer has a transform, or a sampler of its own"
         elif not _are_shipped(algorithm.resting_parameters, algorithm.count_updates):

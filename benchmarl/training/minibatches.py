@@ -25,6 +25,7 @@ from torchrl.data import (
 )
 
 from benchmarl.algorithms import Algorithm
+from benchmarl.data.replay.episodes import EpisodeSampler
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, get_tensors
 from benchmarl.torchrl_internals import get_stored_data, has_own_generator
@@ -106,7 +107,7 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         global generator until then.
         """
         self._draw_for(self._position)
-        size, first = self._buffer.batch_size, self._position
+        size, first = self._size, self._position
         n_whole, rest = divmod(len(self._blocks[0]), size)
         if first == n_whole:
             return self._locate(self._blocks[0][None, -rest:])
@@ -131,6 +132,11 @@ class PredictableMinibatches(Minibatches, abc.ABC):
                 self._draw_for(last)
         n_used, self._position = divmod(last + 1, self._per_block)
         del self._blocks[:n_used]
+
+    @property
+    def _size(self) -> int:
+        """The number of items in a minibatch, unless it is an epoch's last."""
+        return self._buffer.batch_size
 
     # A block is drawn this many minibatches before its first is taken.
     _lead = 0
@@ -180,7 +186,7 @@ class Epochs(PredictableMinibatches):
 
     def start_round(self) -> None:
         self._stored, self._has_columns = None, False
-        length, size = len(self._buffer.storage), self._buffer.batch_size
+        length, size = len(self._buffer.storage), self._size
         if length != self._length:  # Otherwise a round goes on with the last round's epoch.
             self._length = length
             self._restart(math.ceil(length / size))
@@ -189,7 +195,7 @@ class Epochs(PredictableMinibatches):
         if self._stored is None:
             self._stored = self._buffer.storage[: self._length]
         self._draw_for(self._position)
-        size = self._buffer.batch_size
+        size = self._size
         rows = self._blocks[0][self._position * size :][:size]
         self.advance(1)
         return Minibatch(self._stored, rows)
@@ -202,6 +208,36 @@ class Epochs(PredictableMinibatches):
             stored, self._has_columns = get_stored_data(self._buffer.storage), True
             self._keep_columns([*get_tensors(stored).values()], lambda: _list_columns(stored))
         return Upcoming(self._columns, indices)
+
+
+class WholeBatch(Epochs):
+    """Epochs over a batch of whole episodes, each of which is one minibatch."""
+
+    _lead = 0
+
+    @property
+    def _size(self) -> int:
+        return len(self._buffer.storage)
+
+    def _draw_block(self) -> Tensor:
+        return torch.arange(self._length, device=self._buffer.storage.device)
+
+
+class EpisodeReplay(Minibatches):
+    """Samples of whole episodes: frames, or rows of episodes if a model is recurrent."""
+
+    def __init__(
+        self, group: str, buffer: ReplayBuffer, algorithm: Algorithm, normalize: Normalize | None
+    ):
+        super().__init__(buffer, algorithm, normalize)
+        self._group = group
+
+    def __next__(self) -> Minibatch:
+        sample, sampler = self._buffer.sample(), self._buffer.sampler
+        self._algorithm.add_loss_mask(self._group, sample)
+        if sampler.in_rows:
+            sample = sample.reshape(-1, sampler.layout.max_steps)
+        return Minibatch(self._prepare(sample), torch.arange(len(sample)))
 
 
 class UniformReplay(PredictableMinibatches):
@@ -268,16 +304,19 @@ def choose_minibatches(
     """Return the kind of `Minibatches` that suits the buffer now. That is `last`, if it does."""
     sampler = buffer.sampler
     kind: type[Minibatches] = Minibatches
-    if not (len(buffer.transform) or has_own_generator(buffer)):
+    if isinstance(sampler, EpisodeSampler):
+        kind = EpisodeReplay
+    elif not (len(buffer.transform) or has_own_generator(buffer)):
         if algorithm.on_policy and type(sampler) is SamplerWithoutReplacement:
             is_usual = sampler.shuffle and not sampler.drop_last
-            kind = Epochs if is_usual and type(buffer.storage) is LazyTensorStorage else kind
+            if is_usual and type(buffer.storage) is LazyTensorStorage:
+                kind = WholeBatch if algorithm.experiment_config.episodes.enabled else Epochs
         elif not algorithm.on_policy and type(sampler) is RandomSampler:
             kind = UniformReplay
     if last is not None and type(last) is kind:
         return last
-    if kind is UniformReplay:
-        return UniformReplay(group, buffer, algorithm, normalize)
+    if issubclass(kind, UniformReplay | EpisodeReplay):
+        return kind(group, buffer, algorithm, normalize)
     return kind(buffer, algorithm, normalize)
 
 

@@ -248,8 +248,8 @@ wandb_extra_kwargs: {}
 # Write the evaluation results to a JSON file in marl-eval's format, which reports read.
 create_json: true
 
-# Frames between iterations whose training metrics are logged. 0 logs every iteration. Evaluations
-# are always logged. Allowed: at least 0.
+# Frames between iterations whose training metrics are logged. 0 logs every iteration, or every
+# 10,000 frames with episodes.enabled. Evaluations are always logged. Allowed: at least 0.
 log_interval: 0
 
 # ---- Checkpoints and resuming ----
@@ -362,3 +362,17 @@ record_fraction: 1.0
 # Recorded episodes for an off-policy algorithm to learn from: a folder, a list of folders, or
 # sources with weights, such as {expert: 3, simulator: 1}, where simulator means live collection.
 offline_data: null
+
+# ---- Whole episodes ----
+
+# Collect and train on whole episodes.
+episodes:
+  # Play one whole episode in each environment in every iteration. An on-policy epoch is then one
+  # update on all of them, and off-policy replay samples whole episodes.
+  enabled: false
+  # Episodes sampled from the replay buffer for one optimizer step. Updates begin once it holds that
+  # many. Allowed: at least 1.
+  batch_size: 32
+  # Episodes that the replay buffer holds, as far as they fit off_policy_memory_size. Allowed: at
+  # least 1.
+  buffer_size: 5000

@@ -8,8 +8,9 @@ from benchmarl.environments.vmas.spawning import patch_spawning
 from benchmarl.rollout.resetter import Resetter
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
-from support.restore_cases import MODELS, TASKS, stateful_settings
-from support.restoring import check_split_equals_straight
+from support.restore_cases import MODELS, TASKS, WHOLE_EPISODES, stateful_settings
+from support.restoring import check_split_equals_straight, train_and_restore
+from support.toys import Countdown, ScenarioTask
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
@@ -68,6 +69,25 @@ def test_every_vmas_task_restores(quarter, variant):
 
 def test_each_family_restores_with_all_stateful_options():
     check_algorithms(COVERING)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model", "compile"),
+    [
+        ("qmix", "gru", "never"),
+        pytest.param("mappo", "gru", "never", marks=slow),
+        pytest.param("masac", "mlp", "never", marks=slow),
+        pytest.param("mappo", "mlp", "always", marks=slow),
+        pytest.param("qmix", "gru", "always", marks=slow),
+    ],
+)
+def test_a_run_of_whole_episodes_restores(algorithm, model, compile):
+    settings = stateful_settings(algorithm, model, 0) | WHOLE_EPISODES
+    settings |= {"off_policy_use_prioritized_replay_buffer": False, "sequence_length": None}
+    settings |= {"burn_in": 0, "log_interval": 35, "compile": compile, "max_n_iters": 6}
+    # The replay buffer wraps around, and the halves have batches of different shapes.
+    settings |= {"task": ScenarioTask(Countdown), "off_policy_memory_size": 30}
+    train_and_restore(**settings)
 
 
 @slow

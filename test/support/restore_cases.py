@@ -4,7 +4,9 @@ import dataclasses
 
 from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.environments import VmasTask
+from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import GruConfig, LstmConfig, MlpConfig, SequenceModelConfig
+from support.helpers import TINY
 from support.model_toys import SMALL_MODELS, seeing, small_gnn
 
 TASKS = [task.name.lower() for task in VmasTask]
@@ -38,6 +40,18 @@ STATEFUL = {
     "bootstrap_time_limit": True,
     "sequence_length": 4,
     "burn_in": 1,
+}
+# Whole episodes. The sizes in frames, which `tiny` sets, go back to their defaults.
+WHOLE_EPISODES = {
+    "episodes": {"enabled": True, "batch_size": 3, "buffer_size": 5},
+    "on_policy_n_envs_per_worker": 4,
+    "off_policy_n_envs_per_worker": 4,
+    "off_policy_memory_size": 1000,
+    **{
+        name: getattr(ExperimentConfig, name)
+        for name in TINY
+        if name.endswith(("frames_per_batch", "batch_size"))
+    },
 }
 OF_ALGORITHMS = {
     "normalize_values": True,

@@ -27,7 +27,7 @@ def train_and_restore(task, algorithm="mappo", callbacks=list, **config):
     """
     uninterrupted = tiny(task, algorithm, callbacks=callbacks(), **config)
     uninterrupted.run()
-    half = tiny(task, algorithm, callbacks=callbacks(), max_n_iters=2, **config)
+    half = tiny(task, algorithm, callbacks=callbacks(), **config | {"max_n_iters": 2})
     half.run()
     rest = tiny(task, algorithm, callbacks=callbacks(), restore_file=half.folder_name, **config)
     rest.run()

@@ -34,6 +34,33 @@ class Reach(BaseScenario):
         return self.scale * (agent.action.u * self.observation(agent)).sum(-1)
 
 
+class Countdown(Reach):
+    """Its episodes last 1 to 6 steps, and its agents observe how many of those are left."""
+
+    def make_world(self, batch_dim, device, **options):
+        self.left = torch.zeros(batch_dim)
+        return super().make_world(batch_dim, device, **options)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        if env_index is None:
+            self.left = (6 * torch.rand(self.world.batch_dim)).floor() + 1
+        else:
+            self.left[env_index] = (6 * torch.rand(())).floor() + 1
+
+    def post_step(self):
+        self.left = self.left - 1
+
+    def done(self):
+        return self.left == 0  # It is not done again if it is stepped past its end.
+
+    def observation(self, agent):
+        return torch.cat([super().observation(agent), self.left[:, None] / 6], -1)
+
+    def reward(self, agent):
+        return (agent.action.u * super().observation(agent)).sum(-1)
+
+
 class ScenarioTask(VmasClass):
     """A user's scenario, wrapped as users of BenchMARL do."""
 

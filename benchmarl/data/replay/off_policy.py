@@ -10,11 +10,12 @@ from torchrl.data import (
     TensorDictRoundRobinWriter,
 )
 
+from benchmarl.data.replay.episodes import EpisodeSampler
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.tensordict_utils import FlatTensors
 from benchmarl.torchrl_internals import advance_writer, tracks_writes
 
-_USUAL_TYPES = TensorDictReplayBuffer, TransitionStorage, RandomSampler, TensorDictRoundRobinWriter
+_USUAL_TYPES = TensorDictReplayBuffer, TransitionStorage, TensorDictRoundRobinWriter
 
 
 def try_to_append(buffer: ReplayBuffer, frames: FlatTensors, count: int) -> bool:
@@ -25,7 +26,8 @@ def try_to_append(buffer: ReplayBuffer, frames: FlatTensors, count: int) -> bool
     """
     storage, writer = buffer.storage, buffer.writer
     is_usual = (
-        (type(buffer), type(storage), type(buffer.sampler), type(writer)) == _USUAL_TYPES
+        (type(buffer), type(storage), type(writer)) == _USUAL_TYPES
+        and type(buffer.sampler) in (RandomSampler, EpisodeSampler)
         and "extend" not in vars(buffer)
         and not len(buffer.transform)
         and not tracks_writes(buffer)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-from tensordict import NestedKey, TensorDictBase, is_leaf_nontensor
+from tensordict import TensorDictBase, is_leaf_nontensor
 from torchrl.data import (
     LazyTensorStorage,
     ReplayBuffer,
@@ -13,7 +12,7 @@ from torchrl.data import (
 
 from benchmarl.tensordict_utils import FlatTensors, get_tensors
 from benchmarl.torch_internals import copy_tensors
-from benchmarl.torchrl_internals import get_stored_data, restart_sampler
+from benchmarl.torchrl_internals import get_stored_data, restart_sampler, set_stored_length
 
 _USUAL_TYPES = TensorDictReplayBuffer, LazyTensorStorage, SamplerWithoutReplacement
 
@@ -28,43 +27,44 @@ class BatchOverwriter:
     def __init__(self, buffer: ReplayBuffer):
         self._buffer = buffer
         self._stored: TensorDictBase | None = None
-        self._views: FlatTensors = {}  # The stored tensors, shaped like those of the last batch.
-        self._form: dict[NestedKey, tuple[torch.Size, bool]] = {}  # Shapes, and no `requires_grad`.
+        # For each number of items so far: the stored tensors, shaped like those of that batch.
+        self._views: dict[int, FlatTensors] = {}
 
     def write(self, batch: TensorDictBase, item_dims: int) -> None:
         """Make `batch` the buffer's content. Its first `item_dims` dimensions count the items."""
         buffer, tensors = self._buffer, dict(batch.items(True, True, is_leaf=is_leaf_nontensor))
-        if self._can_overwrite(tensors):
+        count = batch.shape[:item_dims].numel()
+        if (views := self._views.get(count)) and self._can_overwrite(views, tensors):
             restart_sampler(buffer.sampler)
-            copy_tensors([self._views[key] for key in tensors], list(tensors.values()))
+            copy_tensors([views[key] for key in tensors], list(tensors.values()))
+            set_stored_length(buffer, count)
             return
         buffer.empty()
         buffer.extend(batch.reshape(-1, *batch.shape[item_dims:]))
-        self._stored = None
-        if self._is_usual_and_full() and len(buffer) == batch.shape[:item_dims].numel():
-            stored = get_stored_data(buffer.storage)
+        self._views.pop(count, None)
+        if self._is_usual() and len(buffer) == count:
+            if (stored := get_stored_data(buffer.storage)) is not self._stored:
+                self._stored, self._views = stored, {}
             if {*stored.keys(True, True)} - {"index"} == tensors.keys():
-                self._stored = stored
-                self._views = {key: stored[key].view(t.shape) for key, t in tensors.items()}
-                self._form = {key: (tensor.shape, False) for key, tensor in tensors.items()}
+                self._views[count] = {
+                    k: stored[k][:count].view(t.shape) for k, t in tensors.items()
+                }
 
-    def _can_overwrite(self, tensors: FlatTensors) -> bool:
-        if self._stored is None or not self._is_usual_and_full():
+    def _can_overwrite(self, views: FlatTensors, tensors: FlatTensors) -> bool:
+        if not self._is_usual() or get_stored_data(self._buffer.storage) is not self._stored:
             return False
         stored = get_tensors(self._stored)
-        return (
-            get_stored_data(self._buffer.storage) is self._stored
-            and {key: (t.shape, t.requires_grad) for key, t in tensors.items()} == self._form
-            and all(
-                k in stored and stored[k].data_ptr() == v.data_ptr() for k, v in self._views.items()
-            )
+        return views.keys() == tensors.keys() and all(
+            (tensors[key].shape, tensors[key].requires_grad) == (view.shape, False)
+            and key in stored
+            and stored[key].data_ptr() == view.data_ptr()
+            for key, view in views.items()
         )
 
-    def _is_usual_and_full(self) -> bool:
-        buffer, storage = self._buffer, self._buffer.storage
+    def _is_usual(self) -> bool:
+        buffer = self._buffer
         return (
-            (type(buffer), type(storage), type(buffer.sampler)) == _USUAL_TYPES
+            (type(buffer), type(buffer.storage), type(buffer.sampler)) == _USUAL_TYPES
             and "extend" not in vars(buffer)
             and not len(buffer.transform)
-            and len(storage) == storage.max_size
         )
