@@ -62,6 +62,7 @@ nav:
       - algorithms.md
       - models.md
       - environments.md
+      - functional.md
       - games.md
       - logging.md
       - trackers.md

@@ -244,8 +244,10 @@ def _describe_family(family: str, tasks: Sequence[str]) -> str:
     """Say where a family of tasks comes from, and whether its simulator is installed."""
     if not set(tasks) & set(list_choices("task")):
         return "your own"
-    if family == "games":
+    if family in ("games", "functional"):
         return "built in"
+    if family in ("lbf", "rware"):
+        return f"built in; for task.backend=original {_describe_installation(family)}"
     if family == "smacv2":
         return f"experimental (never run with StarCraft II), {_describe_installation(family)}"
     return _describe_installation(family)

@@ -1,7 +1,8 @@
 """Tasks, and the simulators behind them.
 
-Pick a built-in task from an enum such as `VmasTask`, wrap your own environment with `from_vmas`,
-`from_pettingzoo` or `from_gymnasium`, or subclass `TaskClass` for any TorchRL environment.
+Pick a built-in task from an enum such as `VmasTask`, wrap your own environment with
+`from_functional`, `from_vmas`, `from_pettingzoo` or `from_gymnasium`, or subclass `TaskClass` for
+any TorchRL environment.
 
 The names below load on first use. Worker processes import `benchmarl.environments.vector`, and
 would otherwise have to wait for torch.
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         MeltingPotTask,
         OvercookedClass,
         OvercookedTask,
+        OwnFunctionalTask,
         OwnGymnasiumTask,
         OwnPettingZooTask,
         OwnVmasTask,
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
         TaskClass,
         VmasClass,
         VmasTask,
+        from_functional,
         from_gymnasium,
         from_pettingzoo,
         from_vmas,
@@ -69,6 +72,7 @@ __all__ = [
     "MeltingPotTask",
     "OvercookedClass",
     "OvercookedTask",
+    "OwnFunctionalTask",
     "OwnGymnasiumTask",
     "OwnPettingZooTask",
     "OwnVmasTask",
@@ -84,6 +88,7 @@ __all__ = [
     "TaskClass",
     "VmasClass",
     "VmasTask",
+    "from_functional",
     "from_gymnasium",
     "from_pettingzoo",
     "from_vmas",
@@ -94,7 +99,7 @@ __all__ = [
 
 # These are attributes too once the registry has imported them, as in `environments.vmas.common`.
 _SUBMODULES = {
-    *("common", "games", "gymnasium", "jaxmarl", "magent"),
+    *("common", "functional", "games", "gymnasium", "jaxmarl", "magent"),
     *("meltingpot", "pettingzoo", "smacv2", "vmas"),
 }
 

@@ -22,8 +22,8 @@ from torchrl.envs import (
 from benchmarl.environments.checks import add_reward_check
 from benchmarl.environments.common import TaskClass
 from benchmarl.environments.dtypes import cast_to_specs, find_float_keys, has_integer_observations
-from benchmarl.environments.games.game import GameEnv
-from benchmarl.environments.games.simulator import GameSimulator
+from benchmarl.environments.functional.simulator import FunctionalSimulator
+from benchmarl.environments.functional.torchrl_env import FunctionalEnvWrapper
 from benchmarl.environments.reset_retries import retry_done_resets
 from benchmarl.environments.simulator import Simulator
 from benchmarl.environments.vector.simulator import VectorSimulator
@@ -82,8 +82,8 @@ class EnvBuilder:
             return VmasSimulator(env, vmas_rng)
         if isinstance(env.base_env, VectorEnvWrapper):
             return VectorSimulator(env)
-        if isinstance(env.base_env, GameEnv):
-            return GameSimulator(env)
+        if isinstance(env.base_env, FunctionalEnvWrapper):
+            return FunctionalSimulator(env)
         add_reward_check(env.base_env)
         return Simulator(env)
 
@@ -141,7 +141,7 @@ class EnvBuilder:
 
 
 def _conforms_by_itself(base_env: EnvBase) -> bool:
-    return isinstance(base_env, VectorEnvWrapper | GameEnv)
+    return isinstance(base_env, VectorEnvWrapper | FunctionalEnvWrapper)
 
 
 def _make_conforming_env(make_env: EnvFactory, float_keys: Collection[NestedKey]) -> EnvBase:

@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarl.configuration.fields import option
 from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.functional.task import OwnFunctionalTask, from_functional
 from benchmarl.environments.games.common import GamesClass, GamesTask
 from benchmarl.environments.gymnasium.common import (
     GymnasiumClass,
@@ -56,6 +57,7 @@ __all__ = [
     "MeltingPotTask",
     "OvercookedClass",
     "OvercookedTask",
+    "OwnFunctionalTask",
     "OwnGymnasiumTask",
     "OwnPettingZooTask",
     "OwnVmasTask",
@@ -71,6 +73,7 @@ __all__ = [
     "TaskClass",
     "VmasClass",
     "VmasTask",
+    "from_functional",
     "from_gymnasium",
     "from_pettingzoo",
     "from_vmas",
@@ -84,6 +87,7 @@ tasks: list[type[Task]] = [
     VmasTask,
     OwnVmasTask,
     GamesTask,
+    OwnFunctionalTask,
     PettingZooTask,
     OwnPettingZooTask,
     MAgentTask,

@@ -80,7 +80,7 @@ def inspect_task(task: TaskClass, config: ExperimentConfig) -> TaskReport:
     lines |= _measure_random_play(preferred, n_envs)
     lines["Compiled"] = _try_compiling(preferred, n_envs)
     lines["Exact restore"] = _try_restoring(preferred, n_envs)
-    if isinstance(task, VectorEnvTask):
+    if isinstance(task, VectorEnvTask) and task.is_unbatched:
         continuous = preferred.builder.continuous_actions
         report.faults = find_invalid_observations(
             task.make_adapter(continuous), task.probe(continuous), OBSERVATION_CHECK_STEPS

@@ -44,7 +44,7 @@ def check_sample_fits(run: RunSpec, env: EnvBase) -> None:
     """Check the limits on agents, environments and batch memory, using one sample environment."""
     if sum(map(len, run.task.group_map(env).values())) > limits.MAX_AGENTS:
         raise limits.make_agent_limit_error(run.task)
-    if isinstance(run.task, VectorEnvTask) or not env.batch_size:
+    if (isinstance(run.task, VectorEnvTask) and run.task.is_unbatched) or not env.batch_size:
         sizes = limits.get_experiment_sizes(run.config, run.on_policy)
         check_unbatched_count(sizes["envs"])
         check_unbatched_count(sizes["episodes"])

@@ -14,7 +14,7 @@ def check_episodes(task: TaskClass, config: ExperimentConfig) -> None:
     """Raise `ConfigError` if `evaluation_episodes` needs too many parallel environments."""
     episodes = limits.get_experiment_sizes(config, on_policy=True)["episodes"]
     limits.require_within_limits([episodes])
-    if isinstance(task, VectorEnvTask):
+    if isinstance(task, VectorEnvTask) and task.is_unbatched:
         check_unbatched_count(episodes)
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.environments import TaskClass
-from benchmarl.environments.vector.custom_task import CustomEnvTask
+from benchmarl.environments.factory_task import FactoryTask
 from benchmarl.provenance import is_user_code
 
 
 def find_task_code(task: TaskClass) -> dict[str, Any]:
     """Return the functions and classes that create a task's environments, by name."""
     found = dict(task.get_defining_objects())
-    if isinstance(task, CustomEnvTask) and "factory" not in found:
+    if isinstance(task, FactoryTask) and "factory" not in found:
         # In a restored task, the config's string comes from the checkpoint. Prefer `_factory`,
         # which the user passed.
         factory = find_user_code(str(task._factory or task.config.get("factory")))

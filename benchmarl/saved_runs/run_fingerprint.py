@@ -25,7 +25,7 @@ from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.field_roles import NOT_IDENTIFYING
 from benchmarl.configuration.fields import Config
 from benchmarl.environments import TaskClass, VmasClass
-from benchmarl.environments.vector.custom_task import CustomEnvTask
+from benchmarl.environments.factory_task import FactoryTask
 from benchmarl.fingerprint import changed_by_runs
 from benchmarl.fingerprint.code_digests import find_computed_attributes, forget_edited_sources
 from benchmarl.fingerprint.external_inputs import is_data_file
@@ -119,7 +119,7 @@ class CodeWatch:
         method = _scan_method(spec, callbacks, experiment_class)
         # A custom environment has been built and stepped already, to check it. The variables that
         # its code assigns may thus have changed, and are left out.
-        is_custom = isinstance(spec, RunSpec) and isinstance(spec.task, CustomEnvTask)
+        is_custom = isinstance(spec, RunSpec) and isinstance(spec.task, FactoryTask)
         self._include(task, TASK_PREFIX, task.written if is_custom else ())
         for dependency, name in self._include(method, "", ()).items():
             is_argument = name.startswith(CALLBACK_PREFIX) and dependency.key == "value"
@@ -316,7 +316,7 @@ def _add_factory(scan: DependencyScan, task: TaskClass) -> None:
     """Add the functions or the Gymnasium id that create the task's environments."""
     for name, value in task.get_defining_objects().items():
         scan.add(Dependency.from_value(f"task.{name}", value), is_root=True)
-    if isinstance(task, CustomEnvTask) and not task.get_defining_objects():
+    if isinstance(task, FactoryTask) and not task.get_defining_objects():
         factory = task.resolve(str(task._factory or task.config["factory"]))
         given = factory.args if isinstance(factory, functools.partial) else ()
         if given and hasattr(given[0], "entry_point"):  # The factory is a Gymnasium id.

@@ -18,6 +18,16 @@ from benchmarl.configuration.fields import read_yaml
 from benchmarl.configuration.registry import conf_folder
 
 SECTIONS = ("task", "algorithm", "model", "critic_model", "experiment")
+# The options that these tasks have gained, with the values that describe the runs stored before.
+_FORMER_TASK_FIELDS = {
+    "LbfClass": {"backend": "original", "rules": "v3"},
+    "RwareClass": {"backend": "original"},
+}
+
+
+def add_former_task_fields(class_name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored task's options, with those that its run had before they were options."""
+    return _FORMER_TASK_FIELDS.get(class_name, {}) | dict(fields)
 
 
 def get_identifying_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,6 +54,9 @@ def get_non_default_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if k not in defaults or v != defaults[k]}
 
     flat = flatten_config(_map_configs(drop_digests(saved), drop_defaults))
+    for name, value in add_former_task_fields(_get_class_name(saved["task"]), {}).items():
+        if flat[f"task.{name}"] == value:
+            del flat[f"task.{name}"]
     flat |= saved.get("extras", {})
     return {name: value for name, value in flat.items() if name not in {"seed", *NOT_IDENTIFYING}}
 
@@ -153,9 +166,15 @@ def flatten_config(settings: Mapping[str, Any]) -> dict[str, Any]:
     for section in SECTIONS:
         node = settings[section]
         # Leave out the module: whether a class is in __main__ depends on how a script is started.
-        flat[section] = node.get("name", node["class"].partition(":")[2])
-        flat |= _flatten_fields(node["fields"], section)
+        flat[section] = node.get("name", _get_class_name(node))
+        flat |= _flatten_fields(
+            add_former_task_fields(_get_class_name(node), node["fields"]), section
+        )
     return flat
+
+
+def _get_class_name(node: Mapping[str, Any]) -> str:
+    return node["class"].partition(":")[2]
 
 
 def _flatten_fields(fields: Mapping[Any, Any], prefix: str) -> dict[str, Any]:

@@ -304,6 +304,10 @@ def test_an_inexact_integer_or_a_bad_index_fails_the_call(function, bad):
     assert run_backend(backend, [torch.tensor([[1], [bad]])]) is None
 
 
+def test_running_sums_within_a_row_are_fused():
+    check(lambda x: [x.cumsum(-1), (x > 0).cumsum(1)], lambda: [torch.randn(20, 3, 5)])
+
+
 STEPS = [
     lambda a, b: a.transpose(0, -1),
     lambda a, b: a.flatten().view(a.shape[::-1]),

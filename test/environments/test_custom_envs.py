@@ -391,10 +391,12 @@ def test_check_names_what_is_wrong():
 
 
 def test_a_missing_simulator_is_one_line_with_its_command(capsys):
+    task = task_config_registry["rware/tiny_2ag"].get_from_yaml()
     with mock.patch("importlib.util.find_spec", lambda name: name != "rware" or None):
         with pytest.raises(MissingPackageError, match=r"^[^\n]*Run: pip install rware$"):
-            tiny(task_config_registry["rware/tiny_2ag"].get_from_yaml())
+            tiny(task, task_config={"backend": "original"})
+        tiny(task, task_config={"backend": "torch"})
         commands.main(["list"])
     printed = capsys.readouterr().out
-    assert "Tasks of rware (task=...), not installed: pip install rware" in printed
+    assert "built in; for task.backend=original not installed: pip install rware" in printed
     assert re.search("Tasks of smacv2.*experimental", printed)

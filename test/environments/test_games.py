@@ -7,8 +7,8 @@ import torch
 from torchrl.envs import TransformedEnv, check_env_specs
 
 from benchmarl.environments import GamesTask, task_schema_registry
+from benchmarl.environments.functional.simulator import FunctionalSimulator
 from benchmarl.environments.games.common import RULES
-from benchmarl.environments.games.simulator import GameSimulator
 from benchmarl.errors import ConfigError
 from support.helpers import assert_same
 
@@ -117,11 +117,11 @@ def test_a_forbidden_action_is_an_error():
 def test_a_partial_reset_leaves_the_other_episodes(name):
     _, env = make(name, 4)
     current = env.step_mdp(env.rand_step(env.reset()))
-    before = dict(env.board)
+    before = dict(env.state)
     env.reset(current.set("_reset", torch.tensor([[True], [False], [False], [True]])))
-    assert env.board["step"].tolist() == [0, 1, 1, 0]
+    assert env.state["step"].tolist() == [0, 1, 1, 0]
     for key, value in before.items():
-        assert_same(env.board[key][1:3], value[1:3])
+        assert_same(env.state[key][1:3], value[1:3])
 
 
 @every_game
@@ -142,7 +142,7 @@ def test_a_snapshot_continues_with_the_same_bits(name, tmp_path):
             9, tensordict=current.clone(), auto_reset=False, break_when_any_done=False
         ).to_dict()
 
-    saved, other = (GameSimulator(TransformedEnv(make(name, 5, seed)[1])) for seed in (1, 2))
+    saved, other = (FunctionalSimulator(TransformedEnv(make(name, 5, seed)[1])) for seed in (1, 2))
     current = saved.env.step_and_maybe_reset(saved.env.rand_action(saved.env.reset()))[1]
     torch.save(saved.state_dict(), tmp_path / "snapshot")
     other.load_state_dict(torch.load(tmp_path / "snapshot", weights_only=True))

@@ -28,8 +28,8 @@ CASES = {
     "magent/adversarial_pursuit": ({"max_cycles": 8, "map_size": 12}, {"model": CNN}),
     "mamujoco/hopper_3x1": ({"max_steps": 8}, {"algorithm": "masac"}),
     "gymnasium/cartpole": ({"independent_agents": 2, "max_episode_steps": 8}, {}),
-    "lbf/foraging_8x8_2p_2f_coop": ({"max_steps": 8}, {"algorithm": "vdn"}),
-    "rware/tiny_2ag": ({"max_steps": 8}, {}),
+    "lbf/foraging_8x8_2p_2f_coop": ({"max_steps": 8, "backend": "original"}, {"algorithm": "vdn"}),
+    "rware/tiny_2ag": ({"max_steps": 8, "backend": "original"}, {}),
     "atari/pong": ({"max_steps": 8}, {"algorithm": "iql", "model": CNN}),
     "smax/3m": ({"max_steps": 7}, {"evaluation_metrics": ["info"]}),
     "overcooked/cramped_room": ({"max_steps": 8}, {}),
@@ -158,9 +158,12 @@ def test_a_bad_config_is_named(name, config, message):
         make_task(name, **config).check_simulator()
 
 
-def test_the_limit_of_foraging_is_a_truncation():
+@pytest.mark.parametrize("backend", ["torch", "original"])
+def test_the_limit_of_foraging_is_a_truncation(backend):
     sizes = {"on_policy_collected_frames_per_batch": 120, "on_policy_minibatch_size": 60}
-    batch = tiny(make_task("lbf/foraging_15x15_4p_5f"), **sizes).collector.collect()
+    batch = tiny(
+        make_task("lbf/foraging_15x15_4p_5f", backend=backend), **sizes
+    ).collector.collect()
     assert batch["next", "truncated"].nonzero()[:, 1].tolist() == [49, 49]
     assert not batch["next", "terminated"].any()
 

@@ -6,6 +6,7 @@ Each function takes the primitives, followed by the arguments of the ATen operat
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,16 @@ def _sum(
 def _mean(ops: Primitives, x: SymbolicTensor, *args: Any, **kwargs: Any) -> SymbolicTensor:
     total = _sum(ops, x, *args, **kwargs)
     return ops.apply(Slots.__truediv__, total, x.ids.numel() // total.ids.numel())
+
+
+def _cumsum(ops: Primitives, x: SymbolicTensor, dim: int, dtype: Any = None) -> SymbolicTensor:
+    """Emit `cumsum` within each lane, as one addition after another."""
+    if not x.shape or not x.shape[dim] or not ops.has_rows(x.with_ids(x.ids.narrow(dim, 0, 1))):
+        raise Unfusable
+    x = ops.cast(x, dtype or (None if x.dtype.is_floating_point else torch.int64))
+    add = functools.partial(ops.apply, Slots.__add__, dtype=x.dtype)
+    sums = itertools.accumulate(map(x.with_ids, x.ids.split(1, dim)), add)
+    return x.with_ids(torch.cat([each.ids for each in sums], dim))
 
 
 def _extreme(
@@ -330,6 +341,7 @@ _partial = functools.partial
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "mean": _mean,
+    "cumsum": _cumsum,
     "any": _partial(_any_or_all, "max"),
     "all": _partial(_any_or_all, "min"),
     "_is_all_true": _partial(_any_or_all, "min"),

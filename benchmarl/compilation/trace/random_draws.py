@@ -11,6 +11,13 @@ from torch import Tensor
 _SHAPES = Tensor | list | tuple
 
 
+class NoiseStream(torch.Generator):
+    """A generator that its owner swaps in for the global one, and names as the recorder's `stream`.
+
+    Its draws are then inputs of the graph, so drawing from it changes no guarded Python value.
+    """
+
+
 def describe_distribution(func: Any, args: Any, kwargs: dict[str, Any]) -> str:
     """Return a random operator with all of its arguments but the shape."""
     return repr((func, [value for value in args if not isinstance(value, _SHAPES)], kwargs))

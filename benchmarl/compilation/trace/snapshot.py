@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 from benchmarl.compilation.trace import purity
 from benchmarl.compilation.trace.purity import Origin
+from benchmarl.compilation.trace.random_draws import NoiseStream
 from benchmarl.compilation.trace.saved_values import (
     AttributeMapping,
     SavedContainer,
@@ -243,6 +244,8 @@ class Snapshot:
             return self._visit_function(value)
         if any(value is function for function in _REFLECTION):
             self._enable_reflection()
+        if cls is NoiseStream:
+            return ()
         if issubclass(cls, purity.RANDOM_GENERATORS):
             self._save(value, SavedGenerator)
             return ()

@@ -1,19 +1,15 @@
 """The rules of the six toy games. Each one isolates a skill that an algorithm or a model needs."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
 
 from benchmarl.configuration.fields import option
-from benchmarl.environments.games.game import (
-    Board,
-    GameObservation,
-    GameSizes,
-    GameTransition,
-    Rules,
-)
+from benchmarl.environments.functional import Group, State
+from benchmarl.environments.games.game import Game, GameObservation, GameTransition
 from benchmarl.errors import ConfigError
 
 
@@ -50,7 +46,7 @@ def _require_square(name: str, payoff: list[list[float]]) -> None:
 
 
 @dataclasses.dataclass
-class Bandit(Rules):
+class Bandit(Game):
     """A multi-armed bandit for each agent, which tests learning from noisy rewards.
 
     An agent's best arm pays 1 on average, and its other arms pay from 0 to 0.5.
@@ -60,27 +56,29 @@ class Bandit(Rules):
     n_arms: int = option(4, "Number of arms that each agent chooses from.", at_least=2)
     noise: float = option(0.1, "Standard deviation of the noise on each reward.", at_least=0)
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(self.n_agents, self.n_arms, 1)
+    max_steps = 1
+
+    def get_group(self) -> Group:
+        return Group(self.n_agents, Discrete(self.n_arms))
 
     def _make_arm_means(self) -> Tensor:
         return torch.cat([torch.linspace(0, 0.5, self.n_arms - 1), torch.ones(1)])
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
+    def start(self, n_envs: int) -> State:
         # Agent i's best arm is number n_arms - 1 - i, modulo n_arms.
         arms = (torch.arange(self.n_arms) + torch.arange(self.n_agents).unsqueeze(1)) % self.n_arms
         return {
             "identity": _make_agent_ids(n_envs, self.n_agents),
             "means": self._make_arm_means()[arms].expand(n_envs, -1, -1),
-            "noise": self.noise * torch.randn(n_envs, self.n_agents, generator=generator),
+            "noise": self.noise * torch.randn(n_envs, self.n_agents),
         }
 
-    def observe(self, board: Board) -> GameObservation:
-        return GameObservation(board["identity"])
+    def view(self, state: State) -> GameObservation:
+        return GameObservation(state["identity"])
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        mean = _gather_last(board["means"], action)
-        return GameTransition(mean + board["noise"], mean == 1, {})
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        mean = _gather_last(state["means"], action)
+        return GameTransition(mean + state["noise"], mean == 1, {})
 
     def random_return(self) -> float:
         return self._make_arm_means().mean().item()
@@ -90,7 +88,7 @@ class Bandit(Rules):
 
 
 @dataclasses.dataclass
-class Matrix(Rules):
+class Matrix(Game):
     """A one-step cooperative matrix game, which tests coordination.
 
     One agent picks a row and the other a column. The default payoffs are from Son et al. 2019.
@@ -101,22 +99,24 @@ class Matrix(Rules):
         "Reward of both agents. The first one picks the row, and the second one the column.",
     )
 
+    max_steps = 1
+
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
         _require_square(f"{where}.payoff", self.payoff)
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(2, len(self.payoff), 1)
+    def get_group(self) -> Group:
+        return Group(2, Discrete(len(self.payoff)))
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
+    def start(self, n_envs: int) -> State:
         payoff = torch.tensor(self.payoff).expand(n_envs, -1, -1)
         return {"identity": _make_agent_ids(n_envs, 2), "payoff": payoff}
 
-    def observe(self, board: Board) -> GameObservation:
-        return GameObservation(board["identity"])
+    def view(self, state: State) -> GameObservation:
+        return GameObservation(state["identity"])
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        reward = _look_up_payoff(board["payoff"], action)
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        reward = _look_up_payoff(state["payoff"], action)
         return GameTransition(reward, reward == self.optimal_return(), {})
 
     def random_return(self) -> float:
@@ -127,7 +127,7 @@ class Matrix(Rules):
 
 
 @dataclasses.dataclass
-class TwoStep(Rules):
+class TwoStep(Game):
     """The two-step game of Rashid et al. 2018, which tells value factorizations apart.
 
     The first agent's first action chooses which matrix game both agents play in the second step.
@@ -141,29 +141,31 @@ class TwoStep(Rules):
         "The 2 by 2 matrix of rewards for the second step, if it began with action 1.",
     )
 
+    max_steps = 2
+
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
         if [len(row) for row in self.risky_payoff] != [2, 2]:
             raise ConfigError(f"{where}.risky_payoff is {self.risky_payoff}, but must be 2 by 2.")
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(2, 2, 2)
+    def get_group(self) -> Group:
+        return Group(2, Discrete(2))
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
+    def start(self, n_envs: int) -> State:
         return {
             "identity": _make_agent_ids(n_envs, 2),
             "payoff": torch.tensor(self.risky_payoff).expand(n_envs, -1, -1),
             "stage": torch.zeros(n_envs, 1, dtype=torch.long),  # It becomes 1 (safe) or 2 (risky).
         }
 
-    def observe(self, board: Board) -> GameObservation:
-        state = _one_hot(board["stage"], 3)
-        observation = torch.cat([state.expand(-1, 2, -1), board["identity"]], -1)
-        return GameObservation(observation, state=state.squeeze(1))
+    def view(self, state: State) -> GameObservation:
+        stage = _one_hot(state["stage"], 3)
+        observation = torch.cat([stage.expand(-1, 2, -1), state["identity"]], -1)
+        return GameObservation(observation, state=stage.squeeze(1))
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        stage, first = board["stage"], board["stage"] == 0
-        paid = torch.where(stage == 1, self.safe_payoff, _look_up_payoff(board["payoff"], action))
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        stage, first = state["stage"], state["stage"] == 0
+        paid = torch.where(stage == 1, self.safe_payoff, _look_up_payoff(state["payoff"], action))
         return GameTransition(
             torch.where(first, 0.0, paid),
             first | (paid == self.optimal_return()),
@@ -178,14 +180,12 @@ class TwoStep(Rules):
 
 
 @dataclasses.dataclass
-class Meeting(Rules):
+class Meeting(Game):
     """A game in which agents gather on a plane, which tests continuous control.
 
     Agents start in [-1, 1]^2 and move by their action, so one step can bring them together. A step
     pays each agent 1 minus its squared distance from the agents' mean position.
     """
-
-    continuous: ClassVar[bool] = True
 
     n_agents: int = _n_agents_option(at_least=2)
     max_steps: int = _max_steps_option(3)
@@ -193,24 +193,24 @@ class Meeting(Rules):
         0.2, "Distance from the mean position within which a step counts as a success.", above=0
     )
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(self.n_agents, 2, self.max_steps)
+    def get_group(self) -> Group:
+        return Group(self.n_agents, Box(-1, 1, (2,)))
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
-        return {"position": torch.rand(n_envs, self.n_agents, 2, generator=generator) * 2 - 1}
+    def start(self, n_envs: int) -> State:
+        return {"position": torch.rand(n_envs, self.n_agents, 2) * 2 - 1}
 
     @staticmethod
     def _compute_offsets(position: Tensor) -> Tensor:
         """Return the vector from each agent to the agents' mean position."""
         return position.mean(1, keepdim=True) - position
 
-    def observe(self, board: Board) -> GameObservation:
+    def view(self, state: State) -> GameObservation:
         return GameObservation(
-            torch.cat([board["position"], self._compute_offsets(board["position"])], -1)
+            torch.cat([state["position"], self._compute_offsets(state["position"])], -1)
         )
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        position = board["position"] + action.clamp(-1, 1)
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        position = state["position"] + action.clamp(-1, 1)
         squared = self._compute_offsets(position).square().sum(-1)
         return GameTransition(1 - squared, squared <= self.radius**2, {"position": position})
 
@@ -224,7 +224,7 @@ class Meeting(Rules):
 
 
 @dataclasses.dataclass
-class Memory(Rules):
+class Memory(Game):
     """A recall game, which only a recurrent policy can solve.
 
     Each agent sees a cue of its own at the first step, and gets 1 for naming it at the last step.
@@ -234,22 +234,22 @@ class Memory(Rules):
     n_cues: int = option(3, "Number of possible cues, and so of actions.", at_least=2)
     max_steps: int = _max_steps_option(4, at_least=2)
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(self.n_agents, self.n_cues, self.max_steps)
+    def get_group(self) -> Group:
+        return Group(self.n_agents, Discrete(self.n_cues))
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
-        return {"cue": torch.randint(self.n_cues, (n_envs, self.n_agents), generator=generator)}
+    def start(self, n_envs: int) -> State:
+        return {"cue": torch.randint(self.n_cues, (n_envs, self.n_agents))}
 
-    def observe(self, board: Board) -> GameObservation:
+    def view(self, state: State) -> GameObservation:
         # An agent sees its cue, then zeros, and at last an extra feature that asks for the answer.
-        step = board["step"].unsqueeze(-1)
+        step = state["step"].unsqueeze(-1)
         later = torch.where(step == self.max_steps - 1, self.n_cues, -1)
         return GameObservation(
-            _one_hot(torch.where(step == 0, board["cue"], later), self.n_cues + 1)
+            _one_hot(torch.where(step == 0, state["cue"], later), self.n_cues + 1)
         )
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        asked, right = board["step"].unsqueeze(-1) == self.max_steps - 1, action == board["cue"]
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        asked, right = state["step"].unsqueeze(-1) == self.max_steps - 1, action == state["cue"]
         return GameTransition((asked & right).float(), right | ~asked, {})
 
     def random_return(self) -> float:
@@ -260,7 +260,7 @@ class Memory(Rules):
 
 
 @dataclasses.dataclass
-class Masked(Rules):
+class Masked(Game):
     """A game that tests action masks.
 
     At each step the actions above a random limit are illegal, and action `a` pays `a / limit`.
@@ -272,23 +272,23 @@ class Masked(Rules):
     )
     max_steps: int = _max_steps_option(3)
 
-    def get_sizes(self) -> GameSizes:
-        return GameSizes(self.n_agents, self.n_actions, self.max_steps)
+    def get_group(self) -> Group:
+        return Group(self.n_agents, Discrete(self.n_actions))
 
-    def reset(self, n_envs: int, generator: Generator) -> Board:
+    def start(self, n_envs: int) -> State:
         shape = (n_envs, self.n_agents, self.max_steps + 1)
-        return {"limits": torch.randint(1, self.n_actions, shape, generator=generator)}
+        return {"limits": torch.randint(1, self.n_actions, shape)}
 
-    def _get_limit(self, board: Board) -> Tensor:
-        return _gather_last(board["limits"], board["step"].unsqueeze(-1).expand(-1, self.n_agents))
+    def _get_limit(self, state: State) -> Tensor:
+        return _gather_last(state["limits"], state["step"].unsqueeze(-1).expand(-1, self.n_agents))
 
-    def observe(self, board: Board) -> GameObservation:
-        limit = self._get_limit(board).unsqueeze(-1)
+    def view(self, state: State) -> GameObservation:
+        limit = self._get_limit(state).unsqueeze(-1)
         allowed = torch.arange(self.n_actions, device=limit.device) <= limit
         return GameObservation(allowed.float(), action_mask=allowed)
 
-    def step(self, board: Board, action: Tensor) -> GameTransition:
-        limit = self._get_limit(board)
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        limit = self._get_limit(state)
         if (action > limit).any():
             raise ValueError("An agent took an action that its action_mask forbids.")
         return GameTransition(action / limit, action == limit, {})

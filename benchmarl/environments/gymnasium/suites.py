@@ -6,40 +6,41 @@ Each task is defined entirely by its YAML file, and not by a registered Gymnasiu
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
+from benchmarl.configuration.fields import check_value
 from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.gridworlds.backends import TwoBackendTask
+from benchmarl.environments.gridworlds.foraging import FOOD_RULES, Foraging
+from benchmarl.environments.gridworlds.warehouse import Warehouse
 from benchmarl.environments.vector import factories
-from benchmarl.environments.vector.adapters import AdapterFactory, adapt_gymnasium
+from benchmarl.environments.vector.adapters import AdapterFactory
 from benchmarl.environments.vector.task import VectorEnvTask
 from benchmarl.main_metric import RETURN, SUMMED_RETURN
 
 
-class _TupleSpaceSuite(VectorEnvTask):
-    """A suite whose Gymnasium environments have a `Tuple` entry for each agent."""
-
-    make_env: ClassVar[Callable[..., Any]]
-
-    def make_adapter_factory(self, kwargs: dict[str, Any]) -> AdapterFactory:
-        return functools.partial(adapt_gymnasium, functools.partial(type(self).make_env, **kwargs))
-
-
-class LbfClass(_TupleSpaceSuite):
+class LbfClass(TwoBackendTask):
     """A Level-Based Foraging task (Christianos et al. 2020). Its step limit is a truncation."""
 
-    make_env = factories.make_foraging
+    rules_class = Foraging
+    make_original = factories.make_foraging
     main_metric = SUMMED_RETURN
+
+    def check_config(self) -> None:
+        rules, choices = self.config.get("rules", Foraging.rules), {"choices": FOOD_RULES}
+        self.config["rules"] = check_value("task.rules", rules, str, choices)
+        super().check_config()
 
     @staticmethod
     def env_name() -> str:
         return "lbf"
 
 
-class RwareClass(_TupleSpaceSuite):
+class RwareClass(TwoBackendTask):
     """A Multi-Robot Warehouse task (Christianos et al. 2020). Its step limit is a truncation."""
 
-    make_env = factories.make_warehouse
+    rules_class = Warehouse
+    make_original = factories.make_warehouse
 
     @property
     def main_metric(self) -> str:  # type: ignore[override]

@@ -64,7 +64,7 @@ class MpeAdapter(ParallelAdapter):
         return np.concatenate([observations[agent] for agent in self.agents], axis=None)
 
 
-def make_foraging(**kwargs: Any) -> gymnasium.Env:
+def make_foraging(rules: str = "paper", **kwargs: Any) -> gymnasium.Env:
     """Create a Level-Based Foraging environment whose episodes do not depend on each other."""
     from lbforaging.foraging import ForagingEnv
 
@@ -74,6 +74,11 @@ def make_foraging(**kwargs: Any) -> gymnasium.Env:
             for player in self.players:
                 player.position = None
             return super().reset(seed, options)
+
+        def spawn_food(self, max_num_food: int, min_levels: Any, max_levels: Any) -> None:
+            if rules == "paper" and self.max_food_level is None and not self.force_coop:
+                max_levels = np.maximum(max_levels - 1, min_levels)
+            super().spawn_food(max_num_food, min_levels, max_levels)
 
     # Its own step limit is a termination. The task's `max_steps` truncates instead.
     return Foraging(**{"max_episode_steps": np.inf, **kwargs})

@@ -149,8 +149,7 @@ def read_env_spec(
         members = _validate_group_map(group_map, per_agent)
     groups = []
     for name, agents in members.items():
-        if name in _RESERVED_NAMES or not re.fullmatch(r"[^_/\\][^/\\]*", name):
-            raise ConfigError(f"A group cannot be called {name!r}. Give another name in group_map.")
+        check_group_name(name, "group_map")
         mask_in = next(filter(None, (per_agent[agent].mask_in for agent in agents)), None)
         groups.append(
             dataclasses.replace(per_agent[agents[0]], name=name, agents=agents, mask_in=mask_in)
@@ -164,6 +163,12 @@ def read_env_spec(
         can_render=adapter.can_render,
         is_turn_based=adapter.is_turn_based,
     )
+
+
+def check_group_name(name: str, source: str) -> None:
+    """Raise `ConfigError` if `name`, which comes from `source`, cannot be a key of a batch."""
+    if name in _RESERVED_NAMES or not re.fullmatch(r"[^_/\\][^/\\]*", name):
+        raise ConfigError(f"A group cannot be called {name!r}. Give another name in {source}.")
 
 
 def is_number(value: Any) -> bool:

@@ -46,6 +46,11 @@ class VectorEnvTask(GroupedTask):
     has_both_action_types = False
     _workers = 0
 
+    @property
+    def is_unbatched(self) -> bool:
+        """Whether the config chooses the unbatched simulator, for a task that has another too."""
+        return True
+
     @abc.abstractmethod
     def make_adapter_factory(self, kwargs: dict[str, Any]) -> AdapterFactory:
         """Return a factory of adapted environments, which cloudpickle can send to a worker.

@@ -49,13 +49,13 @@ class VectorEnvWrapper(EnvBase):
     def _make_specs(self) -> None:
         outputs, device = self.outputs, self.device
         reward_keys = [(group, "reward") for group in self.group_map]
-        self.full_observation_spec = _infer_spec(outputs.exclude(*reward_keys, *DONE_KEYS), device)
-        self.full_reward_spec = _infer_spec(outputs.select(*reward_keys), device)
-        self.full_done_spec = _infer_spec(outputs.select(*DONE_KEYS), device)
+        self.full_observation_spec = infer_spec(outputs.exclude(*reward_keys, *DONE_KEYS), device)
+        self.full_reward_spec = infer_spec(outputs.select(*reward_keys), device)
+        self.full_done_spec = infer_spec(outputs.select(*DONE_KEYS), device)
         actions = Composite(shape=self.batch_size, device=device)
         for group in self.env_spec.groups:
             shape = outputs[group.name].shape
-            spec = _make_action_spec(group.actions).to(device).expand(*shape, *group.actions.shape)
+            spec = make_action_spec(group.actions).to(device).expand(*shape, *group.actions.shape)
             actions[group.name] = Composite(action=spec, shape=shape, device=device)
         self.full_action_spec = actions
 
@@ -122,17 +122,17 @@ class VectorEnvWrapper(EnvBase):
         super().close(raise_if_closed=raise_if_closed)
 
 
-def _infer_spec(data: Any, device: torch.device) -> TensorSpec:
+def infer_spec(data: Any, device: torch.device) -> TensorSpec:
     """Return a spec with the shapes and dtypes of a tensor or a TensorDict."""
     if isinstance(data, TensorDictBase):
-        parts = {key: _infer_spec(value, device) for key, value in data.items()}
+        parts = {key: infer_spec(value, device) for key, value in data.items()}
         return Composite(parts, shape=data.shape, device=device)
     if data.dtype == torch.bool:
         return Categorical(2, data.shape, dtype=torch.bool, device=device)
     return Unbounded(data.shape, dtype=data.dtype, device=device)
 
 
-def _make_action_spec(codec: ActionCodec) -> TensorSpec:
+def make_action_spec(codec: ActionCodec) -> TensorSpec:
     """Return the spec of one agent's action."""
     if codec.is_index:
         return Categorical(codec.n_combinations)

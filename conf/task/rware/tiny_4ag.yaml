@@ -18,3 +18,5 @@ reward_type: individual
 max_inactivity_steps: null
 # Number of steps after which an episode is truncated.
 max_steps: 500
+# The simulator: torch, which is batched and compiled, or original for the package rware.
+backend: torch
