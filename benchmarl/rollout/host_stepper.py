@@ -2,7 +2,8 @@
 
 A step is two graphs: the policy before the simulator, and the environment's transforms after it.
 Each PyTorch call between them costs as much as a whole graph, so a step's tensors are packed into
-one tensor for each dtype.
+one tensor for each dtype. A third graph has the transforms that follow the reset of some
+environments, which in a large batch comes after nearly every step.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import unravel_key
@@ -23,7 +25,14 @@ from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.compilation.ir.graph import SideEffect
 from benchmarl.compilation.trace.observer import dry_run
 from benchmarl.environments.transforms import ObservationAugmentation
-from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors, unflatten_tensors
+from benchmarl.tensordict_utils import (
+    FlatTensors,
+    Minibatch,
+    TensorDictBuilder,
+    flatten_tensors,
+    unflatten_tensors,
+)
+from benchmarl.torch_internals import copy_tensors
 
 # These transforms neither change an action nor step the simulator themselves.
 _PASSIVE_TRANSFORMS = (RewardSum, InitTracker, TensorDictPrimer, ObservationAugmentation)
@@ -69,9 +78,13 @@ class HostStepper:
         self._after_simulator = _CompiledHalfStep(
             after_simulator, lambda: guarded, env, compiler, env.base_env.outputs
         )
+        self._buffer: _PackedTensors = {}  # The steps since `begin`, shaped [time, envs, size].
+        self._n_buffered = 0
+        self._input_builder: TensorDictBuilder | None = None
 
     def begin(self) -> None:
-        """Check the guards, and fall back to eager steps if compiling would gain nothing."""
+        """Release the buffer, check the guards, and turn eager if compiling would gain nothing."""
+        self._n_buffered = 0
         if not self._compiler.active:
             return
         self._before_simulator.check_guards()
@@ -85,29 +98,86 @@ class HostStepper:
                 "its observations are so large that little would be gained"
             )
 
-    def run(self, current: TensorDictBase, max_steps: int) -> tuple[FlatTensors, TensorDictBase]:
-        """Take up to `max_steps` steps, and stop early when any episode ends.
+    def run(
+        self, current: TensorDictBase, max_steps: int, resetter: HostResetter | None = None
+    ) -> tuple[FlatTensors, TensorDictBase]:
+        """Take up to `max_steps` steps, and stop early when an episode ends.
+
+        With a `resetter`, the steps go on unless all episodes end at once. The last step is never
+        followed by its reset.
 
         Returns:
-            The steps, shaped [envs, time, ...], and the next step's input.
+            The steps, shaped [envs, time, ...], and the next step's input. The steps are valid
+            until `begin`.
         """
         base_env, next_input = self._env.base_env, flatten_tensors(current)
         # This is a view, which each step overwrites.
         done = base_env.vector_env.outputs.arrays["done",][:, 0]
-        steps: list[list[Tensor]] = []
-        while len(steps) < max_steps and not (steps and any(done.tolist())):
+        n_done_before = np.count_nonzero(done)  # Evaluation does not reset its environments.
+        for n_steps in range(1, max_steps + 1):
             with_actions, _ = self._before_simulator.run(next_input)
             base_env.step_vector_env(with_actions)
             next_input, packed_step = self._after_simulator.run(with_actions)
-            steps.append([tensor.clone() for tensor in packed_step.values()])
-        stacked = (torch.stack(tensors, 1) for tensors in zip(*steps, strict=True))
-        packed_steps = dict(zip(packed_step, stacked, strict=True))
+            if n_steps == 1:
+                free = self._find_free_space(packed_step, max_steps)
+            copy_tensors([each[n_steps - 1] for each in free.values()], [*packed_step.values()])
+            n_done = np.count_nonzero(done)
+            if n_done == len(done) or n_steps == max_steps:
+                break
+            if n_done > n_done_before:
+                if resetter is None or not resetter.compiler.active:
+                    break
+                next_input = resetter.run(next_input)
+        self._n_buffered += n_steps
+        steps = {layout: each[:n_steps].transpose(0, 1) for layout, each in free.items()}
         next_input = {key: tensor.clone() for key, tensor in next_input.items()}
-        return _unpack(packed_steps), unflatten_tensors(next_input, self._env)
+        return _unpack(steps), self._build_input(next_input)
+
+    def _find_free_space(self, step: _PackedTensors, n_steps: int) -> _PackedTensors:
+        """Return the buffer's unused part, which has room for `n_steps` steps like `step`."""
+        is_alike = [*self._buffer] == [*step]
+        if not is_alike or len(next(iter(self._buffer.values()))) < self._n_buffered + n_steps:
+            self._buffer = {key: t.new_empty(n_steps, *t.shape) for key, t in step.items()}
+            self._n_buffered = 0
+        return {layout: each[self._n_buffered :] for layout, each in self._buffer.items()}
+
+    def _build_input(self, tensors: FlatTensors) -> TensorDictBase:
+        if self._input_builder is None or not self._input_builder.fits(tensors):
+            self._input_builder = TensorDictBuilder(unflatten_tensors(tensors, self._env))
+        return self._input_builder.build(tensors)
+
+
+class HostResetter:
+    """Resets some environments: the simulator first, and then the transforms, compiled.
+
+    Args:
+        env: A transformed `VectorEnvWrapper`.
+        compiler: Compiles what TorchRL's `maybe_reset` does around the simulator's reset.
+    """
+
+    def __init__(self, env: TransformedEnv, compiler: Compiler):
+        def after_simulator(current: TensorDictBase) -> tuple[FlatTensors, _PackedTensors]:
+            return flatten_tensors(env.maybe_reset(current)), {}
+
+        self.compiler = compiler
+        self._vector_env = env.base_env.vector_env
+        guarded = [env.transform], [env, env.base_env]
+        self._after_simulator = _CompiledHalfStep(
+            after_simulator, lambda: guarded, env, compiler, env.base_env.outputs
+        )
+
+    def begin(self) -> None:
+        """Check the guards."""
+        self._after_simulator.check_guards()
+
+    def run(self, inputs: FlatTensors) -> FlatTensors:
+        """Reset the environments that are done. The next call overwrites the returned input."""
+        self._vector_env.reset(np.flatnonzero(self._vector_env.outputs.arrays["done",]).tolist())
+        return self._after_simulator.run(inputs)[0]
 
 
 class _CompiledHalfStep:
-    """The part of a step before or after the simulator, compiled for each set of input keys.
+    """The part of a step or reset before or after the simulator, compiled for each set of keys.
 
     For the part after the simulator, `simulator_output` is the TensorDict that the simulator
     writes into. It is a further input of the graph, and stands in for the simulator in a trace.
@@ -162,7 +232,7 @@ class _CompiledHalfStep:
     def __call__(self, sample: TensorDictBase) -> tuple[FlatTensors, _PackedTensors]:
         if self._simulator_output is None:
             return self._function(sample["given"].copy())
-        with self._env.base_env.stub_step(sample["outcome"].to(self._env.device)):
+        with self._env.base_env.stub_simulator(sample["outcome"].to(self._env.device)):
             return self._function(sample["given"].copy())
 
     def tensors_to_verify(self, result: tuple[FlatTensors, _PackedTensors]) -> list[Tensor]:

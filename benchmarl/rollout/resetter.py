@@ -17,6 +17,8 @@ from benchmarl.compilation.compiled_reset import CompiledResets
 from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
+from benchmarl.environments.vector.simulator import VectorSimulator
+from benchmarl.rollout.host_stepper import HostResetter
 from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, unflatten_tensors
 from benchmarl.torchrl_internals import skip_needless_done_check
 
@@ -31,12 +33,16 @@ class Resetter:
     Args:
         simulator: The environments.
         step_compiler: Compiles the steps between the resets.
+
+    Attributes:
+        host: For a vector environment, the resets that a `HostStepper` can make without stopping.
     """
 
     def __init__(self, simulator: Simulator, step_compiler: Compiler):
         self._env, self._step_compiler = simulator.env, step_compiler
         self._compilers: dict[str, Compiler] = {}
         self._compiled: CompiledResets | None = None
+        self.host: HostResetter | None = None
         if isinstance(simulator, TensorSimulator):
             # An eager reset costs little in most runs, so it is left for the report to mention.
             self._compilers = {
@@ -45,6 +51,9 @@ class Resetter:
             }
             self._body = _ResetBody(simulator)
             self._compiled = CompiledResets(self._body, *self._compilers.values())
+        elif isinstance(simulator, VectorSimulator):
+            compiler = step_compiler.for_part("Resets of some environments", is_quiet=True)
+            self._compilers, self.host = {"some": compiler}, HostResetter(simulator.env, compiler)
 
     @property
     def compiled(self) -> CompiledResets | None:
@@ -57,6 +66,8 @@ class Resetter:
         `n_steps` is the number of its steps that a reset may follow. With 0, no reset is compiled
         before it is needed.
         """
+        if self.host is not None:
+            self.host.begin()
         if (compiled := self.compiled) is None:
             return
         compiled.begin()
@@ -80,7 +91,7 @@ class Resetter:
 
     def report(self) -> list[str]:
         """Return a line for each kind of reset that the run has tried to compile."""
-        compilers = self._compilers.values() if self.compiled else ()
+        compilers = self._compilers.values() if self._step_compiler.active else ()
         return [compiler.report() for compiler in compilers if compiler.has_run]
 
     def state_dict(self) -> dict[str, Any]:

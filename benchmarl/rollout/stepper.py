@@ -212,7 +212,7 @@ class Stepper:
             return None
         if self._host_stepper is not None:
             with _explain_nan(current):
-                return self._host_stepper.run(current, max_steps)
+                return self._host_stepper.run(current, max_steps, resetter and resetter.host)
         if self._compiled_loop is None:
             return None
         self._loop_body.template = current

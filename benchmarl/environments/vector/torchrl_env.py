@@ -66,10 +66,10 @@ class VectorEnvWrapper(EnvBase):
         self.vector_env.step()
 
     @contextlib.contextmanager
-    def stub_step(self, outputs: TensorDictBase) -> Iterator[None]:
-        """Inside the context, a step returns `outputs` and leaves the sub-environments alone.
+    def stub_simulator(self, outputs: TensorDictBase) -> Iterator[None]:
+        """Inside the context, a step or reset returns `outputs`, and leaves the simulator alone.
 
-        This lets the tracer record the transforms that follow a step that it cannot trace.
+        This lets the tracer record the transforms that follow a call that it cannot trace.
         """
         self._stubbed_outputs.append(outputs)
         try:
@@ -84,6 +84,8 @@ class VectorEnvWrapper(EnvBase):
         return self._copy_outputs()
 
     def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
+        if self._stubbed_outputs:
+            return self._stubbed_outputs[-1].copy().exclude(*self.reward_keys)
         mask = None if tensordict is None else tensordict.get("_reset", None)
         n_envs = self.batch_size[0]
         self.vector_env.reset(range(n_envs) if mask is None else mask.nonzero()[:, 0].tolist())
