@@ -10,15 +10,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from gymnasium import spaces
 
+from benchmarl.environments.jaxmarl.executables import BatchedFunction, compile_with_cache
 from benchmarl.environments.vector.actions import ActionCodec
-from benchmarl.environments.vector.buffers import Buffers, Key
+from benchmarl.environments.vector.buffers import Buffers, Fields, Key
 from benchmarl.environments.vector.observations import ObservationLeaf
 from benchmarl.environments.vector.specs import GroupSpec, VectorEnvSpec
 from benchmarl.rng import mix_seeds
 
 GROUP = "agents"
+# On a CPU, a batch of more than twice this size is computed in blocks of it. Such batches share
+# their compiled code, and an evaluation gets cheaper as its episodes end.
+BLOCK_SIZE = 128
+# A step whose outputs are smaller than this is fastest on one thread.
+MIN_BYTES_FOR_THREADS = 4_000_000
 
 _Carry = tuple[Any, Any]  # One sub-environment's PRNG key and JaxMARL state.
 _Outputs = dict[Key, Any]  # One sub-environment's row of the output buffers.
@@ -26,7 +33,7 @@ _Outputs = dict[Key, Any]  # One sub-environment's row of the output buffers.
 
 @dataclasses.dataclass(eq=False)
 class JaxScenario:
-    """A JaxMARL environment, with its jitted and batched reset and step.
+    """A JaxMARL environment, with its compiled and batched reset and step.
 
     Attributes:
         env: The JaxMARL environment.
@@ -45,20 +52,42 @@ class JaxScenario:
     compute_infos: Callable[[Any, Any], dict[str, Any]]
     compute_bonus: Callable[[Any], Any] = lambda _: 0.0
 
-    @functools.cached_property
-    def reset(self) -> Any:
-        """The batched function `(carry, seeds, mask) -> (carry, outputs)`."""
-        return _batch_with_mask(lambda _, seed: self._reset(seed))
+    def compile_reset(self, n_envs: int) -> BatchedFunction:
+        """Return the function `(seeds) -> (*carry, *outputs)` for this many sub-environments."""
+        return self._compile("reset", self._reset, n_envs, jax.ShapeDtypeStruct((), np.int32))
+
+    def compile_step(self, n_envs: int) -> BatchedFunction:
+        """Return the function `(*carry, actions) -> (*carry, *outputs)`."""
+        actions = jax.ShapeDtypeStruct((len(self.env.agents),), np.int32)
+        return self._compile("step", self._step, n_envs, self.shapes[0], actions)
+
+    def _compile(self, name: str, function: Any, n_envs: int, *arguments: Any) -> BatchedFunction:
+        """Vmap and compile a function, so that it takes and returns the leaves of its trees."""
+        n_bytes = n_envs * sum(x.size * x.dtype.itemsize for x in self.shapes[1].values())
+        n_threads = torch.get_num_threads() if n_bytes >= MIN_BYTES_FOR_THREADS else 1
+        if (key := (name, n_envs, n_threads)) in self._compiled:
+            return self._compiled[key]
+        leaves, tree = jax.tree.flatten(arguments)
+
+        def on_leaves(*values: Any) -> list[Any]:
+            carry, outputs = function(*tree.unflatten(values))
+            results = [*jax.tree.leaves(carry), *map(outputs.get, self.spec.list_output_fields())]
+            dtypes = [leaf.dtype for leaf in jax.tree.leaves(self.shapes[0])]
+            dtypes += [dtype for _, dtype in self.spec.list_output_fields().values()]
+            return [each.astype(dtype) for each, dtype in zip(results, dtypes, strict=True)]
+
+        batched = [jax.ShapeDtypeStruct((n_envs, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self._compiled[key] = compile_with_cache(jax.vmap(on_leaves), batched, n_threads)
+        return self._compiled[key]
 
     @functools.cached_property
-    def step(self) -> Any:
-        """The batched function `(carry, actions, mask) -> (carry, outputs)`."""
-        return _batch_with_mask(self._step)
+    def _compiled(self) -> dict[tuple[str, int, int], BatchedFunction]:
+        return {}
 
     @functools.cached_property
     def shapes(self) -> tuple[_Carry, _Outputs]:
         """The shapes and dtypes of one sub-environment's carry and outputs."""
-        return jax.eval_shape(self._reset, 0)
+        return jax.eval_shape(self._reset, np.int32(0))
 
     @functools.cached_property
     def spec(self) -> VectorEnvSpec:
@@ -118,20 +147,12 @@ class JaxScenario:
         return outputs
 
 
-def _batch_with_mask(function: Callable[[_Carry, Any], tuple[_Carry, _Outputs]]) -> Any:
-    """Vmap and jit a reset or a step. Sub-environments outside the mask keep their carry."""
-
-    def apply(carry: _Carry, argument: Any, is_selected: Any) -> tuple[_Carry, _Outputs]:
-        new, outputs = function(carry, argument)
-        # The dtypes must stay the same, or JAX would compile again.
-        new = jax.tree.map(lambda a, b: jnp.where(is_selected, a, b).astype(b.dtype), new, carry)
-        return new, outputs
-
-    return jax.jit(jax.vmap(apply))
-
-
 class JaxVectorEnv:
-    """A `VectorEnv` whose snapshot is JaxMARL's own state, so a restore needs no replay."""
+    """A `VectorEnv` whose snapshot is JaxMARL's own state, so a restore needs no replay.
+
+    A compiled reset costs as much for one sub-environment as for all. Since a start depends only on
+    its seed, each call therefore prepares the next episode of every sub-environment.
+    """
 
     lost_attributes: Sequence[str] = ()
 
@@ -139,32 +160,64 @@ class JaxVectorEnv:
         self._scenario, self.spec = scenario, scenario.spec
         self.outputs = Buffers(self.spec.list_output_fields(), n_envs)
         self.actions = Buffers(self.spec.list_action_fields(), n_envs)
-        carry_shapes = scenario.shapes[0]
-        self._carry = jax.tree.map(lambda x: np.zeros((n_envs, *x.shape), x.dtype), carry_shapes)
+        leaves = jax.tree.leaves(scenario.shapes[0])
+        carry_fields: Fields = {(str(i),): (x.shape, x.dtype) for i, x in enumerate(leaves)}
+        self._carry = Buffers(carry_fields, n_envs)
         self._is_running = np.zeros(n_envs, bool)
+        # The carry and the outputs at the start of each sub-environment's next episode.
+        self._starts = (
+            Buffers(carry_fields, n_envs),
+            Buffers(self.spec.list_output_fields(), n_envs),
+        )
+        self._start_seeds = np.zeros(n_envs, np.int32)
+        has_blocks = n_envs > 2 * BLOCK_SIZE and jax.default_backend() == "cpu"
+        self._block_size = BLOCK_SIZE if has_blocks else n_envs
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
         self._seed, self._n_resets = seed, np.zeros(len(self._is_running), np.int64)
+        self._has_start = np.zeros_like(self._is_running)
 
     def reset(self, indices: Iterable[int]) -> None:
-        indices, mask = list(indices), np.zeros_like(self._is_running)
-        seeds = np.zeros(len(mask), np.int32)
-        self._n_resets[indices] += 1
-        mask[indices] = True
-        seeds[indices] = [mix_seeds(self._seed, index, self._n_resets[index]) for index in indices]
-        self._apply(self._scenario.reset, seeds, mask)
+        rows = np.fromiter(indices, np.intp)
+        if not self._has_start[rows].all():
+            self._prepare_starts()
+        for buffers, starts in zip((self._carry, self.outputs), self._starts, strict=True):
+            _view_bytes(buffers)[rows] = _view_bytes(starts)[rows]
+        self._n_resets[rows] += 1
+        self._has_start[rows], self._is_running[rows] = False, True
+
+    def _prepare_starts(self) -> None:
+        for index in np.flatnonzero(~self._has_start).tolist():
+            self._start_seeds[index] = mix_seeds(self._seed, index, self._n_resets[index] + 1)
+        # All rows are computed, so that a row's place in its block, and with it the rounding, does
+        # not depend on which starts were prepared before a restore.
+        reset = self._scenario.compile_reset(self._block_size)
+        self._apply(reset, [self._start_seeds], self._starts, np.arange(len(self._has_start)))
+        self._has_start[:] = True
 
     def step(self) -> None:
+        step = self._scenario.compile_step(self._block_size)
         actions = self.actions.arrays[GROUP, "action"].astype(np.int32)
-        self._apply(self._scenario.step, actions, self._is_running.copy())
+        arguments = [*self._carry.arrays.values(), actions]
+        self._apply(step, arguments, (self._carry, self.outputs), np.flatnonzero(self._is_running))
+        self._is_running &= ~self.outputs.arrays["done",][:, 0]
 
-    def _apply(self, function: Any, argument: np.ndarray, mask: np.ndarray) -> None:
-        """Reset or step the sub-environments in `mask`, and copy their outputs to the buffers."""
-        self._carry, outputs = function(self._carry, argument, mask)
-        for key, array in self.outputs.arrays.items():
-            array[mask] = np.asarray(outputs[key])[mask]
-        self._is_running[mask] = ~self.outputs.arrays["done",][mask, 0]
+    def _apply(
+        self,
+        function: BatchedFunction,
+        arguments: list[np.ndarray],
+        targets: Iterable[Buffers],
+        rows: np.ndarray,
+    ) -> None:
+        """Call a compiled reset or step on `rows` of the arguments, and write to `targets`."""
+        arrays = [array for buffers in targets for array in buffers.arrays.values()]
+        for first in range(0, len(rows), self._block_size):
+            block = rows[first : first + self._block_size]
+            padded = np.resize(block, self._block_size)
+            results = function(*(argument.take(padded, 0) for argument in arguments))
+            for array, result in zip(arrays, results, strict=True):
+                array[block] = np.asarray(result)[: len(block)]
 
     def render(self) -> Any:
         raise NotImplementedError("JaxMARL tasks cannot be rendered.")
@@ -178,18 +231,23 @@ class JaxVectorEnv:
             "resets": self._n_resets,
             "is_running": self._is_running,
             # The arrays are stored as bytes, because torch lacks some of JAX's dtypes.
-            "state": [np.array(x).reshape(-1).view(np.uint8) for x in jax.tree.leaves(self._carry)],
+            "state": [array.flatten().view(np.uint8) for array in self._carry.arrays.values()],
             "seen": self.outputs.rows.view(np.uint8),
         }
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
-        leaves, tree = jax.tree.flatten(self._carry)
+        arrays = self._carry.arrays.values()
         saved = [*snapshot["state"], snapshot["seen"]]
-        if [x.nbytes for x in saved] != [x.nbytes for x in (*leaves, self.outputs.rows)]:
+        if [x.nbytes for x in saved] != [x.nbytes for x in (*arrays, self.outputs.rows)]:
             return False
-        self._seed, self._n_resets = snapshot["seed"], snapshot["resets"].copy()
-        self._is_running = snapshot["is_running"].copy()
-        pairs = zip(snapshot["state"], leaves, strict=True)
-        self._carry = tree.unflatten([a.view(b.dtype).reshape(b.shape).copy() for a, b in pairs])
+        self.seed(snapshot["seed"])
+        self._n_resets, self._is_running = snapshot["resets"].copy(), snapshot["is_running"].copy()
+        for array, data in zip(arrays, snapshot["state"], strict=True):
+            array[:] = data.view(array.dtype).reshape(array.shape)
         self.outputs.rows.view(np.uint8)[:] = snapshot["seen"]
         return True
+
+
+def _view_bytes(buffers: Buffers) -> np.ndarray:
+    """Return the memory, shaped [n_envs, bytes]. NumPy would copy a row field by field."""
+    return buffers.rows.view(np.uint8).reshape(len(buffers.rows), -1)
