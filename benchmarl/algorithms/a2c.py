@@ -36,6 +36,7 @@ from benchmarl.algorithms.loss_utils import (
 from benchmarl.algorithms.options import (
     check_scale_mapping,
     distance_option,
+    n_step_option,
     normalize_advantages_option,
     scale_mapping_option,
     shared_critic_option,
@@ -43,6 +44,7 @@ from benchmarl.algorithms.options import (
 )
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import option
+from benchmarl.errors import ConfigError
 
 RECOMMENDED_STEPS_PER_BATCH = 20
 
@@ -104,6 +106,7 @@ class A2cFields:
     normalize_advantages: bool = normalize_advantages_option()
     scale_mapping: str = scale_mapping_option()
     use_tanh_normal: bool = tanh_option()
+    n_step: int | None = n_step_option()
 
 
 class A2c(ActorCritic, A2cFields):
@@ -163,6 +166,8 @@ class A2cConfig(A2cFields, AlgorithmConfig):
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
         check_scale_mapping(self.scale_mapping, where)
+        if self.n_step is not None and not self.baseline:
+            raise ConfigError(f"{where}.n_step needs a critic. Set baseline=true.")
 
     @staticmethod
     def on_policy() -> bool:
@@ -178,18 +183,23 @@ class A2cConfig(A2cFields, AlgorithmConfig):
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Recommend short batches, one update on each whole batch, and a learning rate."""
-        settings = {"experiment.on_policy_n_minibatch_iters": 1, "experiment.lr": 7e-4}
-        if experiment.episodes.enabled:
-            return settings
-        n_envs = experiment.on_policy_n_envs_per_worker
-        frames = experiment.on_policy_collected_frames_per_batch
-        if self.baseline and not experiment.is_set("on_policy_collected_frames_per_batch"):
-            frames = RECOMMENDED_STEPS_PER_BATCH * n_envs
-        steps = math.ceil(frames / n_envs)
-        length = min(experiment.sequence_length or steps, steps)
-        padded_frames = n_envs * math.ceil(steps / length) * length
-        return {
-            "experiment.on_policy_collected_frames_per_batch": frames,
-            "experiment.on_policy_minibatch_size": padded_frames,
-            **settings,
-        }
+        return recommend_one_update(experiment, is_short=self.baseline) | {"experiment.lr": 7e-4}
+
+
+def recommend_one_update(experiment: ExperimentConfig, *, is_short: bool) -> dict[str, Any]:
+    """Return the settings for one update on each whole batch, and for short batches if asked."""
+    settings = {"experiment.on_policy_n_minibatch_iters": 1}
+    if experiment.episodes.enabled:
+        return settings
+    n_envs = experiment.on_policy_n_envs_per_worker
+    frames = experiment.on_policy_collected_frames_per_batch
+    if is_short and not experiment.is_set("on_policy_collected_frames_per_batch"):
+        frames = RECOMMENDED_STEPS_PER_BATCH * n_envs
+    steps = math.ceil(frames / n_envs)
+    length = min(experiment.sequence_length or steps, steps)
+    padded_frames = n_envs * math.ceil(steps / length) * length
+    return {
+        "experiment.on_policy_collected_frames_per_batch": frames,
+        "experiment.on_policy_minibatch_size": padded_frames,
+        **settings,
+    }

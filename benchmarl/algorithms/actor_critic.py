@@ -1,13 +1,15 @@
-"""What PPO and A2C share: a stochastic actor, a critic of state values, and GAE.
+"""What PPO and A2C share: a stochastic actor, a critic, and its targets.
 
 Generalized advantage estimation (Schulman et al. 2016) runs once on each collected batch, in
-`ActorCritic.process_batch`. The losses are in `ppo.py` and `a2c.py`.
+`ActorCritic.process_batch`. With `n_step`, n-step returns from a target critic take its place. The
+losses are in `ppo.py` and `a2c.py`.
 """
 
 import abc
 import copy
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -19,9 +21,10 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import GAE
 
 from benchmarl.algorithms.common import SIGNALS, Algorithm, expand_team_signals
+from benchmarl.algorithms.components.n_step_targets import TargetCritic, compute_n_step_returns
 from benchmarl.algorithms.components.recurrent import RecurrentWrapper, shift_states_forward
 from benchmarl.algorithms.components.running_stats import standardize
-from benchmarl.algorithms.loss_utils import list_parameters
+from benchmarl.algorithms.loss_utils import call_network, list_parameters
 from benchmarl.algorithms.networks import build_stochastic_actor
 from benchmarl.compilation.scan import Tensors, scan
 from benchmarl.models import ModelConfig
@@ -35,6 +38,8 @@ FRAMES_AT_ONCE = 8192
 # A recurrent critic keeps its gates for all frames, so its chunks are only as large as this, or as
 # a minibatch.
 RECURRENT_FRAMES_AT_ONCE = 2048
+
+Estimator = Callable[[TensorDictBase], TensorDictBase]
 
 
 class ActorCritic(Algorithm):
@@ -50,6 +55,7 @@ class ActorCritic(Algorithm):
     scale_mapping: str
     use_tanh_normal: bool
     # These features stay off in an algorithm whose config lacks the field.
+    n_step: int | None = None
     minibatch_advantage = False
     normalize_values = False
     critic_sees_all_groups = False
@@ -101,6 +107,8 @@ class ActorCritic(Algorithm):
         R_t     = A_t + V(s_t)
         ```
 
+        With `n_step`, R is the n-step return of the target critic, and A_t = R_t - V(s_t).
+
         Args:
             group: The name of the group.
             batch: The collected batch, shaped [n_envs, time].
@@ -114,10 +122,8 @@ class ActorCritic(Algorithm):
         present = batch[group, "mask"] if self.is_intermittent(group) else None
         has_advantages = self._run_critic(group, batch, loss)
         if not has_advantages:
-            # Without a network, TorchRL's estimator uses the values that are in the batch.
-            gae = copy.copy(loss.value_estimator)
-            gae.value_network = None
-            batch = gae(batch) if present is None else _run_gae_skipping_absences(gae, batch, group)
+            estimate = self._make_estimator(group, loss)
+            batch = estimate(batch) if present is None else _skip_absences(estimate, batch, group)
 
         agents = batch[group]
         counted = self.get_loss_mask(group, batch)
@@ -141,13 +147,18 @@ class ActorCritic(Algorithm):
             self.get_loss_and_updater(group)[0].entropy_coeff.fill_(coefficient)
 
     def group_state(self, group: str) -> dict[str, Any]:
-        """Return a recurrent critic's hidden state, and the name of the entropy schedule."""
-        return {"critic": self._critic_states[group], "entropy_schedule": self.entropy_schedule}
+        """Return a recurrent critic's hidden state, any target critic, and the entropy schedule."""
+        state = {"critic": self._critic_states[group], "entropy_schedule": self.entropy_schedule}
+        if self.n_step is not None:
+            state["target_critic"] = self._get_target_critic(group).state_dict()
+        return state
 
     def load_group_state(self, group: str, state: dict[str, Any]) -> None:
-        """Restore the critic's hidden state, and reset the entropy coefficient if need be."""
+        """Restore the critics' states, and reset the entropy coefficient if need be."""
         saved = state.get("critic", {})  # A subclass's `group_state` may leave out both entries.
         self._critic_states[group] = {key: value.to(self.device) for key, value in saved.items()}
+        if self.n_step is not None and "target_critic" in state:
+            self._get_target_critic(group).load_state_dict(state["target_critic"])
         if state.get("entropy_schedule", self.entropy_schedule) != self.entropy_schedule:
             self.get_loss_and_updater(group)[0].entropy_coeff.fill_(self.entropy_coef)
 
@@ -174,6 +185,25 @@ class ActorCritic(Algorithm):
         """Each group's `_CriticPass`. It is kept because a compiled pass belongs to one module."""
         return {}
 
+    @cached_property
+    def _target_critics(self) -> dict[str, TargetCritic]:
+        return {}
+
+    def _get_target_critic(self, group: str) -> TargetCritic:
+        if group not in self._target_critics:
+            loss, _ = self.get_loss_and_updater(group)
+            self._target_critics[group] = TargetCritic(loss.critic_network_params)
+        return self._target_critics[group]
+
+    def _make_estimator(self, group: str, loss: LossModule) -> Estimator:
+        """Return a function that adds A and R to a batch that has V(s_t) and V(s_t+1)."""
+        if self.n_step is not None:
+            gamma = loss.value_estimator.gamma
+            return functools.partial(_add_n_step_targets, group=group, gamma=gamma, n=self.n_step)
+        gae = copy.copy(loss.value_estimator)
+        gae.value_network = None  # TorchRL's estimator then uses the values in the batch.
+        return gae
+
     def _run_critic(self, group: str, batch: TensorDictBase, loss: LossModule) -> bool:
         """Write V(s_t) and V(s_t+1) into `batch`, and return whether A and R are written too.
 
@@ -185,6 +215,10 @@ class ActorCritic(Algorithm):
         if group not in self._values:
             self._values[group] = _CriticPass(loss.critic_network, loss.tensor_keys.value, group)
         critic, carried = self._values[group], self._critic_states[group]
+        if self.n_step is not None:
+            target = self._get_target_critic(group)
+            target.update(self.experiment_config)
+            critic.use_n_steps(self.n_step, target.weights)
         shapes = critic.state_shapes.items()
         initial = {key: torch.zeros(len(batch), *size, device=self.device) for key, size in shapes}
         # A state does not fit if the number of environments has changed on a resume.
@@ -225,13 +259,20 @@ class ActorCritic(Algorithm):
 
 
 class _CriticPass(nn.Module):
-    """Computes V(s_t), V(s_t+1), GAE, and a recurrent critic's hidden state after each step."""
+    """Computes V(s_t), V(s_t+1), A, R, and a recurrent critic's hidden state after each step."""
 
     def __init__(self, critic: TensorDictModule, key: tuple[str, ...], group: str):
         super().__init__()
         self.critic, self.key, self.group = critic, key, group
         self.state_shapes = _find_state_shapes(critic)
         self.gae_factors: tuple[Tensor, Tensor] | None = None  # These are gamma and lambda.
+        self.n_step: int | None = None
+        self.target_weights: TensorDictBase | None = None
+
+    def use_n_steps(self, n_step: int, target_weights: TensorDictBase) -> None:
+        """Take V(s_t+1) from the critic with `target_weights`, and compute n-step returns."""
+        if self.n_step != n_step:
+            self.n_step, self.target_weights = n_step, target_weights
 
     def use_gae(self, estimator: GAE | None) -> None:
         """Compute GAE with the current gamma and lambda of `estimator`, or not at all."""
@@ -248,17 +289,32 @@ class _CriticPass(nn.Module):
         if self.state_shapes:
             now.set(KEEP_STATES, batch["is_init"])
             next_step.set("is_init", torch.zeros_like(batch["is_init"]))
-        now = self.critic(now)
+        online = self.critic(now.copy())
+        outputs = {key: online["next", key] for key in self.state_shapes}
         # A recurrent critic takes one step from each hidden state that it has reached.
-        outputs = {key: now["next", key] for key in self.state_shapes}
-        value, next_value = now[self.key], self.critic(next_step.update(outputs))[self.key]
+        bootstrap, reached = self.critic, outputs
+        if self.target_weights is not None:
+            bootstrap = functools.partial(call_network, self.critic, self.target_weights)
+            if self.state_shapes:
+                reached = bootstrap(now)["next"].select(*self.state_shapes)
+        value, next_value = online[self.key], bootstrap(next_step.update(reached))[self.key]
         outputs |= {self.key: value, ("next", *self.key): next_value}
         reward, done, terminated = signals = [batch["next", self.group, name] for name in SIGNALS]
-        if self.gae_factors is not None and all(each.shape == value.shape for each in signals):
-            advantage = compute_gae(value, next_value, reward, done, terminated, *self.gae_factors)
-            outputs[self.group, "advantage"] = advantage
-            outputs[self.group, "value_target"] = advantage + value
-        return outputs
+        if self.gae_factors is None or any(each.shape != value.shape for each in signals):
+            return outputs
+        gamma, lmbda = self.gae_factors
+        if self.n_step is None:
+            advantage = compute_gae(value, next_value, reward, done, terminated, gamma, lmbda)
+            target = advantage + value
+        else:
+            target = compute_n_step_returns(
+                next_value, reward, done, terminated, gamma, self.n_step
+            )
+            advantage = target - value
+        return outputs | {
+            (self.group, "advantage"): advantage,
+            (self.group, "value_target"): target,
+        }
 
 
 def compute_gae(
@@ -302,8 +358,17 @@ def _is_plain_gae(estimator: Any, group: str, batch: TensorDictBase) -> bool:
     )
 
 
-def _run_gae_skipping_absences(gae: nn.Module, batch: TensorDictBase, group: str) -> TensorDictBase:
-    """Run GAE along the steps at which each agent acts, as if the others were not there."""
+def _add_n_step_targets(batch: TensorDictBase, group: str, gamma: Tensor, n: int) -> TensorDictBase:
+    next_value, reward, done, terminated = (
+        batch["next", group, k] for k in ("state_value", *SIGNALS)
+    )
+    target = compute_n_step_returns(next_value, reward, done, terminated, gamma, n)
+    batch[group, "advantage"] = target - batch[group, "state_value"]
+    return batch.set((group, "value_target"), target)
+
+
+def _skip_absences(estimate: Estimator, batch: TensorDictBase, group: str) -> TensorDictBase:
+    """Estimate along the steps at which each agent acts, as if the others were not there."""
     present = batch[group, "mask"].unsqueeze(-1)
     # Move each agent's own steps to the front, and end its trajectory after the last of them.
     order = (~present).byte().argsort(dim=1, stable=True)
@@ -312,7 +377,7 @@ def _run_gae_skipping_absences(gae: nn.Module, batch: TensorDictBase, group: str
     packed[done] = packed[done] | batch["next", "done"].unsqueeze(-2)
     packed = packed.apply(lambda leaf: leaf.gather(1, order))
     packed[done] |= ~present.gather(1, order).roll(-1, 1)
-    packed = gae(packed)
+    packed = estimate(packed)
     for key in ((group, "advantage"), (group, "value_target")):
         batch[key] = torch.zeros_like(packed[key]).scatter(1, order, packed[key]) * present
     return batch

@@ -25,6 +25,7 @@ from benchmarl.algorithms.loss_utils import list_parameters
 from benchmarl.algorithms.mappo import Mappo, MappoConfig
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import override_default
+from benchmarl.errors import ConfigError
 from benchmarl.models.common import AgentNetworks
 from benchmarl.models.recurrent import STEP_MASK
 
@@ -118,6 +119,13 @@ class HappoConfig(MappoConfig):
     lmbda: float = override_default(MappoConfig, "lmbda", 0.95)
     normalize_advantages: bool = override_default(MappoConfig, "normalize_advantages", True)
     normalize_values: bool = override_default(MappoConfig, "normalize_values", True)
+
+    def check_fields(self, where: str) -> None:
+        if self.recompute_advantages:
+            raise ConfigError(
+                f"HAPPO weights the batch's advantages. Set {where}.recompute_advantages=false."
+            )
+        super().check_fields(where)
 
     @staticmethod
     def associated_class() -> type[Algorithm]:

@@ -8,8 +8,11 @@ from typing import Any
 
 from tensordict.nn import NormalParamExtractor
 
-from benchmarl.configuration.fields import option
+from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.errors import ConfigError
+
+# A compiled graph grows with n. For longer returns, GAE with a lambda of 1 is the better tool.
+MAX_N_STEP = 100
 
 
 def distance_option(subject: str) -> Any:
@@ -31,6 +34,15 @@ def normalize_advantages_option() -> Any:
     return option(
         False, "Normalize each agent's advantages in a batch to mean 0 and standard deviation 1."
     )
+
+
+def n_step_option() -> Any:
+    """Declare the `n_step` of an on-policy algorithm that uses GAE by default."""
+    help = (
+        "Use n-step returns in place of GAE: the number of rewards in a value target before it "
+        "bootstraps from a target critic, which moves once in each iteration. null uses GAE."
+    )
+    return keyword_only(option(None, help, at_least=1, at_most=MAX_N_STEP))
 
 
 def tanh_option() -> Any:

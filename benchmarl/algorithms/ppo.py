@@ -40,13 +40,15 @@ from benchmarl.algorithms.loss_utils import (
 from benchmarl.algorithms.options import (
     check_scale_mapping,
     distance_option,
+    n_step_option,
     normalize_advantages_option,
     scale_mapping_option,
     shared_critic_option,
     tanh_option,
 )
 from benchmarl.algorithms.override_checks import check_shape
-from benchmarl.configuration.fields import option
+from benchmarl.configuration.fields import keyword_only, option
+from benchmarl.errors import ConfigError
 from benchmarl.utils import SCHEDULES
 
 
@@ -59,13 +61,17 @@ class PpoLoss(ClipPPOLoss):
     Args:
         normalize_values: Whether the critic ends in a `Denormalize` module, in whose normalized
             units the value error is measured.
+        recompute_advantages: Whether the advantage is R - V(s) with the critic's present weights,
+            and not the one in the minibatch.
         **kwargs: The arguments of TorchRL's `ClipPPOLoss`, which holds the networks and the
             coefficients `clip_epsilon`, `entropy_coeff`, `critic_coeff` and `clip_value`.
     """
 
-    def __init__(self, *, normalize_values: bool = False, **kwargs: Any):
+    def __init__(
+        self, *, normalize_values: bool = False, recompute_advantages: bool = False, **kwargs: Any
+    ):
         super().__init__(**kwargs)
-        self.normalize_values = normalize_values
+        self.normalize_values, self.recompute_advantages = normalize_values, recompute_advantages
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         """Compute the loss of a minibatch.
@@ -85,6 +91,10 @@ class PpoLoss(ClipPPOLoss):
             max_importance_ratio=None,
         )
         keys, agent_mask = self.tensor_keys, get_agent_mask(self, minibatch)
+        value, target, advantage = None, minibatch[keys.value_target], minibatch[keys.advantage]
+        if self.recompute_advantages:
+            value = self._compute_value(minibatch)
+            advantage = target - value.detach()
 
         # Policy loss. The probability ratio is r = pi(a | o) / pi_old(a | o).
         pi = get_policy_distribution(self, minibatch)
@@ -92,7 +102,7 @@ class PpoLoss(ClipPPOLoss):
         log_ratio = log_ratio.unsqueeze(-1)
         if agent_mask is not None:  # An absent agent's action was never taken.
             log_ratio = torch.where(agent_mask.unsqueeze(-1), log_ratio, 0)
-        advantage = expand_like(minibatch[keys.advantage], log_ratio)
+        advantage = expand_like(advantage, log_ratio)
         objective = self.policy_objective(log_ratio, advantage)
         check_shape(self, "policy_objective", objective, log_ratio.shape)
         losses = {"loss_objective": -objective}
@@ -105,8 +115,7 @@ class PpoLoss(ClipPPOLoss):
             stats["entropy"] = mean_for_logging(entropy, agent_mask)
 
         # Value loss.
-        value = call_network(self.critic_network, self.critic_network_params, minibatch)[keys.value]
-        target = minibatch[keys.value_target]
+        value = self._compute_value(minibatch) if value is None else value
         old_value = minibatch[keys.value] if self.clip_value else None
         if self.normalize_values:
             normalize = self.critic_network[-1].moments.normalize
@@ -158,6 +167,10 @@ class PpoLoss(ClipPPOLoss):
             return error
         clipped_value = old_value + (value - old_value).clamp(-self.clip_value, self.clip_value)
         return torch.maximum(error, distance_loss(target, clipped_value, self.loss_critic_type))
+
+    def _compute_value(self, minibatch: TensorDictBase) -> Tensor:
+        outputs = call_network(self.critic_network, self.critic_network_params, minibatch)
+        return outputs[self.tensor_keys.value]
 
     def _clip(self, log_ratio: Tensor) -> Tensor:
         """Call `clip_log_ratio`, and check what an override returns."""
@@ -256,6 +269,14 @@ class PpoFields:
     entropy_coef_end: float = option(
         0.0, "Entropy coefficient at the end of entropy_schedule, after experiment.schedule_frames."
     )
+    n_step: int | None = n_step_option()
+    recompute_advantages: bool = keyword_only(
+        option(
+            False,
+            "In each update, take the value target minus the critic's present value as the "
+            "advantage. If false, advantages are computed once for each batch.",
+        )
+    )
 
 
 class Ppo(ActorCritic, PpoFields):
@@ -291,6 +312,8 @@ class Ppo(ActorCritic, PpoFields):
             loss_critic_type=self.loss_critic_type,
             clip_value=self.clip_value,
             normalize_values=self.normalize_values,
+            # A user's `make_loss` may build a loss that lacks this keyword.
+            **({"recompute_advantages": True} if self.recompute_advantages else {}),
         )
         loss.set_keys(
             **make_group_keys(group, *SIGNALS, "action", "advantage", "value_target"),
@@ -320,6 +343,11 @@ class PpoConfig(PpoFields, AlgorithmConfig):
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
         check_scale_mapping(self.scale_mapping, where)
+        if self.recompute_advantages and self.normalize_advantages:
+            raise ConfigError(
+                f"{where}.recompute_advantages would replace the normalized advantages. "
+                "Set normalize_advantages=false."
+            )
 
     @staticmethod
     def on_policy() -> bool:

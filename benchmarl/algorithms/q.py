@@ -20,7 +20,8 @@ from benchmarl.algorithms.components.exploration import EpsilonGreedy
 from benchmarl.algorithms.networks import build_actor_network
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
 from benchmarl.algorithms.options import distance_option
-from benchmarl.configuration.fields import option
+from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.data.replay.n_step import n_step_transitions
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
@@ -48,12 +49,23 @@ class QFields:
     n_step: int = option(
         1, "n-step returns: the number of rewards in a TD target before it bootstraps.", at_least=1
     )
+    evaluation_epsilon: float | None = keyword_only(
+        option(
+            None,
+            "Probability of a random action in evaluation. Giving one turns "
+            "experiment.evaluation_deterministic_actions off. With null, evaluation is greedy, or "
+            "else explores as training does.",
+            at_least=0,
+            at_most=1,
+        )
+    )
 
 
 class Greedy(OffPolicy):
     """The base class of the algorithms whose policy takes the action with the highest Q-value."""
 
     dueling: bool
+    evaluation_epsilon: float | None = None
 
     def _get_policy_for_loss(
         self, group: str, model_config: ModelConfig, continuous: bool
@@ -83,6 +95,7 @@ class Greedy(OffPolicy):
     ) -> TensorDictModule:
         spec, is_masked = self.action_spec[group, "action"], self.has_action_mask(group)
         exploration = EpsilonGreedy(group, spec, self.experiment_config, is_masked=is_masked)
+        exploration.evaluation_eps = self.evaluation_epsilon
         return TensorDictSequential(*policy_for_loss, exploration.to(self.device))
 
 
@@ -154,3 +167,8 @@ class QConfig(QFields, GreedyConfig, OffPolicyConfig):
         super().check_fields(where)
         if self.double_q and not self.delay_value:
             raise ConfigError(f"{where}.double_q needs a target network. Set delay_value=true.")
+
+    def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
+        """Recommend evaluations that may explore, if they have an epsilon."""
+        explores = {"experiment.evaluation_deterministic_actions": False}
+        return explores if self.evaluation_epsilon else {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
 from torchrl.modules import QMixer
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
@@ -29,6 +30,13 @@ class _MixerFields:
 class QmixFields(QFields, _MixerFields):
     """The hyperparameters of QMIX: the size of the mixer, and those of Q-learning."""
 
+    hypernet_hidden_dim: int | None = option(
+        None,
+        "Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes "
+        "them linear.",
+        at_least=1,
+    )
+
 
 class Qmix(Mixing, QmixFields):
     """QMIX. It has the fields of `QmixConfig` as arguments and attributes."""
@@ -46,6 +54,13 @@ class Qmix(Mixing, QmixFields):
             n_agents=len(self.group_map[group]),
             device=self.device,
         )
+        if (size := self.hypernet_hidden_dim) is not None:
+            mixer.hyper_w_1, mixer.hyper_w_final = (
+                nn.Sequential(
+                    nn.Linear(state.size, size), nn.ReLU(), nn.Linear(size, layer.out_features)
+                ).to(self.device)
+                for layer in (mixer.hyper_w_1, mixer.hyper_w_final)
+            )
         inputs = [(group, "chosen_action_value"), "mixer_state"]
         return TensorDictSequential(state, TensorDictModule(mixer, inputs, ["chosen_action_value"]))
 

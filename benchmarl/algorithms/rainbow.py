@@ -207,7 +207,7 @@ class RainbowConfig(RainbowFields, QConfig):
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Recommend prioritized replay and, if all groups have noisy layers, no epsilon-greedy."""
-        settings: dict[str, Any] = {
+        settings = super().recommended_settings(experiment) | {
             "experiment.off_policy_use_prioritized_replay_buffer": True,
             "experiment.off_policy_prb_alpha": 0.5,
         }

@@ -216,7 +216,8 @@ class ExperimentConfig(TracksExplicitFields):
     soft_target_update: bool = option(
         True,
         "Update target networks by Polyak averaging after each optimizer step. If false, copy the "
-        "weights every hard_target_update_frequency steps.",
+        "weights every hard_target_update_frequency steps. For an on-policy algorithm's target "
+        "critic, a step is an iteration.",
         section=_TARGETS,
     )
     polyak_tau: float = option(

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from benchmarl.algorithms.actor_critic import ActorCritic
 from benchmarl.configuration.experiment import EpisodesConfig, ExperimentConfig
 from benchmarl.models.precision import has_fast_bfloat16
 from benchmarl.training.learner import Learner
@@ -54,6 +55,12 @@ def _find_unused_by(learner: Learner) -> Iterator[tuple[str, str]]:
         yield from _find_unused_sequence_options(learner)
     if config.lr_end and config.lr_schedule == "constant":
         yield "experiment.lr_end", "experiment.lr_schedule"
+    if getattr(algorithm, "evaluation_epsilon", None) and config.evaluation_deterministic_actions:
+        yield "algorithm.evaluation_epsilon", "experiment.evaluation_deterministic_actions=false"
+    if isinstance(algorithm, ActorCritic) and algorithm.n_step is not None:
+        field = algorithm.experiment.algorithm_config.__dataclass_fields__.get("lmbda")
+        if field is not None and algorithm.lmbda != field.default:
+            yield "algorithm.lmbda", "GAE, which algorithm.n_step replaces"
     has_no_schedule = getattr(algorithm, "entropy_schedule", None) == "constant"
     if has_no_schedule and getattr(algorithm, "entropy_coef_end", 0):
         yield "algorithm.entropy_coef_end", "algorithm.entropy_schedule"

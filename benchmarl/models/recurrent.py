@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 
 from benchmarl.compilation.scan import Linear, scan
-from benchmarl.configuration.fields import option
+from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.errors import ConfigError
 from benchmarl.models.common import AgentNetworks, Model, ModelConfig
 from benchmarl.models.mlp import build_mlp, pop_prefixed
@@ -54,6 +54,7 @@ class RecurrentLayers(nn.Module):
     Attributes:
         cell_class: The torch cell that holds one layer's weights.
         state_names: The names of the parts of the hidden state.
+        input_layer: A feed-forward module before the first cell, or None.
     """
 
     cell_class: ClassVar[Any]
@@ -64,6 +65,7 @@ class RecurrentLayers(nn.Module):
         input_sizes = [input_size, *[size] * (n_layers - 1)]
         self.cells = nn.ModuleList(self.cell_class(n, size, bias=bias) for n in input_sizes)
         self.dropout = nn.Dropout(dropout)
+        self.input_layer: nn.Module | None = None
 
     @staticmethod
     def advance(from_input: Tensor, from_hidden: Tensor, state: HiddenState) -> HiddenState:
@@ -102,6 +104,8 @@ class RecurrentLayers(nn.Module):
         elif loss_mask is not None:
             masks.append(loss_mask)
         states: list[HiddenState] = []
+        if self.input_layer is not None:
+            inputs = self.input_layer(inputs)
         cell: Any
         for layer, cell in enumerate(self.cells):
             inputs = self.dropout(inputs) if layer else inputs
@@ -149,6 +153,7 @@ class Recurrent(Model):
         bias: bool,
         dropout: float,
         compile: bool,
+        input_layer: bool = False,
         **kwargs: Any,
     ):
         mlp_kwargs = pop_prefixed(kwargs, "mlp_")
@@ -179,7 +184,14 @@ class Recurrent(Model):
             self.in_keys.append(self._mask_key)
 
         def make_layers() -> nn.Module:
-            layers = self.layers_class(input_size, hidden_size, n_layers, bias, dropout)
+            size = hidden_size if input_layer else input_size
+            layers = self.layers_class(size, hidden_size, n_layers, bias, dropout)
+            if input_layer:
+                activation = mlp_kwargs.get("activation_class", nn.Tanh)
+                layers.input_layer = nn.Sequential(
+                    nn.Linear(input_size, size),
+                    activation(**mlp_kwargs.get("activation_kwargs") or {}),
+                )
             return layers.to(self.device)
 
         def make_head() -> nn.Module:
@@ -287,6 +299,13 @@ class RecurrentConfig(ModelConfig):
         subclass_of=nn.Module,
     )
     mlp_norm_kwargs: dict[str, Any] | None = option(None, "Keyword arguments of mlp_norm_class.")
+    input_layer: bool = keyword_only(
+        option(
+            False,
+            "Put a linear layer of hidden_size units, and mlp_activation_class, before the "
+            "recurrent layers.",
+        )
+    )
 
     @staticmethod
     @abc.abstractmethod

@@ -13,6 +13,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import TensorDictPrimer, Transform
 
 from benchmarl.algorithms.components.exploration import (
+    EpsilonGreedy,
     NoisyLinear,
     RandomActions,
     exploration_level,
@@ -199,5 +200,7 @@ def stop_exploring(policy: nn.Module) -> None:
     for module in policy.modules():
         if (level := exploration_level(module)) is not None:
             level.zero_()
+            if isinstance(module, EpsilonGreedy):
+                module.evaluation_eps = None
         elif isinstance(module, NoisyLinear):
             module.loudness.zero_()

@@ -32,3 +32,8 @@ scale_mapping: biased_softplus_1.0
 
 # Squash continuous actions into their bounds with tanh.
 use_tanh_normal: true
+
+# Use n-step returns in place of GAE: the number of rewards in a value target before it bootstraps
+# from a target critic, which moves once in each iteration. null uses GAE. Allowed: at least 1, at
+# most 100.
+n_step: null

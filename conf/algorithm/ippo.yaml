@@ -55,3 +55,12 @@ entropy_schedule: constant
 
 # Entropy coefficient at the end of entropy_schedule, after experiment.schedule_frames.
 entropy_coef_end: 0.0
+
+# Use n-step returns in place of GAE: the number of rewards in a value target before it bootstraps
+# from a target critic, which moves once in each iteration. null uses GAE. Allowed: at least 1, at
+# most 100.
+n_step: null
+
+# In each update, take the value target minus the critic's present value as the advantage. If false,
+# advantages are computed once for each batch.
+recompute_advantages: false

@@ -22,3 +22,12 @@ dueling: false
 
 # n-step returns: the number of rewards in a TD target before it bootstraps. Allowed: at least 1.
 n_step: 1
+
+# Probability of a random action in evaluation. Giving one turns
+# experiment.evaluation_deterministic_actions off. With null, evaluation is greedy, or else explores
+# as training does. Allowed: at least 0, at most 1.
+evaluation_epsilon: null
+
+# Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes them
+# linear. Allowed: at least 1.
+hypernet_hidden_dim: null

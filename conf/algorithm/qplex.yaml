@@ -20,6 +20,11 @@ dueling: false
 # n-step returns: the number of rewards in a TD target before it bootstraps. Allowed: at least 1.
 n_step: 1
 
+# Probability of a random action in evaluation. Giving one turns
+# experiment.evaluation_deterministic_actions off. With null, evaluation is greedy, or else explores
+# as training does. Allowed: at least 0, at most 1.
+evaluation_epsilon: null
+
 # Size of the hidden layer in each of the mixer's networks. Allowed: at least 1.
 mixing_embed_dim: 64
 

@@ -20,6 +20,11 @@ dueling: true
 # n-step returns: the number of rewards in a TD target before it bootstraps. Allowed: at least 1.
 n_step: 3
 
+# Probability of a random action in evaluation. Giving one turns
+# experiment.evaluation_deterministic_actions off. With null, evaluation is greedy, or else explores
+# as training does. Allowed: at least 0, at most 1.
+evaluation_epsilon: null
+
 # Learn a categorical distribution of returns (C51). If false, learn their mean.
 categorical: true
 

@@ -126,7 +126,8 @@ schedule_frames: null
 # ---- Target networks ----
 
 # Update target networks by Polyak averaging after each optimizer step. If false, copy the weights
-# every hard_target_update_frequency steps.
+# every hard_target_update_frequency steps. For an on-policy algorithm's target critic, a step is an
+# iteration.
 soft_target_update: true
 
 # Polyak coefficient: target = (1 - tau) * target + tau * online. Allowed: above 0, at most 1.

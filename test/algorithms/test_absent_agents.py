@@ -165,6 +165,18 @@ def test_advantages_skip_the_waits():
     torch.testing.assert_close(targets, torch.tensor(expected))
 
 
+def test_a_target_critics_returns_skip_the_waits():
+    config = {"gamma": 0.5, "on_policy_collected_frames_per_batch": 10}
+    run = tiny(from_pettingzoo(Relay), IppoConfig(n_step=1), **config)
+    *_, weight, bias = run.losses["player"].critic_network.parameters()
+    weight.data.zero_()
+    bias.data.fill_(4)
+    experience = run.learners["player"].batches
+    experience.store(run.collector.collect())
+    targets = experience.buffer.storage[:5]["player", "value_target"].squeeze(-1).T
+    assert targets.tolist() == [[6 + 2, 0, 0, 9, 0], [0, 20 + 2, 70 + 2, 0, 50]]
+
+
 def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
     model = LstmConfig(hidden_size=4, mlp_num_cells=[4])
     run = tiny(from_pettingzoo(Relay), "mappo", model=model, lr=0.0, sequence_length=4, burn_in=1)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarl.algorithms import IqlConfig
 from benchmarl.experiment import Experiment
 from support.algorithm_toys import Batches
 from support.helpers import tiny
@@ -48,3 +49,20 @@ def test_a_forbidden_action_is_never_taken_however_good_it_looks(name):
     run.run()
     assert torch.cat(spy.seen)["agents", "action"].unique().tolist() == [0, 1]
     assert run.results.last_evaluation.mean_return == 4
+
+
+@pytest.mark.parametrize(("training", "evaluation"), [(0, 0.6), (1, 0)])
+def test_evaluation_has_an_epsilon_of_its_own(training, evaluation):
+    settings = {"exploration_eps_init": training, "exploration_eps_end": training}
+    if not evaluation:
+        settings["evaluation_deterministic_actions"] = False
+    config = IqlConfig(evaluation_epsilon=evaluation)
+    run = tiny("games/bandit", config, evaluation_episodes=1000, **settings)
+    *_, weight, bias = run.policy.parameters()
+    weight.data.zero_()
+    bias.data[0] = 9
+    rollouts = run.evaluator.play(run.policy, 0).rollouts
+    others = 1 - 1 / len(bias)  # The share of random actions that are not the greedy one.
+    share = (torch.cat(rollouts)["agents", "action"] != 0).float().mean()
+    assert share == pytest.approx(evaluation * others, abs=0.05)
+    assert run.collector.collect()["agents", "action"].any() == training

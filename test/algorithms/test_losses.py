@@ -88,12 +88,17 @@ def qmix(parameters, values, state):
         )
         return x @ weight.T + bias
 
-    first = linear("hyper_w_1", state).abs().view(len(state), values.shape[-1], -1)
+    def hypernetwork(name):
+        if any(f"{name}.0." in key for key in layers):
+            return linear(f"{name}.2", linear(f"{name}.0", state).relu())
+        return linear(name, state)
+
+    first = hypernetwork("hyper_w_1").abs().view(len(state), values.shape[-1], -1)
     hidden = torch.nn.functional.elu(
         (values.unsqueeze(-1) * first).sum(1) + linear("hyper_b_1", state)
     )
     bias = linear("V.2", linear("V.0", state).relu()).squeeze(-1)
-    return (hidden * linear("hyper_w_final", state).abs()).sum(-1) + bias
+    return (hidden * hypernetwork("hyper_w_final").abs()).sum(-1) + bias
 
 
 @tasks
@@ -113,6 +118,19 @@ def test_the_loss_of_mixers_equals_the_formula(kind, options, task):
     assert_close(loss(batch)["loss"], errors.square().mean())
     batch["priority_weight"] = weights = torch.linspace(0.1, 1, 12)
     assert_close(loss(batch)["loss"], (weights * errors.square()).sum() / weights.sum())
+
+
+def test_qmixs_hypernetworks_can_have_a_hidden_layer():
+    config = QmixConfig(hypernet_hidden_dim=7)
+    loss, batch, now, then, goes_on = prepare_loss(config, "simple_spread")
+    shapes = [tuple(p.shape) for p in loss.mixer_network.parameters()]
+    assert shapes.count((7,)) == 2
+    networks = loss.local_value_network_params, loss.target_local_value_network_params
+    taken, best = now_and_next(*networks, now, then, config)
+    taken = qmix(loss.mixer_network_params, taken, now["observation"].flatten(1))
+    best = qmix(loss.target_mixer_network_params, best, then["observation"].flatten(1))
+    errors = taken - then["reward"].mean((1, 2)) - goes_on.squeeze(-1) * best
+    assert_close(loss(batch)["loss"], errors.square().mean())
 
 
 def critic(parameters, data, actions, centralised, member=...):

@@ -22,6 +22,7 @@ TASK_VARIANTS = [
 ]
 # One algorithm of each family, and each kind of model state.
 COVERING = [("mappo", "gru", 0), ("masac", "mlp", 1), ("qmix", "lstm", 0), ("matd3", "cnn", 0)]
+COVERING += [("maa2c", "gru", 1)]
 COMPILED = [
     pytest.param("masac", "mlp", marks=slow),
     pytest.param("qmix", "gru", marks=slow),
@@ -138,6 +139,12 @@ def test_compiled_hooks_and_optimizer_steps_restore():
     cases = {
         "stops_updating": {"task": "games/bandit", "algorithm": MappoConfig(target_kl=1e-3)},
         "after_update": {"task": "games/bandit", "algorithm": MasacConfig(min_alpha=0.97)},
+        "target critic": {
+            "task": "games/memory",
+            "algorithm": MappoConfig(n_step=2, recompute_advantages=True),
+            "rewards": {"standardize": "batch"},
+            **hard,
+        },
         "kinds of steps": {"task": "games/meeting", "algorithm": "matd3", **hard},
     }
     settings = {"compile": "always", "lr_schedule": "linear"}

@@ -66,6 +66,17 @@ def test_the_layers_are_those_of_torch(kind, reference):
     assert_close(model(data)["g", "y"][:, :, 2], expected)
 
 
+def test_an_input_layer_comes_before_the_cells():
+    model = build_model(
+        GruConfig(11, mlp_num_cells=[], mlp_activation_class=nn.ReLU, input_layer=True)
+    )
+    data, (layers,) = make_sequences(torch.zeros(3, 7, 1).bool()), model.rnn.networks
+    hidden = None
+    for observation in data["g", "x"][:, :, 2].unbind(1):
+        hidden = layers.cells[0](layers.input_layer[0](observation).relu(), hidden)
+    assert_close(model(data)["g", "y"][:, -1, 2], model.mlp.networks[0](hidden))
+
+
 @kinds
 @pytest.mark.parametrize("centralised", [False, True])
 @pytest.mark.parametrize("shared", [False, True])

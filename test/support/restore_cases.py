@@ -65,7 +65,10 @@ OF_ALGORITHMS = {
 
 
 def stateful_settings(algorithm, model, variant):
-    """Return arguments for `tiny`. Variant 1 is discrete, unshared, and keeps replay on disk."""
+    """Return arguments for `tiny`. Variant 1 is discrete, unshared, and keeps replay on disk.
+
+    On-policy, variant 1 also has a target critic and standardized rewards.
+    """
     config = algorithm_config_registry[algorithm]
     fields = {field.name for field in dataclasses.fields(config)}
     options = {
@@ -73,6 +76,14 @@ def stateful_settings(algorithm, model, variant):
         "share_param_critic": not variant,
         "coupled_discrete_values": model != "gru",
     }
+    rewards = {}
+    if config.on_policy() and not variant:  # GAE.
+        del options["n_step"]
+    elif config.on_policy():
+        rewards = {
+            "rewards": {"standardize": "running", "team_sum": True},
+            "normalize_rewards": False,
+        }
     task, network = MODELS[model]
     return {
         "task": task(),
@@ -82,4 +93,5 @@ def stateful_settings(algorithm, model, variant):
         "share_policy_params": not variant,
         "buffer_device": "disk" if variant else "cpu",
         **STATEFUL,
+        **rewards,
     }

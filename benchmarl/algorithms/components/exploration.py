@@ -89,7 +89,11 @@ class RandomActions(TensorDictModuleBase):
             random_action = torch.cat([indices.to(random_action.dtype), continuous_part], -1)
         uniform = torch.rand(action.shape[: data.ndim + 1], device=action.device)  # One per agent.
         uniform = uniform.view(*uniform.shape, *[1] * (action.ndim - uniform.ndim))
-        return torch.where(uniform < self.eps, random_action, action)
+        return torch.where(uniform < self.get_probability(), random_action, action)
+
+    def get_probability(self) -> Tensor | float:
+        """Return the probability of a random action."""
+        return self.eps
 
     def _draw_scores(
         self, shape: Sequence[int], device: torch.device, data: TensorDictBase
@@ -121,7 +125,16 @@ class AnnealedExploration(RandomActions):
 
 
 class EpsilonGreedy(AnnealedExploration):
-    """Epsilon-greedy exploration, with an annealed probability of a random action."""
+    """Epsilon-greedy exploration, with an annealed probability of a random action.
+
+    Attributes:
+        evaluation_eps: The probability in evaluation mode, or None if it is `eps` there too.
+    """
+
+    evaluation_eps: float | None = None
+
+    def get_probability(self) -> Tensor | float:
+        return self.eps if self.evaluation_eps is None or self.training else self.evaluation_eps
 
 
 class GaussianNoise(AnnealedExploration):

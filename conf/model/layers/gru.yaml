@@ -34,3 +34,6 @@ mlp_norm_class: null
 
 # Keyword arguments of mlp_norm_class.
 mlp_norm_kwargs: null
+
+# Put a linear layer of hidden_size units, and mlp_activation_class, before the recurrent layers.
+input_layer: false
