@@ -24,7 +24,7 @@ from result_files import ResultWriter, make_parser
 from tables import TUNED_COLD, TUNED_WARM, UPSTREAM_DEFAULTS, UPSTREAM_TUNED
 from timing import ensure_upstream, read_returns
 
-from benchmarl.configuration.presets import read_preset
+from benchmarl.configuration.presets import TaskPreset
 from benchmarl.errors import RecordError
 from benchmarl.storage.run_identity import to_canonical_json
 
@@ -99,7 +99,7 @@ def make_upstream_overrides() -> list[str]:
     """Return those of the preset's settings that BenchMARL has."""
     return [
         f"{key}={to_canonical_json(value)}"
-        for key, value in read_preset("tuned", "mappo", "vmas").items()
+        for key, value in TaskPreset("tuned", "vmas").read("mappo").items()
         if key.partition(".")[2] in UPSTREAM_FIELDS
         or "on_policy" in key
         or key.endswith("num_cells")

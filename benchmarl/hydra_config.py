@@ -25,7 +25,7 @@ from benchmarl.configuration.overrides import normalize_overrides, parse_sweep_a
 from benchmarl.environments import TaskClass, task_config_registry, tasks
 from benchmarl.errors import ConfigError, suggest_nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
-from benchmarl.models import ModelConfig, SequenceModelConfig, model_config_registry
+from benchmarl.models import MlpConfig, ModelConfig, SequenceModelConfig, model_config_registry
 
 
 def load_experiment_from_hydra(
@@ -236,7 +236,10 @@ def load_model_config_from_hydra(cfg: DictConfig) -> ModelConfig:
         ConfigError: If a field is unknown, or a value is not allowed.
     """
     where = "critic_model" if cfg._key() == "critic_model" else "model"
-    return _build_model_config(_to_container(cfg), where, find_explicit_keys(cfg))
+    keys = find_explicit_keys(cfg)
+    config = _build_model_config(_to_container(cfg), where, keys)
+    is_chosen = type(config) is not MlpConfig or keys & {where, f"model@{where}"}
+    return config if is_chosen else config.mark_placeholder()
 
 
 def reload_experiment_from_file(restore_file: PathLike) -> Experiment:

@@ -1,11 +1,12 @@
 """The learning algorithms, and `Algorithm` and `AlgorithmConfig` to derive new ones from.
 
-Each family's loss is written out in one file: `ppo.py`, `a2c.py`, `sac.py`, `ddpg.py`, `iql.py`,
-and `mixing.py` for VDN, QMIX and QPLEX. A member's file, such as `mappo.py`, chooses the critic or
-the mixer.
+Each family's loss is written out in one file: `ppo.py`, `a2c.py`, `coma.py`, `sac.py`, `ddpg.py`,
+`iql.py`, and `mixing.py` for VDN, QMIX and QPLEX. A member's file, such as `mappo.py`, chooses the
+critic or the mixer.
 """
 
 from benchmarl.algorithms.bc import Bc, BcConfig
+from benchmarl.algorithms.coma import Coma, ComaConfig
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
 from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmConfig
 from benchmarl.algorithms.happo import Happo, HappoConfig
@@ -32,6 +33,8 @@ __all__ = [
     "AlgorithmConfig",
     "Bc",
     "BcConfig",
+    "Coma",
+    "ComaConfig",
     "EnsembleAlgorithm",
     "EnsembleAlgorithmConfig",
     "Happo",
@@ -95,6 +98,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "pqn_vdn": PqnVdnConfig,
     "rainbow": RainbowConfig,
     "iqn": IqnConfig,
+    "coma": ComaConfig,
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.

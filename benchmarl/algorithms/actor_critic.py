@@ -1,8 +1,8 @@
-"""What PPO and A2C share: a stochastic actor, a critic, and its targets.
+"""What PPO, A2C and COMA share: a stochastic actor, a critic, and its targets.
 
 Generalized advantage estimation (Schulman et al. 2016) runs once on each collected batch, in
 `ActorCritic.process_batch`. With `n_step`, n-step returns from a target critic take its place. The
-losses are in `ppo.py` and `a2c.py`.
+losses are in `ppo.py`, `a2c.py` and `coma.py`.
 """
 
 import abc
@@ -43,7 +43,7 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 
 
 class ActorCritic(Algorithm):
-    """The base class of PPO and A2C. A subclass builds the loss and the critic."""
+    """The base class of PPO, A2C and COMA. A subclass builds the loss and the critic."""
 
     takes_factored_actions = True
     sequences_only_if_recurrent = True
@@ -181,8 +181,8 @@ class ActorCritic(Algorithm):
         return {group: {} for group in self.group_map}
 
     @cached_property
-    def _values(self) -> dict[str, "_CriticPass"]:
-        """Each group's `_CriticPass`. It is kept because a compiled pass belongs to one module."""
+    def _values(self) -> dict[str, "CriticPass"]:
+        """Each group's `CriticPass`. It is kept because a compiled pass belongs to one module."""
         return {}
 
     @cached_property
@@ -204,6 +204,9 @@ class ActorCritic(Algorithm):
         gae.value_network = None  # TorchRL's estimator then uses the values in the batch.
         return gae
 
+    def _make_critic_pass(self, group: str, loss: LossModule) -> "CriticPass":
+        return CriticPass(loss, group)
+
     def _run_critic(self, group: str, batch: TensorDictBase, loss: LossModule) -> bool:
         """Write V(s_t) and V(s_t+1) into `batch`, and return whether A and R are written too.
 
@@ -213,7 +216,7 @@ class ActorCritic(Algorithm):
         also stored here, and carried from one batch to the next.
         """
         if group not in self._values:
-            self._values[group] = _CriticPass(loss.critic_network, loss.tensor_keys.value, group)
+            self._values[group] = self._make_critic_pass(group, loss)
         critic, carried = self._values[group], self._critic_states[group]
         if self.n_step is not None:
             target = self._get_target_critic(group)
@@ -238,7 +241,7 @@ class ActorCritic(Algorithm):
                 batch.set(key, output)
         return (group, "advantage") in outputs
 
-    def _count_envs_at_once(self, batch: TensorDictBase, critic: "_CriticPass") -> int:
+    def _count_envs_at_once(self, batch: TensorDictBase, critic: "CriticPass") -> int:
         """Return how many environments of the batch the critic evaluates in one chunk."""
         n_envs, n_steps = batch.shape
         frames = FRAMES_AT_ONCE
@@ -249,22 +252,24 @@ class ActorCritic(Algorithm):
         return next((n for n in range(most, (most - 1) // 3, -1) if n_envs % n == 0), most)
 
     def _drop_actor_states(
-        self, group: str, batch: TensorDictBase, critic: "_CriticPass"
+        self, group: str, batch: TensorDictBase, critic: "CriticPass"
     ) -> TensorDictBase:
         """Leave out a recurrent actor's hidden states, which are most of a batch's memory."""
-        if not self.has_rnn:
+        if not self.has_rnn or critic.reads_actor_states:
             return batch
         keys = [key for key in self.stored_state_keys(group) if key not in critic.critic.in_keys]
         return batch.exclude(*keys, *(("next", key) for key in keys)) if keys else batch
 
 
-class _CriticPass(nn.Module):
+class CriticPass(nn.Module):
     """Computes V(s_t), V(s_t+1), A, R, and a recurrent critic's hidden state after each step."""
 
-    def __init__(self, critic: TensorDictModule, key: tuple[str, ...], group: str):
+    reads_actor_states = False
+
+    def __init__(self, loss: LossModule, group: str):
         super().__init__()
-        self.critic, self.key, self.group = critic, key, group
-        self.state_shapes = _find_state_shapes(critic)
+        self.critic, self.key, self.group = loss.critic_network, loss.tensor_keys.value, group
+        self.state_shapes = _find_state_shapes(self.critic)
         self.gae_factors: tuple[Tensor, Tensor] | None = None  # These are gamma and lambda.
         self.n_step: int | None = None
         self.target_weights: TensorDictBase | None = None
@@ -284,8 +289,12 @@ class _CriticPass(nn.Module):
             self.gae_factors[0].copy_(estimator.gamma)
             self.gae_factors[1].copy_(estimator.lmbda)
 
+    def get_next_step(self, batch: TensorDictBase) -> TensorDictBase:
+        """Return what the critic reads to bootstrap each step of `batch`."""
+        return batch["next"].copy()
+
     def forward(self, batch: TensorDictBase) -> dict[NestedKey, Tensor]:
-        now, next_step = batch.copy(), batch["next"].copy()
+        now, next_step = batch.copy(), self.get_next_step(batch)
         if self.state_shapes:
             now.set(KEEP_STATES, batch["is_init"])
             next_step.set("is_init", torch.zeros_like(batch["is_init"]))

@@ -677,6 +677,10 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
         """Return whether the algorithm builds a model from the critic's model config."""
         return self.has_independent_critic() or self.has_centralized_critic()
 
+    def prefers_continuous_actions(self, experiment: ExperimentConfig) -> bool:
+        """Return whether to use continuous actions where both kinds are possible."""
+        return experiment.prefer_continuous_actions
+
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Return the settings of the experiment and the models that suit this algorithm.
 

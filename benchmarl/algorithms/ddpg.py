@@ -2,9 +2,9 @@
 
 `DdpgLoss.forward` is the loss. MADDPG and IDDPG differ only in what the critic sees.
 
-Departures from the paper: there is no target actor, so the TD target takes its actions from the
-trained one. Exploration adds Gaussian noise, not Ornstein-Uhlenbeck noise. All agents' actions are
-improved together.
+Departures from the paper: with continuous actions there is no target actor, so the TD target takes
+its actions from the trained one. Exploration adds Gaussian noise, not Ornstein-Uhlenbeck noise. All
+agents' actions are improved together.
 """
 
 import abc
@@ -60,18 +60,16 @@ class DdpgLoss(DDPGLoss):
         inputs = select_inputs(critic, minibatch)
         q = call_network(critic, self.value_network_params, inputs)[q_key].squeeze(-1)
         with torch.no_grad():
-            next_step = call_network(actor, self.target_actor_network_params, minibatch["next"])
+            next_step = self.act(self.target_actor_network_params, minibatch["next"])
             next_q = call_network(critic, self.target_value_network_params, next_step)[q_key]
             y = compute_td_target(self, minibatch, next_q)
         critic_loss = distance_loss(q, y, self.loss_function)
         td_error = (q.detach() - y).pow(2)
         minibatch.set(self.tensor_keys.priority, td_error)
 
-        # Actor: -Q(s, mu(o)). The gradient passes through the critic, but does not train it.
+        # Actor: -Q(s, mu(o)).
         inputs = minibatch.select(*actor.in_keys, *critic.in_keys, strict=False)
-        step = call_network(actor, self.actor_network_params, inputs)
-        new_q = call_network(critic, self.value_network_params.detach(), step)[q_key]
-        actor_loss = -new_q.squeeze(-1)
+        actor_loss = self.compute_actor_loss(self.act(self.actor_network_params, inputs))
 
         mask = get_agent_mask(self, minibatch)
         td_error, q, y = (hide_masked(values, mask) for values in (td_error, q, y))
@@ -84,6 +82,15 @@ class DdpgLoss(DDPGLoss):
             target_value=y,
             target_value_max=y.max(),
         )
+
+    def act(self, parameters: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+        """Return a copy of `data` with the actions mu(o) of the actor with these `parameters`."""
+        return call_network(self.actor_network, parameters, data)
+
+    def compute_actor_loss(self, step: TensorDictBase) -> Tensor:
+        """Return -Q(s, a), [..., n_agents]. Its gradient does not train the critic."""
+        values = call_network(self.value_network, self.value_network_params.detach(), step)
+        return -values[self.tensor_keys.state_action_value].squeeze(-1)
 
 
 @dataclass(eq=False, repr=False)
@@ -120,6 +127,9 @@ class Ddpg(OffPolicy, DdpgFields):
         """Construct the loss of one group. Override this to use a subclass of `DdpgLoss`."""
         return DdpgLoss(**kwargs)
 
+    def _construct_loss(self, group: str, **kwargs: Any) -> LossModule:
+        return self.make_loss(**kwargs)
+
     def _get_policy_for_loss(
         self, group: str, model_config: ModelConfig, continuous: bool
     ) -> TensorDictModule:
@@ -141,7 +151,8 @@ class Ddpg(OffPolicy, DdpgFields):
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
     ) -> tuple[LossModule, bool]:
-        loss = self.make_loss(
+        loss = self._construct_loss(
+            group,
             actor_network=policy_for_loss,
             value_network=self.get_value_module(group),
             delay_value=self.delay_value,

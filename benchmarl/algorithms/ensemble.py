@@ -199,6 +199,9 @@ class EnsembleAlgorithmConfig(AlgorithmConfig):
     def has_centralized_critic(self) -> bool:  # type: ignore[override]
         return any(config.has_centralized_critic() for config in self._members)
 
+    def prefers_continuous_actions(self, experiment: ExperimentConfig) -> bool:
+        return any(config.prefers_continuous_actions(experiment) for config in self._members)
+
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Return the settings that all members recommend alike."""
         first, *others = (config.recommended_settings(experiment) for config in self._members)

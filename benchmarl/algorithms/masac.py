@@ -10,17 +10,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase
-from torchrl.data import Unbounded
+from tensordict.nn import TensorDictModule
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
 from benchmarl.algorithms.networks import (
-    FlattenInputs,
     build_continuous_q_critic,
+    build_counterfactual_critic,
     build_discrete_q_critic,
-    get_input_spec,
 )
 from benchmarl.algorithms.sac import DiscreteSacLoss, Sac, SacConfig, SacFields
 from benchmarl.configuration.fields import option
@@ -62,18 +60,7 @@ class Masac(Sac, MasacFields):
 
     def get_discrete_value_module_decoupled(self, group: str) -> TensorDictModule:
         """Build a critic of each agent's actions, given the state and the others' actions."""
-        context = _StateAndOtherActions(self, group)
-        input_spec = get_input_spec(self, group, None, centralised=False)
-        input_spec[group, "others"] = Unbounded((len(self.group_map[group]), context.size))
-        return build_discrete_q_critic(
-            self,
-            group,
-            centralised=False,
-            share_params=self.share_param_critic,
-            reads_actions=True,
-            preprocess=context,
-            input_spec=input_spec,
-        )
+        return build_counterfactual_critic(self, group, share_params=self.share_param_critic)
 
     def make_loss(self, continuous: bool, **kwargs: Any) -> LossModule:
         """Construct SAC's loss, or `DecoupledSacLoss` if the discrete critics read actions."""
@@ -103,25 +90,3 @@ class DecoupledSacLoss(DiscreteSacLoss):
         """Return a copy of `data` in which every agent has acted by its current policy."""
         with set_exploration_type(ExplorationType.RANDOM):
             return self.actor_network(data.copy())
-
-
-class _StateAndOtherActions(TensorDictModuleBase):
-    """Gives each agent the state (or all observations) and the others' one-hot actions."""
-
-    def __init__(self, algorithm: Algorithm, group: str):
-        super().__init__()
-        state_spec = get_input_spec(algorithm, group, None, centralised=True)
-        self.joined = FlattenInputs(state_spec, "joined")
-        self.in_keys = [*self.joined.in_keys, (group, "action")]
-        self.out_keys = [(group, "others")]
-        self.n_actions = algorithm.action_spec[group, "action"].space.n
-        self.size = self.joined.size + len(algorithm.group_map[group]) * self.n_actions
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = tensordict[self.in_keys[-1]]
-        n_agents, device = actions.shape[-1], actions.device
-        one_hot = actions.unsqueeze(-1) == torch.arange(self.n_actions, device=device)
-        is_other = ~torch.eye(n_agents, dtype=torch.bool, device=device).unsqueeze(-1)
-        other_actions = (one_hot.unsqueeze(-3) & is_other).flatten(-2)
-        state = self.joined(tensordict.copy())["joined"].unsqueeze(-2).expand(*actions.shape, -1)
-        return tensordict.set(self.out_keys[0], torch.cat([state, other_actions], dim=-1))

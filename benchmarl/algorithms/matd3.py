@@ -19,7 +19,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from benchmarl.algorithms.common import SIGNALS, Algorithm, ExperimentView
-from benchmarl.algorithms.ddpg import DdpgFields
+from benchmarl.algorithms.ddpg import DdpgConfig, DdpgFields
 from benchmarl.algorithms.loss_utils import (
     average_loss,
     call_network,
@@ -27,7 +27,7 @@ from benchmarl.algorithms.loss_utils import (
     list_parameters,
     mean_for_logging,
 )
-from benchmarl.algorithms.maddpg import Maddpg, MaddpgConfig
+from benchmarl.algorithms.maddpg import Maddpg
 from benchmarl.configuration.fields import option
 
 
@@ -187,9 +187,13 @@ class Matd3(Maddpg, Matd3Fields):
 
 
 @dataclass
-class Matd3Config(Matd3Fields, MaddpgConfig):
+class Matd3Config(Matd3Fields, DdpgConfig):
     """The config of `Matd3` (`algorithm=matd3`)."""
 
     @staticmethod
     def associated_class() -> type[Algorithm]:
         return Matd3
+
+    @staticmethod
+    def has_centralized_critic() -> bool:
+        return True

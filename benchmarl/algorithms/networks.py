@@ -111,8 +111,8 @@ def build_stochastic_actor(
     config: ModelConfig,
     *,
     continuous: bool,
-    scale_mapping: str,
-    use_tanh_normal: bool,
+    scale_mapping: str = "biased_softplus_1.0",
+    use_tanh_normal: bool = True,
 ) -> ProbabilisticActor:
     """Build a categorical, Gaussian or factored policy, as the group's action spec requires.
 
@@ -266,6 +266,27 @@ def build_discrete_q_critic(
     return build_critic(algorithm, group, **options)
 
 
+def build_counterfactual_critic(
+    algorithm: Algorithm, group: str, *, share_params: bool
+) -> TensorDictModuleBase:
+    """Build a critic of each agent's actions, given its observation, the state and the others'.
+
+    It writes `(group, "action_value")`, shaped [..., n_agents, n_actions].
+    """
+    context = _StateAndOtherActions(algorithm, group)
+    input_spec = get_input_spec(algorithm, group, None, centralised=False)
+    input_spec[group, "others"] = Unbounded((len(algorithm.group_map[group]), context.size))
+    return build_discrete_q_critic(
+        algorithm,
+        group,
+        centralised=False,
+        share_params=share_params,
+        reads_actions=True,
+        preprocess=context,
+        input_spec=input_spec,
+    )
+
+
 class FlattenInputs(TensorDictModuleBase):
     """Concatenates all leaves of a spec, across agents too, into one vector.
 
@@ -287,6 +308,28 @@ class FlattenInputs(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         parts = [tensordict[key].reshape(*tensordict.shape, -1) for key in self.in_keys]
         return tensordict.set(self.out_keys[0], torch.cat(parts, -1).to(torch.get_default_dtype()))
+
+
+class _StateAndOtherActions(TensorDictModuleBase):
+    """Gives each agent the state (or all observations) and the others' one-hot actions."""
+
+    def __init__(self, algorithm: Algorithm, group: str):
+        super().__init__()
+        state_spec = get_input_spec(algorithm, group, None, centralised=True)
+        self.joined = FlattenInputs(state_spec, "joined")
+        self.in_keys = [*self.joined.in_keys, (group, "action")]
+        self.out_keys = [(group, "others")]
+        self.n_actions = algorithm.action_spec[group, "action"].space.n
+        self.size = self.joined.size + len(algorithm.group_map[group]) * self.n_actions
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = tensordict[self.in_keys[-1]]
+        n_agents, device = actions.shape[-1], actions.device
+        one_hot = actions.unsqueeze(-1) == torch.arange(self.n_actions, device=device)
+        is_other = ~torch.eye(n_agents, dtype=torch.bool, device=device).unsqueeze(-1)
+        other_actions = (one_hot.unsqueeze(-3) & is_other).flatten(-2)
+        state = self.joined(tensordict.copy())["joined"].unsqueeze(-2).expand(*actions.shape, -1)
+        return tensordict.set(self.out_keys[0], torch.cat([state, other_actions], dim=-1))
 
 
 def _zero_absent_actions(actions: Tensor, present: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from benchmarl.errors import ConfigError
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.experiment.validation import check_configs
 from benchmarl.formatting import log_message
-from benchmarl.models import ModelConfig
+from benchmarl.models import MlpConfig, ModelConfig
 
 _AXES = ("algorithm_configs", "tasks", "seeds")
 
@@ -31,7 +31,7 @@ class Benchmark:
 
     Args:
         algorithm_configs: The algorithms to compare.
-        model_config: The actor's model, for all runs.
+        model_config: The actor's model, for all runs. None leaves it to the preset, or is an MLP.
         tasks: The tasks, such as `VmasTask.BALANCE.get_from_yaml()`.
         seeds: The seeds with which each algorithm is trained on each task.
         experiment_config: The settings that all runs share.
@@ -41,18 +41,18 @@ class Benchmark:
     def __init__(
         self,
         algorithm_configs: Sequence[AlgorithmConfig],
-        model_config: ModelConfig,
+        model_config: ModelConfig | None,
         tasks: Sequence[TaskClass | Task],
         seeds: Collection[int],
         experiment_config: ExperimentConfig,
         critic_model_config: ModelConfig | None = None,
     ):
         self.algorithm_configs = algorithm_configs
-        self.model_config = model_config
+        self.model_config = MlpConfig().mark_placeholder() if model_config is None else model_config
         self.tasks = tasks
         self.seeds = seeds
         self.experiment_config = experiment_config
-        self.critic_model_config = critic_model_config or copy.deepcopy(model_config)
+        self.critic_model_config = critic_model_config or copy.deepcopy(self.model_config)
 
     @property
     def n_experiments(self) -> int:

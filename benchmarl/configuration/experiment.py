@@ -638,8 +638,9 @@ class ExperimentConfig(TracksExplicitFields):
     )
     preset: str | None = option(
         None,
-        "A set of values for the fields that you leave unset. tuned is tuned for VMAS on a "
-        "laptop; benchmarl_vmas has the settings of BenchMARL's published VMAS results.",
+        "A set of values for the fields that you leave unset. tuned is tuned for return against "
+        "time on a laptop. The others are published settings: BenchMARL's for VMAS, those of "
+        "Papoudakis et al. 2021, and JaxMARL's.",
         choices=PRESETS,
         same_for_all_groups=True,
         section=_GROUPS,

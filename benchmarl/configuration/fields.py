@@ -47,6 +47,8 @@ _TYPE_DESCRIPTIONS = {
 }
 # A file that names this many fields of one config was copied, not written by hand.
 _FIELDS_THAT_PROVE_A_COPY = 30
+# Among the names of a config's fields, this stands for its class.
+_CLASS = "class"
 
 
 def option(
@@ -286,6 +288,15 @@ class TracksExplicitFields(Config):
         vars(config)[name] = value
         config._recommended |= {name}
         return config
+
+    def mark_placeholder(self) -> Self:
+        """Record that the user has not chosen this class of config, and return this config."""
+        self._recommended |= {_CLASS}
+        return self
+
+    def is_placeholder(self) -> bool:
+        """Return whether the user has chosen neither this class nor the value of any field."""
+        return _CLASS in self._recommended and not any(map(self.is_set, self.__dataclass_fields__))
 
     def mark_explicit(self, names: Iterable[str]) -> Self:
         """Record that the user has named exactly these fields, and return this config."""

@@ -44,7 +44,7 @@ from benchmarl.experiment.unused_options import warn_of_unused_options
 from benchmarl.experiment.validation import check_configs
 from benchmarl.experiment.warm_start import warm_start
 from benchmarl.formatting import log_message
-from benchmarl.models import ModelConfig
+from benchmarl.models import MlpConfig, ModelConfig
 from benchmarl.monitoring.console import ProgressBar, format_resume_command
 from benchmarl.monitoring.logger import Logger
 from benchmarl.monitoring.results import Results
@@ -85,7 +85,8 @@ class Experiment(CallbackNotifier):
     Args:
         task: The task, such as `VmasTask.BALANCE.get_from_yaml()`.
         algorithm_config: The algorithm and its hyperparameters, such as `MappoConfig()`.
-        model_config: The policy's network, such as `MlpConfig()`.
+        model_config: The policy's network, such as `MlpConfig()`. None leaves the choice to the
+            preset, and is an MLP without one.
         seed: The seed from which every random number of the run is derived.
         config: The run's length, batch sizes, optimizer, evaluation, logging and checkpoints.
         critic_model_config: The critic's network. The default is a copy of `model_config`.
@@ -161,7 +162,7 @@ class Experiment(CallbackNotifier):
         self,
         task: TaskClass | Task,
         algorithm_config: AlgorithmConfig,
-        model_config: ModelConfig,
+        model_config: ModelConfig | None,
         seed: int,
         config: ExperimentConfig,
         critic_model_config: ModelConfig | None = None,
@@ -614,7 +615,7 @@ def launch_experiment(launch: Launch, **arguments: Any) -> Experiment:
 def _make_spec(
     task: TaskClass | Task,
     algorithm_config: AlgorithmConfig,
-    model_config: ModelConfig,
+    model_config: ModelConfig | None,
     seed: int,
     config: ExperimentConfig,
     critic_model_config: ModelConfig | None,
@@ -626,6 +627,7 @@ def _make_spec(
             stacklevel=3,
         )
         task = task.get_from_yaml()
+    model_config = MlpConfig().mark_placeholder() if model_config is None else model_config
     # A copy, because the caller may use one config for both networks.
     critic = copy.deepcopy(critic_model_config or model_config)
     check_configs(task, algorithm_config, model_config, seed, config, critic)

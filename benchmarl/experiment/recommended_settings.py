@@ -14,14 +14,31 @@ from typing import Any, NamedTuple
 
 from benchmarl.algorithms import AlgorithmConfig, EnsembleAlgorithmConfig, algorithm_config_registry
 from benchmarl.algorithms.common import algorithm_name
+from benchmarl.algorithms.ddpg import Ddpg
 from benchmarl.algorithms.mixing import Mixing
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import get_default
 from benchmarl.configuration.option_help import format_class
-from benchmarl.configuration.presets import TUNED, TUNED_FAMILY, is_tuned, read_preset
+from benchmarl.configuration.presets import (
+    BENCHMARL_VMAS,
+    MODEL_SECTIONS,
+    PUBLISHED,
+    TUNED,
+    VMAS,
+    TaskPreset,
+    is_tuned,
+    list_families,
+)
 from benchmarl.environments import TaskClass
+from benchmarl.errors import ConfigError
 from benchmarl.formatting import format_count
-from benchmarl.models import EnsembleModelConfig, ModelConfig, SequenceModelConfig
+from benchmarl.models import (
+    EnsembleModelConfig,
+    ModelConfig,
+    SequenceModelConfig,
+    model_config_registry,
+)
+from benchmarl.provenance import is_shipped
 from benchmarl.storage.run_identity import to_canonical_json
 
 # The field in which each kind of ensemble holds its members' configs, by group.
@@ -56,27 +73,33 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
 
     Args:
         configs: The configs as the user gave them.
-        task: The task, whose family decides which of a preset's values apply.
+        task: The task, which decides which of a preset's values apply.
 
     Returns:
         The configs to use, and a few lines that tell the user what was changed. There are no
         lines if nothing was changed.
+
+    Raises:
+        ConfigError: If the preset is a published one, and does not cover the algorithm or task.
     """
-    name, family = algorithm_name(configs.algorithm), task.env_name().lower()
-    from_preset = _read_preset_recommendations(configs, family)
+    preset = _Preset.find(configs, task)
+    values = {} if preset is None else preset.values
+    configs, model_lines = _choose_models(configs, values)
+    from_preset = {} if preset is None else _make_recommendations(preset, configs.experiment)
     # An algorithm's recommendations may depend on the preset's values, such as its batch size.
     with_preset = _AppliedRecommendations(configs, from_preset).configs
     from_algorithm = {
         key: _Recommendation(_ALGORITHM, value)
-        for key, value in configs.algorithm.recommended_settings(with_preset.experiment).items()
+        for key, value in with_preset.algorithm.recommended_settings(with_preset.experiment).items()
     }
     # What an algorithm needs takes precedence over a preset that was tuned for another one.
-    if configs.experiment.preset == TUNED and is_tuned(name):
+    if preset is not None and preset.is_made_for_algorithm:
         applied = _AppliedRecommendations(configs, from_algorithm | from_preset)
     else:
         applied = _AppliedRecommendations(configs, from_preset | from_algorithm)
 
-    lines = [*_describe_untuned_setup(configs, family), *_describe_changes(configs, applied)]
+    lines = [] if preset is None else [*_describe_misfits(preset, applied.configs), *model_lines]
+    lines += _describe_changes(configs, applied)
     if from_preset and not applied.keys_in_effect & from_preset.keys():
         lines.append(
             f"preset={configs.experiment.preset} changes nothing, since you have set every field "
@@ -85,13 +108,64 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
     return applied.configs, lines
 
 
-def _read_preset_recommendations(configs: Configs, family: str) -> dict[str, _Recommendation]:
-    """Return the values of the chosen preset by dotted name, or none if no preset is chosen."""
-    experiment = configs.experiment
-    if experiment.preset is None:
-        return {}
-    tuned_algorithm = _find_nearest_tuned(configs.algorithm)
-    settings = read_preset(experiment.preset, tuned_algorithm, family)
+class _Preset(NamedTuple):
+    """The values that the chosen preset has for a run, and whose they are."""
+
+    source: TaskPreset
+    algorithm: str  # The algorithm that the values were made for, which may not be the run's.
+    is_made_for_algorithm: bool
+    values: dict[str, Any]
+
+    @classmethod
+    def find(cls, configs: Configs, task: TaskClass) -> _Preset | None:
+        """Read the run's preset, if it has one. Raise `ConfigError` if nothing was published."""
+        if (name := configs.experiment.preset) is None:
+            return None
+        source = TaskPreset(name, f"{task.env_name()}/{task.name}".lower(), task.config)
+        own, covered = algorithm_name(configs.algorithm), source.list_algorithms()
+        if name in PUBLISHED:
+            algorithm = _find_built_in_base(configs.algorithm)
+            if algorithm not in covered:
+                raise ConfigError(_describe_unpublished(source, own))
+            return cls(source, algorithm, True, source.read(algorithm))
+        algorithm = own if own in covered else _find_nearest_tuned(configs.algorithm)
+        return cls(source, algorithm, name == TUNED and algorithm == own, source.read(algorithm))
+
+
+def _describe_unpublished(source: TaskPreset, algorithm: str) -> str:
+    known = f"It covers the families {', '.join(list_families(source.preset))}."
+    if covered := source.list_algorithms():
+        known = f"On {source.family}, it covers {', '.join(covered)}."
+    return (
+        f"preset={source.preset} has no published settings for {algorithm} on {source.task}. "
+        f"{known} preset={TUNED} takes any algorithm and task."
+    )
+
+
+def _choose_models(configs: Configs, values: dict[str, Any]) -> tuple[Configs, list[str]]:
+    """Replace the models that the user has not chosen by the preset's. Name the others in lines."""
+    lines = []
+    for section in MODEL_SECTIONS if configs.algorithm.has_critic() else MODEL_SECTIONS[:1]:
+        given, name = getattr(configs, section), values.get(f"{section}.name")
+        if name is None or type(given) is model_config_registry[name]:
+            continue
+        if given.is_placeholder():
+            configs = configs._replace(**{section: model_config_registry[name]()})
+        else:
+            own = given.associated_class().__name__.lower()
+            lines.append(f"Your {section} is {own}, where the preset's is {name}.")
+    return configs, lines
+
+
+def _make_recommendations(
+    preset: _Preset, experiment: ExperimentConfig
+) -> dict[str, _Recommendation]:
+    """Return the preset's values for the fields of the four configs, by dotted name."""
+    settings = {
+        key: value
+        for key, value in preset.values.items()
+        if key.partition(".")[0] in Configs._fields and not key.endswith("model.name")
+    }
     explicit = {
         name: getattr(experiment, name) for name in ("lr", "lr_schedule") if experiment.is_set(name)
     }
@@ -101,7 +175,7 @@ def _read_preset_recommendations(configs: Configs, family: str) -> dict[str, _Re
         if starts_below_end or chosen.get("lr_schedule") == "constant":
             settings.pop(_LR_END, None)
     return {
-        key: _Recommendation(_PRESET, value, _find_declaring_class(key, tuned_algorithm))
+        key: _Recommendation(_PRESET, value, _find_declaring_class(key, preset.algorithm))
         for key, value in settings.items()
     }
 
@@ -115,6 +189,15 @@ def _find_declaring_class(key: str, algorithm: str) -> type:
     return next((cls for cls in bases if name in inspect.get_annotations(cls)), object)
 
 
+def _find_built_in_base(algorithm: AlgorithmConfig) -> str | None:
+    """Return the name of the built-in algorithm that `algorithm` is or extends, if there is one."""
+    if isinstance(algorithm, EnsembleAlgorithmConfig):
+        bases = set(map(_find_built_in_base, algorithm.algorithm_configs_map.values()))
+        return bases.pop() if len(bases) == 1 else None
+    names = {cls: name for name, cls in algorithm_config_registry.items() if is_shipped(cls)}
+    return next((names[cls] for cls in type(algorithm).__mro__ if cls in names), None)
+
+
 def _find_nearest_tuned(algorithm: AlgorithmConfig) -> str:
     """Return the name of the tuned algorithm that is most like `algorithm`."""
     if isinstance(algorithm, EnsembleAlgorithmConfig):
@@ -122,7 +205,10 @@ def _find_nearest_tuned(algorithm: AlgorithmConfig) -> str:
     if algorithm.on_policy():
         return "mappo" if algorithm.has_centralized_critic() else "ippo"
     if algorithm.supports_continuous_actions():
-        return "masac" if algorithm.supports_discrete_actions() else "maddpg"
+        is_deterministic = issubclass(algorithm.associated_class(), Ddpg)
+        return (
+            "masac" if algorithm.supports_discrete_actions() and not is_deterministic else "maddpg"
+        )
     return "qmix" if issubclass(algorithm.associated_class(), Mixing) else "iql"
 
 
@@ -185,20 +271,43 @@ class _AppliedRecommendations:
         return config.with_recommended_value(name, copy.deepcopy(value))
 
 
-def _describe_untuned_setup(configs: Configs, family: str) -> Iterator[str]:
-    """Yield a warning line if the preset was made for another algorithm, task, model or action."""
-    name, preset = algorithm_name(configs.algorithm), configs.experiment.preset
+def _describe_misfits(preset: _Preset, configs: Configs) -> Iterator[str]:
+    """Yield a line for each way in which the run differs from what the preset was made for."""
+    source, name = preset.source, algorithm_name(configs.algorithm)
+    if source.preset == TUNED:
+        yield from _describe_untuned_setup(preset, configs)
+    elif source.preset == BENCHMARL_VMAS and source.family != VMAS:
+        yield (
+            f"preset={source.preset} was made for VMAS's large batches, and may not suit "
+            f"{source.family}."
+        )
+    elif source.preset in PUBLISHED and preset.algorithm != name:
+        yield f"{name} uses the settings that were published for {preset.algorithm}."
+    different = [
+        f"{key}={_format_value(value)}"
+        for key, value in preset.values.items()
+        if key.startswith("task.") and source.task_config.get(key[len("task.") :], value) != value
+    ]
+    if different:
+        yield f"A preset leaves the task as it is. For its own, add {' '.join(different)}."
+    yield from (text for key, text in preset.values.items() if key.startswith("notice."))
+
+
+def _describe_untuned_setup(preset: _Preset, configs: Configs) -> Iterator[str]:
+    """Yield a warning line if `tuned` was made for another algorithm, task, model or action."""
+    name, task, family = algorithm_name(configs.algorithm), preset.source.task, preset.source.family
     models = [type(model).__name__ for model in (configs.model, configs.critic_model)]
     prefers_continuous = configs.experiment.prefer_continuous_actions
-    if preset == TUNED and not is_tuned(name, family):
-        nearest = _find_nearest_tuned(configs.algorithm)
-        yield f"Untuned: {name} on {family} uses the settings tuned for {nearest} on VMAS."
-    elif preset == TUNED and not is_tuned(name, family, models):
+    if not is_tuned(name, task):
+        origin = family if family != VMAS and is_tuned(preset.algorithm, task) else "VMAS"
+        yield (
+            f"Untuned: {name} on {family} uses the settings tuned for {preset.algorithm} on "
+            f"{origin}."
+        )
+    elif family == VMAS and not is_tuned(name, task, models):
         yield "Untuned: these models use the settings tuned for MLPs, including short rollouts."
-    elif preset == TUNED and not is_tuned(name, prefers_continuous=prefers_continuous):
+    elif not is_tuned(name, task, prefers_continuous=prefers_continuous):
         yield "Untuned: discrete actions use the settings tuned for continuous actions."
-    elif preset is not None and family != TUNED_FAMILY:
-        yield f"preset={preset} was made for VMAS's large batches, and may not suit {family}."
 
 
 def _describe_changes(configs: Configs, applied: _AppliedRecommendations) -> Iterator[str]:

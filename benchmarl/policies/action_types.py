@@ -65,7 +65,7 @@ def choose_action_type(
             f"{algorithm_name(algorithm_config)} and {task.name.lower()} have "
             "no action type in common. Choose another algorithm: mappo and ippo take every type."
         )
-    return continuous and (config.prefer_continuous_actions or not discrete)
+    return continuous and (algorithm_config.prefers_continuous_actions(config) or not discrete)
 
 
 def check_action_types(algorithm: Algorithm, specs: TaskSpecs, groups: Iterable[str]) -> None:

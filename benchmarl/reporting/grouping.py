@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from benchmarl.configuration.presets import PRESET_KEY
+from benchmarl.configuration.presets import PRESET_KEY, TaskPreset
 from benchmarl.reporting.code_versions import add_accepted_changes, add_code_settings
 from benchmarl.reporting.name_collisions import label_by_location
 from benchmarl.reporting.sources import OTHER_LIBRARY, REFERENCE, Run
@@ -128,16 +128,21 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
     """Keep a preset one method, although its values differ between families of tasks.
 
     A setting that varies only with the family is replaced by the dict of all families' values.
-    Reference results may also vary with the task, since there is only one of each.
+    It may also vary with the task if the preset's own value does, and in reference results, since
+    there is only one of each.
     """
     with_preset = (run for run in runs if run.preset)
     alike = group_by(with_preset, lambda run: (run.algorithm, run.preset, run.origin == REFERENCE))
-    for (_, _, are_references), members in alike.items():
+    for (_, preset, are_references), members in alike.items():
         settings = [get_method_settings(run) for run in members]
-        places = [run.task if are_references else run.family for run in members]
+        per_task = [TaskPreset(str(preset), run.task).list_task_specific_keys() for run in members]
         for name in dict.fromkeys(name for each in settings for name in each):
             if name.split(".")[0] not in _PRESET_SECTIONS or is_task_setting(name):
                 continue
+            places = [
+                run.task if are_references or name in keys else run.family
+                for run, keys in zip(members, per_task, strict=True)
+            ]
             values = [
                 (place, each.get(name, "unset"))
                 for place, each in zip(places, settings, strict=True)

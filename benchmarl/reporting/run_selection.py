@@ -261,7 +261,7 @@ def _warn_of_untuned_presets(runs: Sequence[Run], warnings: ReportWarnings) -> N
         settings = run.settings or {}
         models = [settings[section] for section in ("model", "critic_model")]
         continuous = settings.get("experiment.prefer_continuous_actions", True)
-        if not is_tuned(run.algorithm, run.family, models, prefers_continuous=continuous):
+        if not is_tuned(run.algorithm, run.task, models, prefers_continuous=continuous):
             text = "its preset was tuned for another algorithm, model, action type or task family"
             warnings.add("Untuned", f"{_name_cell(run)}: {text}.")
 

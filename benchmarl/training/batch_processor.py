@@ -92,8 +92,8 @@ class BatchProcessor:
             self.rewards = RewardNormalizer(group, config.gamma, algorithm.device)
         elif config.rewards.standardize == "running":
             self.rewards = RunningRewardStandardizer(group, algorithm.device)
-        sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
-        if config.rewards.standardize and sums_rewards:
+        self._sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
+        if config.rewards.standardize and self._sums_rewards:
             raise ConfigError(
                 "Replay holds sums of rewards, which experiment.rewards.standardize cannot "
                 "center. Set algorithm.n_step=1."
@@ -208,7 +208,7 @@ class BatchProcessor:
         if batch.device != torch.device(self._config.train_device):
             batch = batch.to(self._config.train_device)
         if self._turns is not None:
-            if (getattr(algorithm, "n_step", 1) or 1) > 1 and self._turns.has_waits(batch):
+            if self._sums_rewards and self._turns.has_waits(batch):
                 raise ConfigError(
                     f"The agents of {group} wait for their turn, so a transition already spans "
                     "several steps. Set algorithm.n_step=1."

@@ -15,3 +15,11 @@ delay_value: true
 
 # Squash continuous actions into their bounds with tanh.
 use_tanh_mapping: true
+
+# Learn discrete actions, by the Gumbel-softmax, even if the task also has continuous ones. For
+# MADDPG, this takes the place of experiment.prefer_continuous_actions.
+gumbel_softmax: false
+
+# With discrete actions, the weight of the mean squared logit in the actor's loss. Allowed: at least
+# 0.
+logit_penalty: 0.001

@@ -321,9 +321,9 @@ init_from: null
 # Groups that act but are not trained.
 frozen_groups: []
 
-# A set of values for the fields that you leave unset. tuned is tuned for VMAS on a laptop;
-# benchmarl_vmas has the settings of BenchMARL's published VMAS results. Allowed: tuned,
-# benchmarl_vmas.
+# A set of values for the fields that you leave unset. tuned is tuned for return against time on a
+# laptop. The others are published settings: BenchMARL's for VMAS, those of Papoudakis et al. 2021,
+# and JaxMARL's. Allowed: tuned, benchmarl_vmas, papoudakis2021, jaxmarl.
 preset: null
 
 # ---- Opponents and self-play ----

@@ -167,14 +167,14 @@ def test_advantages_skip_the_waits():
 
 def test_a_target_critics_returns_skip_the_waits():
     config = {"gamma": 0.5, "on_policy_collected_frames_per_batch": 10}
-    run = tiny(from_pettingzoo(Relay), IppoConfig(n_step=1), **config)
+    run = tiny(from_pettingzoo(Relay), IppoConfig(n_step=2), **config)
     *_, weight, bias = run.losses["player"].critic_network.parameters()
     weight.data.zero_()
     bias.data.fill_(4)
     experience = run.learners["player"].batches
     experience.store(run.collector.collect())
     targets = experience.buffer.storage[:5]["player", "value_target"].squeeze(-1).T
-    assert targets.tolist() == [[6 + 2, 0, 0, 9, 0], [0, 20 + 2, 70 + 2, 0, 50]]
+    assert targets.tolist() == [[6 + 9 / 2, 0, 0, 9, 0], [0, 20 + 35 + 1, 70 + 25, 0, 50]]
 
 
 def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
@@ -191,7 +191,7 @@ def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
 
 @parametrize_tiered(
     "algorithm",
-    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn"],
+    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn", "coma", "maddpg"],
     fast=["masac", "iql"],
 )
 def test_a_mask_that_is_all_false_is_a_wait_and_a_forbidden_action_is_never_taken(algorithm):

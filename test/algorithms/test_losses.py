@@ -122,7 +122,7 @@ def test_the_loss_of_mixers_equals_the_formula(kind, options, task):
 
 def test_qmixs_hypernetworks_can_have_a_hidden_layer():
     config = QmixConfig(hypernet_hidden_dim=7)
-    loss, batch, now, then, goes_on = prepare_loss(config, "simple_spread")
+    loss, batch, now, then, goes_on = prepare_loss(config)
     shapes = [tuple(p.shape) for p in loss.mixer_network.parameters()]
     assert shapes.count((7,)) == 2
     networks = loss.local_value_network_params, loss.target_local_value_network_params

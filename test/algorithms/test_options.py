@@ -357,7 +357,7 @@ def two(first, second):
         ({"algorithm": MatConfig(n_heads=5)}, "a multiple of n_heads"),
         ({"algorithm": MasacConfig(target_entropy="high")}, "unless it is auto"),
         ({"algorithm": "iql", "buffer_device": "floppy"}, "buffer_device is 'floppy'"),
-        ({"algorithm": "maddpg", "task": "games/bandit"}, "no action type in common"),
+        ({"algorithm": "iddpg", "task": "games/bandit"}, "no action type in common"),
         ({"algorithm": two(IqlConfig(), QmixConfig())}, r"groups are \['agents'\]"),
         ({"model": EnsembleModelConfig({"others": MlpConfig()})}, "the group 'agents'"),
         ({"model": SequenceModelConfig([MlpConfig()], [3])}, "one size between each two"),

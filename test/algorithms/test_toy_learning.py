@@ -30,6 +30,8 @@ OWN_SETTINGS = {
     ("ia2c", "meeting"): {"lr": 0.003},
     ("maa2c", "meeting"): {"lr": 0.003},
     **{("mat", game): {"lr": 0.001} for game in ("bandit", "masked", "meeting")},
+    # COMA's actor learns only from its critic, which has to learn each action's value first.
+    ("coma", "masked"): {"on_policy_n_minibatch_iters": 8, "lr": 0.005},
     # MATD3 updates its actor only in every other step.
     ("matd3", "meeting"): {"off_policy_n_optimizer_steps": 40},
 }

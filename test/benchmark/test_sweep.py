@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from benchmarl.algorithms import IqlConfig, MaddpgConfig, MappoConfig
+from benchmarl.algorithms import IddpgConfig, IqlConfig, MappoConfig
 from benchmarl.benchmark import Benchmark, dispatch, worker
 from benchmarl.benchmark.jobs import deduplicate_jobs
 from benchmarl.benchmark.pool import LocalPool
@@ -68,12 +68,12 @@ def get_folder_names(*arguments):
 
 def test_a_repeat_skips_a_larger_budget_extends_and_only_new_runs_start(monkeypatch, capsys):
     monkeypatch.setattr("benchmarl.benchmark.sweep.LocalPool", InProcessPool)
-    algorithms = [MappoConfig(), IqlConfig(), MaddpgConfig()]
+    algorithms = [MappoConfig(), IqlConfig(), IddpgConfig()]
     first = make_benchmark(algorithms, max_n_iters=2).run(1, folder="é [1]")
-    assert first.skipped == ["maddpg on games/bandit"]
+    assert first.skipped == ["iddpg on games/bandit"]
     assert [(run.frames, run.error) for run in first.runs] == [(24, None)] * 2
     assert set(first.report.ranking) == {"mappo", "iql"}
-    assert "Skipped: maddpg on games/bandit" in str(first.report)
+    assert "Skipped: iddpg on games/bandit" in str(first.report)
 
     before = [contents(run.folder) for run in first.runs]
     again = make_benchmark(algorithms, max_n_iters=1, loggers=[], save_folder="é [1]").run()

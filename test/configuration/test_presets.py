@@ -13,7 +13,7 @@ from benchmarl.algorithms import (
     algorithm_config_registry,
 )
 from benchmarl.cli import commands
-from benchmarl.configuration.presets import PRESETS, is_tuned
+from benchmarl.configuration.presets import is_tuned
 from benchmarl.environments import task_config_registry
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Experiment, ExperimentConfig
@@ -26,7 +26,9 @@ from benchmarl.storage import run_identity
 from support.helpers import LEARNERS, ROOT, TINY_COMMAND, assert_same, outcome, python
 from support.results import points, write_json, write_run
 
-TUNED = {file.stem: yaml.safe_load(file.read_text()) for file in ROOT.glob("fine_tuned/tuned/*")}
+TUNED = {
+    file.stem: yaml.safe_load(file.read_text()) for file in ROOT.glob("fine_tuned/tuned/vmas/*")
+}
 
 
 def resolve(algorithm, task="vmas/balance", preset="tuned", **settings):
@@ -135,7 +137,7 @@ def test_another_family_is_marked_untuned_and_keeps_its_environments():
     assert (in_turns.algorithm.n_step, TUNED["iql"]["algorithm"]["n_step"]) == (1, 3)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["tuned", "benchmarl_vmas"])
 def test_a_preset_suits_every_algorithm_and_a_second_pass_changes_nothing(preset):
     task = task_config_registry["vmas/balance"].get_from_yaml()
     for name in LEARNERS:
@@ -195,6 +197,9 @@ def test_discrete_actions_are_untuned_where_continuous_ones_were_tuned(name, mon
     monkeypatch.setattr(exports, "draw_figures", lambda *_: [])
     config = algorithm_config_registry[name]()
     has_a_choice = config.supports_continuous_actions() and config.supports_discrete_actions()
+    has_a_choice &= not config.prefers_continuous_actions(
+        ExperimentConfig(prefer_continuous_actions=False)
+    )
     lines = resolve(config, prefer_continuous_actions=False)[1]
     assert lines[0].startswith("Untuned: discrete actions") == has_a_choice
 

@@ -33,7 +33,7 @@ COMPILED = [
     ),
     *(
         pytest.param(name, "mlp", marks=exhaustive)
-        for name in ["ia2c", "maa2c", "mat", "matd3", "qplex", "pqn_vdn", "rainbow", "iqn"]
+        for name in ["ia2c", "maa2c", "mat", "matd3", "qplex", "pqn_vdn", "rainbow", "iqn", "coma"]
     ),
 ]
 

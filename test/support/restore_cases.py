@@ -73,11 +73,12 @@ def stateful_settings(algorithm, model, variant):
     fields = {field.name for field in dataclasses.fields(config)}
     options = {
         **OF_ALGORITHMS,
+        "gumbel_softmax": bool(variant),
         "share_param_critic": not variant,
         "coupled_discrete_values": model != "gru",
     }
     rewards = {}
-    if config.on_policy() and not variant:  # GAE.
+    if config.on_policy() and not variant:  # The default targets, which are mostly GAE's.
         del options["n_step"]
     elif config.on_policy():
         rewards = {

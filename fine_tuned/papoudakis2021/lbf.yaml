@@ -1,0 +1,51 @@
+# Level-Based Foraging, tuned on 15x15-3p-5f (tables 12 to 28).
+
+- algorithms: [iql]
+  experiment: {lr: 0.0003, soft_target_update: false, exploration_anneal_frames: 200_000}
+  algorithm: {evaluation_epsilon: 0.05}
+  model: {name: gru, hidden_size: 128}
+
+- algorithms: [ia2c]
+  experiment: {lr: 0.0005, soft_target_update: true}
+  algorithm: {entropy_coef: 0.001, n_step: 5}
+  model: {name: gru, hidden_size: 128}
+  critic_model: {num_cells: [128, 128]}
+
+- algorithms: [ippo]
+  experiment: {lr: 0.0003, soft_target_update: false, rewards: {standardize: null}}
+  algorithm: {entropy_coef: 0.001, n_step: 5}
+  model: {name: mlp, num_cells: [128, 128]}
+  critic_model: {num_cells: [128, 128]}
+
+- algorithms: [maddpg]
+  experiment: {lr: 0.0003, soft_target_update: false}
+  model: {name: mlp, num_cells: [64, 64]}
+  critic_model: {num_cells: [64, 64]}
+
+- algorithms: [coma]
+  experiment: {lr: 0.0001, soft_target_update: false}
+  algorithm: {entropy_coef: 0.001, n_step: 10}
+  model: {name: gru, hidden_size: 128}
+  critic_model: {num_cells: [128, 128]}
+
+- algorithms: [maa2c]
+  experiment: {lr: 0.0005, soft_target_update: true}
+  algorithm: {entropy_coef: 0.01, n_step: 10}
+  model: {name: gru, hidden_size: 128}
+  critic_model: {num_cells: [128, 128]}
+
+- algorithms: [mappo]
+  experiment: {lr: 0.0003, soft_target_update: true, rewards: {standardize: null}}
+  algorithm: {entropy_coef: 0.001, n_step: 5}
+  model: {name: mlp, num_cells: [128, 128]}
+  critic_model: {num_cells: [128, 128]}
+
+- algorithms: [vdn]
+  experiment: {lr: 0.0003, soft_target_update: true, exploration_anneal_frames: 200_000}
+  algorithm: {evaluation_epsilon: 0.0}
+  model: {name: gru, hidden_size: 128}
+
+- algorithms: [qmix]
+  experiment: {lr: 0.0003, soft_target_update: true, exploration_anneal_frames: 200_000}
+  algorithm: {evaluation_epsilon: 0.05}
+  model: {name: gru, hidden_size: 64}
