@@ -83,6 +83,7 @@ class CompiledFunction:
         self._function, self._compiler = function, compiler
         # There is one for each minibatch size, because an epoch's last minibatch may be smaller.
         self._specializations: dict[int, Specialization] = {}
+        self._unchecked: set[int] = set()  # The sizes for which `check_guards` is still due.
         self._data: TensorDictBase | None = None
         self._columns: list[Tensor] = []
         self._signature: list[tuple[NestedKey, torch.Size, torch.dtype]] = []
@@ -161,10 +162,11 @@ class CompiledFunction:
             self._record_calls(calls, "")
 
     def check_guards(self) -> None:
-        """Discard the compiled code if a Python value or library function in it has changed."""
-        guards = (compiled.guards for compiled in self._specializations.values())
-        if not all(self._guards_hold(each) and each.libraries_are_unpatched() for each in guards):
-            self._specializations.clear()
+        """Discard the compiled code if a Python value or library function in it has changed.
+
+        Each size is checked when it is next used, since an iteration may use only one of many.
+        """
+        self._unchecked = set(self._specializations)
 
     def release_inputs(self) -> None:
         """Drop the references to the last minibatch's data, so that its memory can be freed."""
@@ -186,8 +188,15 @@ class CompiledFunction:
         return self._compiler.guards_hold(guards, *self._function.guarded_objects())
 
     def find(self, size: int) -> Specialization | None:
-        """Return the compiled code for `size`, unless a value that user code reads has changed."""
+        """Return the compiled code for `size`, unless a value that it depends on has changed."""
         compiled = self._specializations.get(size)
+        if size in self._unchecked:
+            self._unchecked.remove(size)
+            if compiled is not None and not (
+                self._guards_hold(compiled.guards) and compiled.guards.libraries_are_unpatched()
+            ):
+                self._specializations.clear()
+                return None
         if compiled is None or not compiled.guards.saw_user_code:
             return compiled
         is_check_due = self.checks_each_call or self._last_call_was_eager

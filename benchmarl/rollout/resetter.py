@@ -19,7 +19,12 @@ from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.environments.vector.simulator import VectorSimulator
 from benchmarl.rollout.host_stepper import HostResetter
-from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, unflatten_tensors
+from benchmarl.tensordict_utils import (
+    FlatTensors,
+    TensorDictBuilder,
+    flatten_tensors,
+    unflatten_tensors,
+)
 from benchmarl.torchrl_internals import skip_needless_done_check
 
 # A reset is compiled when it is first needed, or else in the first batch after the run's first that
@@ -43,6 +48,7 @@ class Resetter:
         self._compilers: dict[str, Compiler] = {}
         self._compiled: CompiledResets | None = None
         self.host: HostResetter | None = None
+        self._input_builder: TensorDictBuilder | None = None
         if isinstance(simulator, TensorSimulator):
             # An eager reset costs little in most runs, so it is left for the report to mention.
             self._compilers = {
@@ -87,7 +93,10 @@ class Resetter:
         inputs = flatten_tensors(current)
         if not self._body.find_finished(inputs).any():
             return current
-        return unflatten_tensors(compiled.run(inputs), self._env)
+        inputs = compiled.run(inputs)
+        if self._input_builder is None or not self._input_builder.fits(inputs):
+            self._input_builder = TensorDictBuilder(unflatten_tensors(inputs, self._env))
+        return self._input_builder.build(inputs)
 
     def report(self) -> list[str]:
         """Return a line for each kind of reset that the run has tried to compile."""

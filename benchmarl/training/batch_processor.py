@@ -102,6 +102,7 @@ class BatchProcessor:
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
         self._overwriter = BatchOverwriter(self.buffer)
+        self._state_keys = algorithm.stored_state_keys(group) if algorithm.has_rnn else []
         self._layout: EpisodeLayout | None = None
         if config.episodes.enabled:
             n_episodes = config.n_envs_per_worker(algorithm.on_policy)
@@ -143,8 +144,7 @@ class BatchProcessor:
         bounds = [0, *((ids[1:] != ids[:-1]).nonzero()[0] + 1).tolist(), len(ids)]
         lengths = [end - start for start, end in itertools.pairwise(bounds)]
         batch = self._prepare(batch)
-        if algorithm.has_rnn:  # An episode starts from the zero state, so none has to be kept.
-            states = algorithm.stored_state_keys(group)
+        if states := self._state_keys:  # An episode starts from the zero state, so none is kept.
             batch = copy_without(batch, {*states, *(unravel_key(("next", key)) for key in states)})
         indices, is_real = layout.pack(bounds[:-1], lengths)
         items = self._process(take_frames(batch, indices).set(STEP_MASK, is_real.to(device)))
@@ -223,7 +223,7 @@ class BatchProcessor:
                 )
         if algorithm.get_sequences(group) is not None:
             # For a loss that runs a network over "next" as a sequence of its own.
-            for key in ("is_init", *algorithm.stored_state_keys(group)):
+            for key in ("is_init", *self._state_keys):
                 batch["next", key] = batch[key]
         if (limit := self._config.reward_clip) is not None:
             for key in filter(batch.__contains__, get_reward_keys(group)):

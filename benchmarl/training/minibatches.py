@@ -233,10 +233,16 @@ class EpisodeReplay(Minibatches):
         self._group = group
 
     def __next__(self) -> Minibatch:
-        sample, sampler = self._buffer.sample(), self._buffer.sampler
+        buffer, sampler = self._buffer, self._buffer.sampler
+        shape = (-1, sampler.layout.max_steps) if sampler.in_rows else (-1,)
+        if len(buffer.transform):
+            sample = buffer.sample().reshape(shape)
+        else:  # This gives the same in half the time.
+            indices, info = sampler.sample(buffer.storage, buffer.batch_size)
+            sample = buffer.storage.get(indices.view(shape))
+            for key, value in {**info, "index": indices}.items():
+                sample.set(key, value.view(shape))
         self._algorithm.add_loss_mask(self._group, sample)
-        if sampler.in_rows:
-            sample = sample.reshape(-1, sampler.layout.max_steps)
         return Minibatch(self._prepare(sample), torch.arange(len(sample)))
 
 
