@@ -82,3 +82,6 @@ def test_a_buffers_transform_and_state_have_the_expected_names():
     assert state[internals.BUFFER_BATCH_SIZE] == 2
     assert state[internals.BUFFER_STORAGE][internals.STORAGE_LENGTH] == 3
     assert state[internals.BUFFER_STORAGE][internals.STORAGE_DATA][:3].tolist() == [0, 1, 2]
+    internals.set_stored_length(buffer, 2)
+    buffer.extend(torch.tensor([7]))
+    assert (buffer[:].tolist(), buffer.write_count) == ([0, 1, 7], 3)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarl.algorithms import IqlConfig, MappoConfig, QmixConfig
 from benchmarl.data.replay import episodes
-from benchmarl.environments import from_pettingzoo
+from benchmarl.environments import from_pettingzoo, task_config_registry
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment
 from benchmarl.models import GruConfig
@@ -14,6 +14,8 @@ from benchmarl.storage.status_files import Status
 from support.env_toys import ComeAndGo, Relay, Uneven
 from support.helpers import LEARNERS, assert_differ, json_points, scalars, tiny, weights
 from support.restore_cases import WHOLE_EPISODES
+from support.restoring import train_and_restore
+from support.toy_learning import gap_closed, start_game
 from support.toys import Countdown, DoorsTask, ScenarioTask
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -34,6 +36,14 @@ class Keep(Callback):
 
     def on_iteration_end(self, metrics):
         self.metrics.append(metrics)
+
+
+class CountEpisodes(Callback):
+    def __init__(self):
+        self.counts = []
+
+    def on_batch_collected(self, batch):
+        self.counts.append(len(split_episodes(batch)))
 
 
 def build(algorithm="mappo", *, task=None, max_steps=8, recurrent=False, **options):
@@ -204,6 +214,35 @@ def test_other_simulators_play_whole_episodes(env, algorithm, compile):
     assert all(len(split_episodes(batch)) == 4 for batch in kept.batches)
     assert run.total_frames == sum(batch.numel() for batch in kept.batches)
     assert all(weight.isfinite().all() for each in weights(run).values() for weight in each)
+
+
+@slow
+@pytest.mark.parametrize("name", ["lbf/foraging_8x8_2p_2f_coop", "smax/3m"])
+def test_the_fields_benchmarks_play_whole_episodes_and_restore(name):
+    task = task_config_registry[name].get_from_yaml()
+    options = WHOLE_EPISODES | {"compile": "always", "evaluation_episodes": 4}
+    run = train_and_restore(task, callbacks=lambda: [CountEpisodes()], **options)
+    assert run.callbacks[0].counts == [4] * 4
+    assert run.collector.compiler.active
+
+
+@slow
+@pytest.mark.parametrize("algorithm", ["mappo", "qmix"])
+def test_a_recurrent_policy_learns_to_remember_from_whole_episodes(algorithm):
+    options = WHOLE_EPISODES | {"episodes": {"enabled": True}, "off_policy_memory_size": 4000}
+    options |= {"on_policy_n_envs_per_worker": 100, "off_policy_n_envs_per_worker": 100}
+    run = start_game("memory", algorithm, 0, GruConfig(16, mlp_num_cells=[]), **options)
+    assert gap_closed(run, iterations=20) > 0.9
+
+
+@slow
+def test_whole_episodes_are_recorded_and_played_against_snapshots():
+    run = build(task="simple_tag", self_play=True, self_play_interval=32, record_to="recorded")
+    run.run()
+    assert run.total_frames == 4 * 4 * 8
+    learner = tiny("simple_tag", "iql", offline_data="recorded")
+    learner.run()
+    assert len(learner.replay_buffers["agent"]) > 0
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive) for name in LEARNERS])

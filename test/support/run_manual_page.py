@@ -45,7 +45,10 @@ LARGEST_VALUES = {
 
 def shrink(config):
     for name, largest in LARGEST_VALUES.items():
-        if (getattr(config, name) or 0) > largest:
+        is_in_frames = name.endswith(("frames_per_batch", "_size"))
+        if (getattr(config, name) or 0) > largest and not (
+            is_in_frames and config.episodes.enabled
+        ):
             setattr(config, name, largest)
     if (config.max_n_frames or 0) > 1000:
         # One more iteration for each doubling, so that a larger budget still extends a run.
