@@ -39,7 +39,7 @@ def read_infos(outcome: TensorDictBase) -> dict[str, Tensor]:
             continue
         for key, value in get_tensors(info).items():
             if isinstance(value, Tensor) and value.numel() == owner.numel():
-                name = key if isinstance(key, str) else "_".join(key)
+                name = key if isinstance(key, str) else "_".join(map(str, key))
                 if owner_name and len(owners) > 1:
                     name = f"{owner_name}_{name}"
                 is_group_return = name.endswith("_return") and name[: -len("_return")] in children

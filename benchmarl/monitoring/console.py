@@ -62,4 +62,4 @@ class ProgressBar(tqdm):
     def show(self, frames: int, summary: str) -> None:
         """Move the bar to `frames` in total, and replace its text."""
         self.set_description_str(summary, refresh=False)
-        self.update(min(frames, self.total) - self.n)
+        self.update(min(frames, self.total or frames) - self.n)

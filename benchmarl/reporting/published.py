@@ -104,7 +104,8 @@ def compare_with_published(*sources: PathLike) -> list[PublishedRow]:
 
 def list_published_rows(runs: Sequence[Run], warnings: ReportWarnings) -> list[PublishedRow]:
     """Return the rows of the tasks that are the paper's: the methods, and then other algorithms."""
-    paper, rows = _read_paper(), []
+    paper = _read_paper()
+    rows: list[PublishedRow] = []
     for task, members in group_by(runs, lambda run: run.task_variant).items():
         if members[0].task not in paper["tasks"]:
             continue
@@ -214,6 +215,8 @@ def _explain_mismatch(runs: Sequence[Run]) -> str:
     if run is None:
         return "its options are unknown, so it may not be the paper's task"
     defaults = {f"task.{k}": v for k, v in read_yaml(None, f"task/{run.task}").items()}
-    defaults["task.rules"] = "paper"
-    changed = {k: v for k, v in get_task_settings(run).items() if v != defaults.get(k)}
+    settings = get_task_settings(run)
+    if run.family == "lbf" and not settings.get("task.force_coop"):
+        settings.setdefault("task.rules", "unknown")  # As for an old subclass of the task.
+    changed = {name: value for name, value in settings.items() if value != defaults.get(name)}
     return format_label("it differs from the paper's task in", changed) if changed else ""

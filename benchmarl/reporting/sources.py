@@ -304,13 +304,11 @@ def _normalize_task_settings(run: Run) -> None:
     """Make the settings of LBF and RWARE runs equal exactly if they played the same game."""
     if run.settings is None or run.family not in ("lbf", "rware"):
         return
-    # Runs from before these two options used the packages, and with them the rules "v3".
-    run.machine["backend"] = run.settings.pop("task.backend", "original")
-    if run.family == "lbf":
-        run.settings.setdefault("task.rules", "v3")
-        overrides = run.settings.get("experiment.evaluation_task_overrides") or {}
-        if run.settings.get("task.force_coop") and overrides.get("force_coop", True):
-            del run.settings["task.rules"]  # Both rules give such food the same level.
+    if "task.backend" in run.settings:
+        run.machine["backend"] = run.settings.pop("task.backend")
+    overrides = run.settings.get("experiment.evaluation_task_overrides") or {}
+    if run.settings.get("task.force_coop") and overrides.get("force_coop", True):
+        run.settings.pop("task.rules", None)  # Both rules give such food the same level.
 
 
 def _attach_main_metric(run: Run) -> None:

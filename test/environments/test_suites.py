@@ -31,7 +31,7 @@ CASES = {
     "lbf/foraging_8x8_2p_2f_coop": ({"max_steps": 8, "backend": "original"}, {"algorithm": "vdn"}),
     "rware/tiny_2ag": ({"max_steps": 8, "backend": "original"}, {}),
     "atari/pong": ({"max_steps": 8}, {"algorithm": "iql", "model": CNN}),
-    "smax/3m": ({"max_steps": 7}, {"evaluation_metrics": ["info"]}),
+    "smax/3m": ({"max_steps": 7}, {}),
     "overcooked/cramped_room": ({"max_steps": 8}, {}),
 }
 

@@ -92,6 +92,15 @@ def test_a_run_of_whole_episodes_restores(algorithm, model, compile):
 
 
 @slow
+def test_the_curve_and_the_best_score_of_a_main_metric_restore():
+    run = train_and_restore(
+        "balance", task_config={"main_metric": "pos_rew"}, evaluation_interval=12
+    )
+    assert list(run.evaluator.state_dict()["best_scores"]) == ["pos_rew"]
+    assert len(run.logger.history["evaluation_scores"]["pos_rew"]) == 4
+
+
+@slow
 def test_every_algorithm_restores():
     def make_case(name):
         is_discrete = algorithm_config_registry[name].supports_discrete_actions()

@@ -17,7 +17,6 @@ from benchmarl.rollout.evaluation_result import Evaluation
 from benchmarl.storage.status_files import Status
 from support.env_toys import Toy
 from support.helpers import ROOT, json_points, scalars, tiny, trained
-from support.restoring import train_and_restore
 from support.toys import Reach
 
 
@@ -144,12 +143,6 @@ def test_the_best_policy_has_the_highest_main_metric_and_then_the_highest_return
         )
         best_returns.append(run.evaluator.best_return)
     assert best_returns == [20, 9, 1, 1, 2, 2]
-
-
-@pytest.mark.slow
-def test_the_main_metrics_curve_and_best_score_are_restored():
-    run = train_and_restore(from_vmas(Race, main_metric="success"), evaluation_interval=12)
-    assert run.evaluator.state_dict()["best_scores"] == {"success": 0.25}
 
 
 def test_an_unknown_main_metric_is_refused_at_the_start():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarl.configuration.fields import read_yaml
+from benchmarl.environments import task_config_registry
 from benchmarl.reporting.grouping import label_runs
 from benchmarl.reporting.sources import parse_run
 from benchmarl.storage.status_files import Status
@@ -68,8 +68,13 @@ def write_family_run(folder, task, seed, node, changes=(), algorithm="mappo", **
     """
     folder, (family, name) = Path(folder), task.split("/")
     config = yaml.safe_load((ROOT / "test/fixtures/released_foraging/config.yaml").read_text())
-    config["task"] |= {"name": name.upper(), "fields": read_yaml(None, f"task/{task}")}
-    config["task"]["fields"] |= {"rules": "paper"} if family == "lbf" else {}
+    member = task_config_registry[task]
+    cls, fields = member.associated_class(), member.get_from_yaml().config
+    config["task"] = {
+        "class": f"{cls.__module__}:{cls.__name__}",
+        "name": member.name,
+        "fields": fields,
+    }
     for key, value in dict(changes).items():
         section, field = key.split(".")
         config[section]["fields"][field] = value
