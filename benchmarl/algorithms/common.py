@@ -187,6 +187,7 @@ class Algorithm(abc.ABC):
         # The training loop puts each group's compiled form of `predict` here.
         self.predictors: dict[str, Callable] = {}
         self._losses_and_updaters: dict[str, tuple[LossModule, TargetNetUpdater | None]] = {}
+        self._state_keys: dict[str, list[NestedKey]] = {}
         self._policies_for_loss: dict[str, TensorDictModule] = {}
         self._policies_for_collection: dict[str, TensorDictModule] = {}
 
@@ -530,9 +531,11 @@ class Algorithm(abc.ABC):
 
     def stored_state_keys(self, group: str) -> list[NestedKey]:
         """Return the keys under which a collected batch has the hidden state of the actor."""
-        spec = self.model_config.of_group(group).get_model_state_spec()
-        keys = (unravel_key((group, key)) for key in spec.keys(True, True))
-        return [stored_key(key) for key in keys if stored_key(key) != key]
+        if group not in self._state_keys:  # Each iteration asks, and building a spec is slow.
+            spec = self.model_config.of_group(group).get_model_state_spec()
+            keys = (unravel_key((group, key)) for key in spec.keys(True, True))
+            self._state_keys[group] = [stored_key(key) for key in keys if stored_key(key) != key]
+        return list(self._state_keys[group])
 
     def predict(
         self, group: str, network: nn.Module, batch: TensorDictBase, envs_at_once: int

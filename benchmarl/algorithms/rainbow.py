@@ -207,10 +207,12 @@ class RainbowConfig(RainbowFields, QConfig):
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
         """Recommend prioritized replay and, if all groups have noisy layers, no epsilon-greedy."""
-        settings = super().recommended_settings(experiment) | {
-            "experiment.off_policy_use_prioritized_replay_buffer": True,
-            "experiment.off_policy_prb_alpha": 0.5,
-        }
+        settings = super().recommended_settings(experiment)
+        if not experiment.episodes.enabled:  # Whole episodes are sampled uniformly.
+            settings |= {
+                "experiment.off_policy_use_prioritized_replay_buffer": True,
+                "experiment.off_policy_prb_alpha": 0.5,
+            }
         overrides: list[dict[str, Any]] = [{}, *experiment.group_overrides.values()]
         fields_by_group = [vars(self) | override for override in overrides]
         has_noise = all(fields["noisy"] and fields["noise_init"] for fields in fields_by_group)

@@ -33,6 +33,8 @@ from benchmarl.utils import SCHEDULES
 # `compile=auto` compiles a run with at least this many environment steps and updates. Each takes
 # about 6 ms less when compiled, and compiling with an empty cache takes about half a minute.
 MIN_CALLS_TO_COMPILE = 5_000
+# For that choice, an iteration of whole episodes counts as this many steps.
+SHORT_EPISODE_STEPS = 25
 # A run of whole episodes may have 100,000 iterations, which are too many to log one by one.
 EPISODES_LOG_INTERVAL = 10_000
 
@@ -779,9 +781,10 @@ class ExperimentConfig(TracksExplicitFields):
 
     def is_worth_compiling(self, on_policy: bool) -> bool:
         """Return whether the run is long enough for `compile=auto` to compile it."""
-        if self.episodes.enabled and self.max_n_iters is None:
-            # The environments take at least this many steps, whatever the episodes' lengths.
-            return self.get_max_n_iters(on_policy) >= MIN_CALLS_TO_COMPILE
+        if self.episodes.enabled:
+            steps = self.get_max_n_frames(on_policy) / self.n_envs_per_worker(on_policy)
+            by_iterations = self.get_max_n_iters(on_policy) * SHORT_EPISODE_STEPS
+            return min(steps, by_iterations) >= MIN_CALLS_TO_COMPILE
         calls = self.steps_per_batch(on_policy) + self.updates_per_iteration(on_policy)
         return self.get_max_n_iters(on_policy) * calls >= MIN_CALLS_TO_COMPILE
 

@@ -12,7 +12,16 @@ from benchmarl.models import GruConfig
 from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.storage.status_files import Status
 from support.env_toys import ComeAndGo, Relay, Uneven
-from support.helpers import LEARNERS, assert_differ, json_points, scalars, tiny, weights
+from support.helpers import (
+    LEARNERS,
+    assert_differ,
+    assert_same,
+    json_points,
+    outcome,
+    scalars,
+    tiny,
+    weights,
+)
 from support.restore_cases import WHOLE_EPISODES
 from support.restoring import train_and_restore
 from support.toy_learning import gap_closed, start_game
@@ -140,6 +149,7 @@ PPO = MappoConfig(normalize_advantages=True, normalize_values=True, clip_value=0
     [
         (PPO, {}),
         pytest.param(PPO, {"recurrent": True}, marks=slow),
+        pytest.param(MappoConfig(n_step=3, recompute_advantages=True), {}, marks=slow),
         pytest.param(QmixConfig(n_step=2, double_q=True), {"recurrent": True}, marks=slow),
         pytest.param(IqlConfig(), {"rewards": {"standardize": "batch"}}, marks=slow),
         pytest.param("maddpg", {"prefer_continuous_actions": True}, marks=slow),
@@ -148,6 +158,7 @@ PPO = MappoConfig(normalize_advantages=True, normalize_values=True, clip_value=0
     ],
 )
 def test_more_padding_changes_no_weight_and_no_logged_value(algorithm, options, monkeypatch):
+    """SAC, TD3 and COMA are left out, since the noise that they draw depends on the shape."""
     options = {"normalize_observations": True, "adam_eps": 1e-3, "max_steps": 12, **options}
     tight, tight_kept = train(algorithm, **options)
     monkeypatch.setattr(episodes, "MAX_ROW_COUNTS", 1)  # There is always a row for each episode.
@@ -224,6 +235,20 @@ def test_the_fields_benchmarks_play_whole_episodes_and_restore(name):
     run = train_and_restore(task, callbacks=lambda: [CountEpisodes()], **options)
     assert run.callbacks[0].counts == [4] * 4
     assert run.collector.compiler.active
+
+
+@slow
+def test_a_compiled_run_that_is_extended_equals_one_with_the_whole_budget():
+    """The shorter run is rechecked near its end, where the longer one is not."""
+    options = {"compile": "always", "evaluation": True, "max_n_iters": None}
+    straight = build(max_n_frames=300, **options)
+    straight.run()
+    first = build(max_n_frames=100, **options)
+    first.run()
+    rest = build(max_n_frames=300, restore_file=first.folder_name, **options)
+    rest.run()
+    assert "eager" not in rest.compile_report()
+    assert_same(outcome(straight.folder_name), outcome(rest.folder_name))
 
 
 @slow
