@@ -29,6 +29,7 @@ from benchmarl.algorithms.networks import (
 )
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import keyword_only, option
+from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
 
 # The name of a discrete action as the critic reads it, shaped [..., n_agents, n_actions].
@@ -37,6 +38,8 @@ ONE_HOT = "one_hot_action"
 
 class GumbelLoss(DdpgLoss):
     """DDPG's losses for discrete actions, by the straight-through Gumbel-softmax.
+
+    The TD target takes the most likely actions of a target actor.
 
     Args:
         group: The name of the group.
@@ -127,6 +130,15 @@ class Maddpg(Ddpg, MaddpgFields):
     def _construct_loss(self, group: str, **kwargs: Any) -> LossModule:
         if self._is_continuous(group):
             return super()._construct_loss(group, **kwargs)
+        cls = type(self)
+        if (
+            cls.make_loss is not Maddpg.make_loss
+            and cls.make_discrete_loss is Maddpg.make_discrete_loss
+        ):
+            raise ConfigError(
+                f"{cls.__name__} overrides make_loss, which serves continuous actions, but those "
+                f"of {group} are discrete. Override make_discrete_loss too."
+            )
         return self.make_discrete_loss(
             group=group, logit_penalty=self.logit_penalty, delay_actor=self.delay_value, **kwargs
         )

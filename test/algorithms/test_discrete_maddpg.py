@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from benchmarl.algorithms import EnsembleAlgorithmConfig, IsacConfig, MaddpgConfig
+from benchmarl.algorithms import EnsembleAlgorithmConfig, IsacConfig, Maddpg, MaddpgConfig
 from benchmarl.algorithms.maddpg import ONE_HOT
+from benchmarl.errors import ConfigError
 from benchmarl.models import MlpConfig
 from support.helpers import tiny
 
@@ -18,6 +19,16 @@ def test_discrete_actions_are_used_only_on_request_where_there_are_continuous_on
     assert tiny("simple_tag", ensemble, prefer_continuous_actions=False).continuous_actions
     assert tiny("balance", "maddpg", prefer_continuous_actions=False).continuous_actions
     assert not tiny("balance", MaddpgConfig(gumbel_softmax=True)).continuous_actions
+
+
+def test_a_subclasss_continuous_loss_is_not_dropped_in_silence(monkeypatch):
+    class Variant(Maddpg):
+        def make_loss(self, **kwargs):
+            return super().make_loss(**kwargs)
+
+    monkeypatch.setattr(MaddpgConfig, "associated_class", staticmethod(lambda: Variant))
+    with pytest.raises(ConfigError, match="Override make_discrete_loss too"):
+        tiny("games/bandit", "maddpg")
 
 
 def test_the_losses_have_hand_worked_values(monkeypatch):

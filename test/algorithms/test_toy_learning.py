@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarl.algorithms import (
+    ComaConfig,
     IqlConfig,
     IsacConfig,
     MasacConfig,
@@ -17,6 +18,8 @@ from support.toy_learning import gap_closed, greedy_return, seeds, start_game
 
 ALGORITHMS = {
     **{name: algorithm_config_registry[name] for name in LEARNERS},
+    # COMA's critic learns nothing of an action that the policy has stopped trying.
+    "coma": lambda: ComaConfig(entropy_coef=0.3),
     "masac": lambda: MasacConfig(alpha_init=0.1),
     "isac": lambda: IsacConfig(alpha_init=0.1),
     "masac, decoupled": lambda: MasacConfig(alpha_init=0.1, coupled_discrete_values=False),
@@ -31,7 +34,7 @@ OWN_SETTINGS = {
     ("maa2c", "meeting"): {"lr": 0.003},
     **{("mat", game): {"lr": 0.001} for game in ("bandit", "masked", "meeting")},
     # COMA's actor learns only from its critic, which has to learn each action's value first.
-    ("coma", "masked"): {"on_policy_n_minibatch_iters": 8, "lr": 0.005},
+    **{("coma", game): {"on_policy_n_minibatch_iters": 8} for game in ("bandit", "masked")},
     # MATD3 updates its actor only in every other step.
     ("matd3", "meeting"): {"off_policy_n_optimizer_steps": 40},
 }

@@ -27,13 +27,14 @@ COMPILED = [
     pytest.param("masac", "mlp", marks=slow),
     pytest.param("qmix", "gru", marks=slow),
     pytest.param("happo", "mlp", marks=slow),
+    pytest.param("coma", "gru", marks=slow),
     *(
         pytest.param(*pair, marks=exhaustive)
         for pair in [("maddpg", "lstm"), ("iql", "cnn"), ("mappo", "gru")]
     ),
     *(
         pytest.param(name, "mlp", marks=exhaustive)
-        for name in ["ia2c", "maa2c", "mat", "matd3", "qplex", "pqn_vdn", "rainbow", "iqn", "coma"]
+        for name in ["ia2c", "maa2c", "mat", "matd3", "qplex", "pqn_vdn", "rainbow", "iqn"]
     ),
 ]
 
