@@ -82,6 +82,16 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             ),
         },
     ),
+    "smax": (
+        "Networks",
+        {
+            "Ours, frames/s": "{frames_per_second:,.0f}",
+            "JAX, frames/s": "{jax_frames_per_second:,.0f}",
+            "Our time over JAX's (range)": "{ratio:.2f} ({ratio_min:.2f} to {ratio_max:.2f})",
+            "Cold start, s": "{cold_start_seconds:.0f}",
+            "Warm start, s": "{warm_start_seconds:.0f}",
+        },
+    ),
     "acting": (
         "Policy",
         {

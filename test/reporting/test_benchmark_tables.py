@@ -12,8 +12,8 @@ from support.helpers import ROOT
 
 FOLDER = ROOT / "benchmarks"
 HELPERS = ("result_files", "tables", "timing", "workloads")
-# Two programs that need virtual environments of their own, and a scenario.
-OTHERS = ("jaxmarl_ippo", "upstream_late", "early_ends")
+# Three programs that other scripts run, and a scenario.
+OTHERS = ("jaxmarl_ippo", "jaxmarl_mappo", "upstream_late", "early_ends")
 SCRIPTS = {path.stem for path in FOLDER.glob("*.py")} - {*HELPERS, *OTHERS} | {"tables"}
 
 
