@@ -211,8 +211,9 @@ class Stepper:
         if not self.compiler.active:
             return None
         if self._host_stepper is not None:
+            host_resetter = None if resetter is None else resetter.host
             with _explain_nan(current):
-                return self._host_stepper.run(current, max_steps, resetter and resetter.host)
+                return self._host_stepper.run(current, max_steps, host_resetter)
         if self._compiled_loop is None:
             return None
         self._loop_body.template = current

@@ -24,7 +24,8 @@ def get_cpu_device(n_threads: int) -> Any:
     try:
         from jaxlib.xla_client import make_cpu_client
 
-        return make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        return client.local_devices()[0]
     except (ImportError, TypeError):
         return jax.devices("cpu")[0]
     finally:
