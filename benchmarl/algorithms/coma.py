@@ -83,6 +83,7 @@ class ComaFields:
 class Coma(ActorCritic, ComaFields):
     """COMA. It has the fields of `ComaConfig` as arguments and attributes."""
 
+    n_step: int
     takes_factored_actions = False
     # It has neither GAE nor continuous actions.
     lmbda, normalize_advantages, scale_mapping, use_tanh_normal = 1.0, False, "softplus", False

@@ -329,7 +329,7 @@ def get_nested_configs(config: Config) -> dict[str, NestedConfig]:
 
 def flatten_nested_configs(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Replace each nested config among `fields` by its options, under dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, NestedConfig):
             flat |= {f"{name}.{key}": item for key, item in vars(value).items()}

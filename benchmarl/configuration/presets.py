@@ -108,7 +108,7 @@ class TaskPreset:
             blocks = [*self._select("shared"), *self._select(self.family)]
         else:
             blocks, is_borrowed = _read_blocks(f"{TUNED}/{VMAS}/{algorithm}"), self.family != VMAS
-        values = {}
+        values: dict[str, Any] = {}
         for number, block in enumerate(blocks):
             if algorithm in block.get("algorithms", [algorithm]):
                 values |= flatten_block(block)

@@ -151,7 +151,7 @@ def _read_defaults(cls: str) -> dict[str, Any]:
 
 def _flatten_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return a YAML file's values as a saved config has them: a nested config's by dotted name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value and f"experiment.{name}" not in NOT_IDENTIFYING:
             flat |= {f"{name}.{key}": item for key, item in value.items()}

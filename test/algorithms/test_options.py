@@ -12,8 +12,8 @@ from torchrl.envs import TensorDictPrimer
 
 from benchmarl.algorithms import (
     EnsembleAlgorithmConfig,
+    IddpgConfig,
     IqlConfig,
-    MaddpgConfig,
     MappoConfig,
     MasacConfig,
     MatConfig,
@@ -374,7 +374,7 @@ def test_what_excludes_each_other_raises_the_errors_of_benchmarl():
     with pytest.raises(ValueError, match="all on-policy or all off-policy"):
         two(MappoConfig(), IqlConfig())
     with pytest.raises(ValueError, match="no action type in common"):
-        two(MaddpgConfig(), IqlConfig())
+        two(IddpgConfig(), IqlConfig())
     with pytest.raises(TypeError, match="cannot be a layer"):
         SequenceModelConfig([EnsembleModelConfig({})], [])
     with pytest.raises(TypeError, match="init_random_frames=0"):

@@ -39,7 +39,7 @@ class TargetCritic:
 
     def __init__(self, parameters: TensorDictBase):
         online = {k: v for k, v in parameters.items(True, True) if isinstance(v, nn.Parameter)}
-        self._online = list(online.values())
+        self._online: list[Tensor] = list(online.values())
         self._delayed = [weight.detach().clone() for weight in self._online]
         self.weights = TensorDict(dict(zip(online, self._delayed, strict=True)))
         self._iterations = 0
