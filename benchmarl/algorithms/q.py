@@ -17,6 +17,7 @@ from torchrl.modules import QValueModule
 
 from benchmarl.algorithms.common import AlgorithmConfig, ExperimentView
 from benchmarl.algorithms.components.exploration import EpsilonGreedy
+from benchmarl.algorithms.components.recurrent import FOLLOWS_HISTORY
 from benchmarl.algorithms.networks import build_actor_network
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
 from benchmarl.algorithms.options import distance_option
@@ -108,6 +109,16 @@ class QLearner(Greedy, QFields):
     def __init__(self, *args: Any, experiment: ExperimentView, **fields: Any):
         super().__init__(experiment)
         QFields.__init__(self, *args, **fields)
+
+    def process_minibatch(self, group: str, minibatch: TensorDictBase) -> TensorDictBase:
+        """Add the history of a recurrent network, and say whether its Q-values can be shifted."""
+        minibatch, config = super().process_minibatch(group, minibatch), self.experiment_config
+        # If each episode is whole and ends in a termination, no target needs its last observation.
+        needs_no_last = config.episodes.enabled and config.rewards.end_at_time_limit
+        is_one_step = self.n_step == 1 and not self.is_intermittent(group)
+        if needs_no_last and is_one_step and self.get_sequences(group) is not None:
+            minibatch.set(("next", FOLLOWS_HISTORY), minibatch["is_init"])
+        return minibatch
 
     def _make_n_step(self, group: str, batch: TensorDictBase, reward: NestedKey) -> TensorDictBase:
         """Turn a batch into n-step transitions, summing the rewards under the key `reward`."""

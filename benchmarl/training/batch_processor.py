@@ -346,7 +346,8 @@ class BatchProcessor:
 
     def _load_buffer(self, buffer: dict[str, Any], changed: set[str]) -> None:
         if isinstance(self.buffer.sampler, EpisodeSampler):
-            if not self.buffer.sampler.fits(buffer[BUFFER_SAMPLER]):
+            has_other_ends = "rewards.end_at_time_limit" in changed
+            if has_other_ends or not self.buffer.sampler.fits(buffer[BUFFER_SAMPLER]):
                 self._discard_restored_replay()
                 return
         elif (sequences := self._algorithm.get_sequences(self._group)) is not None:

@@ -41,7 +41,8 @@ def transform_rewards(
                 reward = reward.sum(-2, keepdim=True).expand_as(reward)
             part["reward"] = reward * config.scale
         if config.end_at_time_limit and "done" in part:
-            part["terminated"] = part["done"]
+            done = outcome["done"].unsqueeze(-2) if has_agent_dim else outcome["done"]
+            part["terminated"] = part["done"] | done
     return batch
 
 

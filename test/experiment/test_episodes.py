@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from benchmarl.algorithms import IqlConfig, MappoConfig, QmixConfig
+from benchmarl.algorithms.components.recurrent import FOLLOWS_HISTORY
+from benchmarl.algorithms.q import QLearner
 from benchmarl.data.replay import episodes
 from benchmarl.environments import from_pettingzoo, task_config_registry
 from benchmarl.errors import ConfigError
@@ -170,6 +172,19 @@ def test_more_padding_changes_no_weight_and_no_logged_value(algorithm, options, 
             assert actual[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
 
 
+@pytest.mark.parametrize("config", [QmixConfig, pytest.param(IqlConfig, marks=slow)])
+def test_shifted_q_values_give_the_same_updates_as_a_step_from_each_state(config, monkeypatch):
+    # Episodes that are cut at 4 steps show that no target reads the next episode's first value.
+    options = {"rewards": {"end_at_time_limit": True}, "bootstrap_time_limit": True}
+    options |= {"recurrent": True, "max_steps": 4, "adam_eps": 1e-3, "max_n_iters": 2}
+    shifted, kept = train(config(double_q=True), **options)
+    processed = shifted.algorithm.process_minibatch("agents", kept.minibatches[0])
+    assert ("next", FOLLOWS_HISTORY) in processed
+    monkeypatch.delattr(QLearner, "process_minibatch")
+    stepped, _ = train(config(double_q=True), **options)
+    torch.testing.assert_close(weights(shifted), weights(stepped), rtol=1e-4, atol=1e-6)
+
+
 def test_seeds_overshoot_differently_but_record_evaluations_at_the_same_frames():
     totals = set()
     for seed in (0, 1):
@@ -305,6 +320,19 @@ def test_a_compiled_run_equals_an_eager_one(algorithm, recurrent):
 def test_settings_that_cannot_work_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         build("iql", **options)
+
+
+@slow
+@pytest.mark.parametrize(
+    "patch", [{"episodes.buffer_size": 4}, {"rewards.end_at_time_limit": True}]
+)
+def test_a_resumed_run_empties_a_buffer_whose_episodes_no_longer_fit(patch):
+    run = build("iql", task="games/memory")
+    run.run()
+    resumed = Experiment.reload_from_file(run.folder_name, patch | {"max_n_iters": 5})
+    assert len(resumed.replay_buffers["agents"]) == 0
+    resumed.run()
+    assert resumed.replay_buffers["agents"].sampler.n_episodes == 4
 
 
 @slow

@@ -20,6 +20,9 @@ from benchmarl.models.recurrent import KEEP_STATES, Recurrent, RecurrentConfig
 
 # The keys of the history from which hidden states are recomputed: under "next", and at the root.
 NEXT_HISTORY, HISTORY = "up_to_next", "up_to_now"
+# If "next" has this key, its observations are those of the following steps, except where no output
+# is needed. The outputs of the history are then shifted, which spares a step from each state.
+FOLLOWS_HISTORY = "follows_history"
 
 
 def add_history(sequences: TensorDictBase) -> TensorDictBase:
@@ -50,7 +53,7 @@ class RecurrentWrapper(TensorDictModuleBase):
         super().__init__()
         self.network = network
         self.reads_actions = reads_actions
-        history_keys = [NEXT_HISTORY, HISTORY] if reads_actions else [NEXT_HISTORY]
+        history_keys = [NEXT_HISTORY, HISTORY if reads_actions else FOLLOWS_HISTORY]
         self.in_keys = [*network.in_keys, *history_keys]
         self.out_keys = list(network.out_keys)
         models = (module for module in network.modules() if isinstance(module, Recurrent))
@@ -63,6 +66,10 @@ class RecurrentWrapper(TensorDictModuleBase):
         return {key: data["next", key] for key in self.state_shapes}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if FOLLOWS_HISTORY in tensordict and not self.reads_actions:
+            history = tensordict[NEXT_HISTORY].select(*self.network.in_keys, strict=False)
+            outputs = self.network(history).select(*self.out_keys)
+            return tensordict.update(outputs.apply(lambda t: torch.cat([t[:, 1:], t[:, -1:]], 1)))
         if NEXT_HISTORY in tensordict:  # The input is the "next" of a minibatch.
             history = tensordict[NEXT_HISTORY]
             states = self.compute_hidden_states(history)
