@@ -56,6 +56,14 @@ from benchmarl.training.rewards import (
 
 # These keys change what the other entries of a frame mean, so they are always stored.
 _MARKERS = {STEPS, STEP_MASK}
+# These options take effect before a frame is stored.
+_REWARD_OPTIONS = (
+    "reward_clip",
+    "rewards.team_sum",
+    "rewards.shaping_frames",
+    "rewards.scale",
+    "rewards.end_at_time_limit",
+)
 
 
 class BatchProcessor:
@@ -356,7 +364,7 @@ class BatchProcessor:
                 self._discard_restored_replay()
                 return
         sums_rewards = STEPS in buffer[BUFFER_STORAGE].get("columns", ())
-        for name in changed & ({"reward_clip", "gamma"} if sums_rewards else {"reward_clip"}):
+        for name in sorted(changed & {*_REWARD_OPTIONS, *(["gamma"] if sums_rewards else [])}):
             log_message(
                 f"The saved replay buffer of {self._group} keeps the rewards that were computed "
                 f"with the old {name}."

@@ -110,6 +110,12 @@ def test_only_a_changed_nested_option_names_a_run_and_a_named_one_counts_as_set(
     assert not ExperimentConfig.get_from_yaml().rewards.is_set("team_sum")
 
 
+def test_a_resumed_run_says_that_its_replay_keeps_the_old_rewards(capsys):
+    run = trained("games/two_step", "iql", max_n_iters=1)
+    Experiment.reload_from_file(run.folder_name, {"rewards.team_sum": True}).close()
+    assert "computed with the old rewards.team_sum" in "".join(capsys.readouterr())
+
+
 def test_a_nested_option_is_restored_and_can_be_patched():
     run = trained("games/two_step", rewards={"team_sum": True, "scale": 3}, max_n_iters=1)
     with pytest.raises(ConfigError, match="another scale"):
