@@ -68,10 +68,12 @@ def summarize_batch(batch: TensorDictBase, groups: Iterable[str]) -> Metrics:
     """Return statistics of a collected batch's rewards, and the mean of each of its infos."""
     rewards = {group: get_group_reward(batch, group) for group in groups}
     metrics = _name_statistics("collection/reward/reward", _summarize(average_over_groups(rewards)))
-    for key in [*((group, "info") for group in groups), ("info",)]:
+    # The prefix "collection/info" is for the values at the ends of episodes.
+    names = {(group, "info"): f"{group}/info" for group in groups} | {("info",): "step_info"}
+    for key, name in names.items():
         info = batch.get(("next", *key), None)
         if info is not None:
-            metrics |= average_metrics("/".join(("collection", *key)), info)
+            metrics |= average_metrics(f"collection/{name}", info)
     return metrics
 
 

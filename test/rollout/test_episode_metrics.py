@@ -3,6 +3,8 @@
 import torch
 from tensordict import TensorDict
 
+from benchmarl.environments import TaskClass
+from benchmarl.environments.infos import average_final_infos
 from benchmarl.rollout import episode_metrics
 
 
@@ -25,8 +27,20 @@ def test_a_batch_is_summarized_by_the_mean_over_agents_and_then_over_groups():
         "collection/reward/reward_min": 6,
         "collection/reward/reward_mean": 9.5,
         "collection/reward/reward_max": 13,
-        "collection/info/won": 1,
+        "collection/step_info/won": 1,
     }
+
+
+def test_an_info_of_the_environment_has_one_name_for_steps_and_another_for_episodes():
+    batch = make_batch().set(("next", "info", "won"), torch.tensor([[0.0, 1.0]]))
+
+    def log(steps):
+        by_episode = average_final_infos(steps, TaskClass.measure_episodes)
+        metrics = episode_metrics.summarize_batch(steps, "ab") | by_episode
+        return {name: value for name, value in metrics.items() if "won" in name}
+
+    assert log(batch[:, :1]) == {"collection/step_info/won": 0}
+    assert log(batch) == {"collection/step_info/won": 0.5, "collection/info/won": 1}
 
 
 def test_only_finished_episodes_have_returns():
