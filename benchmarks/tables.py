@@ -153,9 +153,17 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Our defaults, within 10 minutes": "{default_returns:.3g}",
         },
     ),
-    "foraging": (
-        "Algorithm",
-        {"Steps to 0.95, by seed": "{frames:,}", "Return on fresh episodes": "{returns:.2f}"},
+    "gridworlds": (
+        "Task",
+        {
+            "`torch`, frames/s": "{frames_per_second:,.0f}",
+            "`original`, frames/s": "{original_per_second:,.0f}",
+            "Speedup": "{speedup:,.1f}",
+        },
+    ),
+    "ties": (
+        "Task",
+        {"Steps with a tie": "{tie:.2f}%", "Steps that end differently": "{other_outcome:.2f}%"},
     ),
 }
 

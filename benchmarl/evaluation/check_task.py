@@ -189,6 +189,14 @@ def _list_models(variant: _TaskVariant) -> Iterator[str]:
             yield name
 
 
+def open_random_collector(
+    task: TaskClass, n_envs: int
+) -> contextlib.AbstractContextManager[Collector]:
+    """Return a context with a compiled collector that plays a task with random discrete actions."""
+    variant = _TaskVariant.build(task, ExperimentConfig(), continuous=False)
+    return _open_random_collector(variant, n_envs, compiled=True)
+
+
 @contextlib.contextmanager
 def _open_random_collector(
     variant: _TaskVariant, n_envs: int, *, compiled: bool = False
