@@ -438,7 +438,8 @@ class ExperimentConfig(TracksExplicitFields):
     log_interval: int = option(
         0,
         "Frames between iterations whose training metrics are logged. 0 logs every iteration, or "
-        "every 10,000 frames with episodes.enabled. Evaluations are always logged.",
+        "with episodes.enabled every 10,000 frames after the first 10,000. Evaluations are "
+        "always logged.",
         at_least=0,
         section=_LOGGING,
     )

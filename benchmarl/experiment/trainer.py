@@ -98,7 +98,9 @@ class Trainer:
 
     def _is_logged(self, frames_before: int) -> bool:
         interval = self._config.get_log_interval()
-        return frames_before == 0 or interval == 0 or self.has_crossed(interval, frames_before)
+        # Without an interval of the user's own, a short run must not go unlogged.
+        is_early = frames_before < (1 if self._config.log_interval else interval)
+        return is_early or interval == 0 or self.has_crossed(interval, frames_before)
 
     def _train_group(self, group: str, batch: TensorDictBase) -> FlatTensors:
         """Train a group, and return the values of its updates, shaped [updates, ...]."""

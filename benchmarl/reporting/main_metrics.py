@@ -38,6 +38,8 @@ def choose_main_metrics(
                 text = f"it is ranked by return, because runs of {_name(lacking)} have no {main}"
                 warnings.add("Other metric", f"{task}: {text}.")
             main = RETURN
+        if main == RETURN and requested in (None, RETURN):
+            members = _separate_scales(task, members, RETURN, warnings)
         for run in members:
             run.main_metric = main
 

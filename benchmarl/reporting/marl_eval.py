@@ -155,6 +155,12 @@ def parse_evaluations(node: Mapping[str, Any]) -> Evaluations:
             if isinstance(episodes, list) and len(episodes) > 1:
                 episode_lists.setdefault(metric, []).append(episodes)
     errors = {metric: _estimate_standard_error(lists) for metric, lists in episode_lists.items()}
+    # With rare successes, most evaluations have none, and so no spread. The best policy's further
+    # episodes show how much an evaluation of it would vary.
+    for metric in errors.keys() & absolute.keys():
+        if isinstance(episodes := absolute[metric], list):
+            shrinkage = math.sqrt(len(episodes) / len(episode_lists[metric][-1]))
+            errors[metric] = max(errors[metric], _estimate_standard_error([episodes]) * shrinkage)
 
     return_name = next((name for name in _RETURN_NAMES if name in values), "return")
     tables: tuple[dict[str, Any], ...] = values, best, errors

@@ -249,8 +249,9 @@ wandb_extra_kwargs: {}
 # Write the evaluation results to a JSON file in marl-eval's format, which reports read.
 create_json: true
 
-# Frames between iterations whose training metrics are logged. 0 logs every iteration, or every
-# 10,000 frames with episodes.enabled. Evaluations are always logged. Allowed: at least 0.
+# Frames between iterations whose training metrics are logged. 0 logs every iteration, or with
+# episodes.enabled every 10,000 frames after the first 10,000. Evaluations are always logged.
+# Allowed: at least 0.
 log_interval: 0
 
 # ---- Checkpoints and resuming ----

@@ -5,6 +5,11 @@
     The paper used another implementation of MPE, with other rewards and with pretrained opponents,
     so its returns cannot be compared with these.
 
+# Unlike the other families, VMAS reports its time limit as a termination by default.
+- algorithms: [ia2c, maa2c, coma, ippo, mappo]
+  if_task: {max_cycles: null}
+  experiment: {bootstrap_time_limit: true}
+
 - algorithms: [iql]
   experiment: {lr: 0.0005, soft_target_update: true, exploration_anneal_frames: 200_000}
   algorithm: {evaluation_epsilon: 0.0}

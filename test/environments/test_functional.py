@@ -15,13 +15,13 @@ from torchrl.envs import check_env_specs
 from benchmarl.cli import commands
 from benchmarl.environments import from_functional, task_config_registry
 from benchmarl.environments.functional import Group, Observation, choose_among, sample_distinct
-from benchmarl.errors import CheckpointError, ConfigError
+from benchmarl.errors import CheckpointError, ConfigError, SimulatorError
 from benchmarl.experiment import Experiment
 from benchmarl.models import GruConfig
 from benchmarl.storage.run_identity import get_non_default_settings
 from benchmarl.storage.status_files import Status
 from benchmarl.tensordict_utils import flatten_tensors
-from support.functional_toys import Duel, Glide, Walk
+from support.functional_toys import Duel, Glide, Walk, by_team
 from support.helpers import ROOT, TINY_COMMAND, assert_same, tiny, trained
 from support.restoring import check_split_equals_straight, train_and_restore
 
@@ -99,6 +99,33 @@ def test_waiting_and_dead_agents_are_masked():
     assert not steps["red", "mask"].any()
     assert steps["blue", "terminated"][0, :, 0, 0].tolist() == [False, True, True]
     assert steps["terminated"][0, :, 0].tolist() == [False, True, True]  # Nobody is left.
+
+
+@pytest.mark.parametrize("mode", ["never", pytest.param("always", marks=pytest.mark.slow)])
+def test_paying_a_dead_agent_is_an_error(mode):
+    class Generous(Duel):
+        def step(self, state, actions):
+            return super().step(state, actions)._replace(reward=by_team(state["mood"]))
+
+    with pytest.raises(SimulatorError, match="that are not alive"):
+        trained(from_functional(Generous, risk=1.0), compile=mode)
+
+
+@pytest.mark.parametrize("mode", ["never", pytest.param("always", marks=pytest.mark.slow)])
+def test_a_callback_may_change_the_rules_but_not_lengthen_the_episodes(mode):
+    run = tiny(from_functional(Walk, length=50), compile=mode, evaluation=False)
+    run.step()
+    run.collector.env.rules.max_steps = 1
+    assert run.collector.collect()["next", "truncated"].all()
+    run.collector.env.rules.max_steps = 9
+    with pytest.raises(SimulatorError, match="risen from 8 to 9"):
+        run.collector.collect()
+
+
+def test_an_optional_key_at_its_default_makes_no_other_task():
+    tasks = [make_task(GRID_WORLDS[0], **extra) for extra in ({}, {"normalize_reward": True})]
+    tasks[1].check_config()
+    assert tasks[0] == tasks[1]
 
 
 def test_the_environment_has_its_own_random_stream():
@@ -208,6 +235,17 @@ def break_walk(method, change):
         ("observe", lambda _, s: Observation({"agents": s["position"]}), "no features"),
         ("observe", lambda o, _: (torch.rand(1), o)[1], "draws random numbers"),
         ("step", lambda t, s, _: (s["position"].add_(1), t)[1], r"\['position'\] in place"),
+        ("step", lambda t, s, _: (s["position"].add_(0), t)[1], r"\['position'\] in place"),
+        (
+            "step",
+            lambda t, s, _: (s.update(t.changes), t._replace(changes={}))[1],
+            r"assigns state\['position'\], which has no effect",
+        ),
+        (
+            "observe",
+            lambda o, s: o._replace(alive={"agents": s["position"] > 0}),
+            "pays agents of agents that are not alive",
+        ),
         ("step", lambda t, *_: t._replace(reward={"agent": None}), "Did you mean agents"),
         ("step", lambda t, *_: t._replace(terminated=t.terminated.any()), "terminated with shape"),
         ("step", lambda t, *_: t._replace(changes={"pos": None}), "reset does not return"),

@@ -105,3 +105,11 @@ def test_no_reference_has_collapsed_and_each_would_if_it_ended_where_it_began():
         leader.evaluations.values["return"][-1] = leader.evaluations.values["return"].min()
         (found,) = find_collapses(own, "return", lower_is_better=False)
         assert (found.method, found.seed) == (leader.method, leader.seed)
+
+
+@pytest.mark.parametrize(("successes", "collapses"), [(1, 0), (90, 2)])
+def test_a_rare_success_of_the_best_policy_is_no_collapse(successes, collapses):
+    node = {f"step_{i}": {"step_count": i, "return": [0] * 10} for i in range(2)}
+    node["absolute_metrics"] = {"return": [1] * successes + [0] * (100 - successes)}
+    runs = make_labeled_runs({("x", "a", seed): node for seed in range(2)})
+    assert len(find_collapses(runs, "return", lower_is_better=False)) == collapses

@@ -64,7 +64,8 @@ def test_other_libraries_results_sit_beside_ours_on_equal_terms():
         "ff_mappo": {"42": 7},
         "mappo (other library)": {"1": 5},
     }
-    assert len(result.ranking) == 5
+    assert len(result.ranking) == 4  # EPyMARL's return is a sum, and the others are means.
+    assert "mappo (other library) is a sum" in get_warnings(result, "Kept apart")[0]
     assert "final policy" in get_warnings(result, "Scores")[0]
 
 

@@ -15,9 +15,10 @@ from torchrl.envs import EnvBase
 
 from benchmarl.compilation.trace.random_draws import NoiseStream
 from benchmarl.environments.functional.interface import FunctionalEnv, Observation, State
-from benchmarl.environments.functional.validation import choose_first_actions
+from benchmarl.environments.functional.validation import choose_first_actions, describe_paid_dead
 from benchmarl.environments.vector.actions import ActionCodec
 from benchmarl.environments.vector.torchrl_env import infer_spec, make_action_spec
+from benchmarl.errors import SimulatorError
 from benchmarl.rng import derive_seed, swap_rng
 from benchmarl.utils import DEVICE_TYPING
 
@@ -40,7 +41,7 @@ class FunctionalEnvWrapper(EnvBase):
         self, rules: FunctionalEnv, n_envs: int, seed: int | None, device: DEVICE_TYPING = "cpu"
     ):
         super().__init__(device=torch.device(device), batch_size=[n_envs])
-        self.rules = rules
+        self.rules, self._longest = rules, rules.max_steps
         self._groups = rules.get_groups()
         self.group_map = {
             name: [f"{'agent' if len(self._groups) == 1 else name}_{i}" for i in range(n_agents)]
@@ -125,6 +126,11 @@ class FunctionalEnvWrapper(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         rules, state = self.rules, self.state
+        if rules.max_steps > self._longest:
+            raise SimulatorError(
+                f"max_steps has risen from {self._longest} to {rules.max_steps}, but the run was "
+                "built for the first. Start with the largest value, and lower it in on_setup."
+            )
         was_done = tensordict["done"].view(-1) if "done" in tensordict else None
         was_terminated = tensordict["terminated"].view(-1) if was_done is not None else None
         is_running = state["step"] < rules.max_steps
@@ -150,6 +156,10 @@ class FunctionalEnvWrapper(EnvBase):
         is_cut = is_at_limit | ~is_running
         truncated = (is_cut if truncated is None else is_cut | truncated) & ~terminated
         rewards = {name: _where(is_running, reward.float(), 0) for name, reward in rewards.items()}
+        for name in observed.alive or ():
+            was_dead = tensordict.get((name, "terminated"), None)
+            if was_dead is not None and (was_dead.squeeze(-1) & (rewards[name] != 0)).any():
+                raise SimulatorError(f"{type(rules).__name__}.step {describe_paid_dead(name)}.")
         return self._make_output(observed, terminated, truncated, rewards)
 
     def _make_output(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from benchmarl.environments.functional.interface import (
 from benchmarl.environments.vector.specs import check_group_name
 from benchmarl.errors import ConfigError, suggest_nearest
 from benchmarl.rng import local_seed
+from benchmarl.torch_internals import get_version
 
 # These batch sizes are unlikely to equal another dimension, which could hide a missing one.
 _BATCH_SIZES = (1, 7)
@@ -57,6 +59,15 @@ def choose_first_actions(
     return actions
 
 
+def describe_paid_dead(group: str) -> str:
+    """Return what is wrong with a reward for an agent that is not alive, and what to do."""
+    return (
+        f"pays agents of {group} that are not alive, which would count in the return but never be "
+        "learned from. Give each agent its own reward, which is 0 once it is dead. Or, for the "
+        "dead to share the team's rewards, leave out `alive` and mask their actions down to one"
+    )
+
+
 def _check_groups(where: str, groups: Any) -> None:
     is_valid = isinstance(groups, Mapping) and all(isinstance(g, Group) for g in groups.values())
     if not is_valid or not groups:
@@ -81,13 +92,16 @@ class _Checker:
 
     def check(self) -> None:
         state = self._check_reset()
-        before = {key: value.clone() for key, value in state.items()}
-        observed = self._check_observe(state)
-        self._require_unchanged("observe", state, before)
+        with self._require_unchanged("observe", state) as (given, _):
+            observed = self._check_observe(given)
         actions = choose_first_actions(self._groups, observed, self._n_envs)
-        transition = self._env.step(state, actions)
-        self._require_unchanged("step", state, before)
-        self._check_transition(transition, state)
+        with self._require_unchanged("step", state) as (given, returned):
+            transition = self._env.step(given, actions)
+            self._check_transition(transition, state)
+            returned.update(transition.changes)
+        for name in observed.alive or ():
+            if transition.reward[name].ndim == 1:
+                raise self._error("step", describe_paid_dead(name))
 
     def _check_reset(self) -> State:
         state = self._env.reset(self._n_envs)
@@ -193,20 +207,24 @@ class _Checker:
         if dtype not in (None, value.dtype):
             raise self._error(method, f"returns {what} as {value.dtype}, but it must be {dtype}")
 
-    def _require_unchanged(self, method: str, state: State, before: State) -> None:
-        for key in sorted(state.keys() | before.keys()):
-            is_there = key in state and key in before and state[key].shape == before[key].shape
-            if not (is_there and _are_equal(state[key], before[key])):
-                raise self._error(
-                    method,
-                    f"changes state[{key!r}] in place. Compute a new tensor, and return it among "
-                    "the changes of step",
-                )
+    @contextlib.contextmanager
+    def _require_unchanged(self, method: str, state: State) -> Iterator[tuple[State, State]]:
+        """Yield the dict to pass to `method`, and one for the changes that it returns.
+
+        A change is noticed even if this one step happens to leave the values as they were.
+        """
+        given, versions = dict(state), {key: get_version(value) for key, value in state.items()}
+        returned: State = {}
+        yield given, returned
+        for key, value in given.items():
+            if key in state and get_version(state[key]) != versions[key]:
+                problem = f"changes state[{key!r}] in place. Compute a new tensor, and return it"
+            elif value is not state.get(key) and key not in returned:
+                problem = f"assigns state[{key!r}], which has no effect. Return the new tensor"
+            else:
+                continue
+            raise self._error(method, f"{problem} among the changes of step")
 
     def _error(self, method: str, problem: str) -> ConfigError:
         ending = "" if problem.endswith("?") else "."
         return ConfigError(f"{type(self._env).__name__}.{method} {problem}{ending}")
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -28,10 +28,12 @@ class TwoBackendTask(VectorEnvTask, FunctionalTask):
     Attributes:
         rules_class: The functional environment, which is also a config of the task's options.
         make_original: Creates the package's environment from the same options.
+        optional_keys: The options that the task's YAML file leaves out.
     """
 
     rules_class: ClassVar[Any]
     make_original: ClassVar[Callable[..., Any]]
+    optional_keys: ClassVar[tuple[str, ...]]
 
     @property
     def is_unbatched(self) -> bool:
@@ -56,6 +58,9 @@ class TwoBackendTask(VectorEnvTask, FunctionalTask):
             check_task_sizes(self)
             checked = vars(self.make_rules())
             self.config.update({key: checked[key] for key in self.config if key != "backend"})
+            for key in self.optional_keys:  # At its default, it must not make this another task.
+                if checked[key] == getattr(self.rules_class, key):
+                    self.config.pop(key, None)
 
     def check_simulator(self) -> None:
         if self.is_unbatched:

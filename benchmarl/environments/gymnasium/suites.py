@@ -1,6 +1,7 @@
 """The tasks of Level-Based Foraging, the Multi-Robot Warehouse and Atari.
 
-Each task is defined entirely by its YAML file, and not by a registered Gymnasium id.
+Each task is defined entirely by its YAML file, and not by a registered Gymnasium id. The first two
+run on `gridworlds/` by default. Their classes are here because stored runs name this module.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ class LbfClass(TwoBackendTask):
 
     rules_class = Foraging
     make_original = factories.make_foraging
+    optional_keys = ("normalize_reward", "observe_agent_levels")
     main_metric = SUMMED_RETURN
 
     def check_config(self) -> None:
@@ -41,6 +43,7 @@ class RwareClass(TwoBackendTask):
 
     rules_class = Warehouse
     make_original = factories.make_warehouse
+    optional_keys = ("layout", "normalised_coordinates")
 
     @property
     def main_metric(self) -> str:  # type: ignore[override]
