@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from result_files import ROOT, Figures, Measurement, read_measurements
 
@@ -250,6 +251,35 @@ def render_references() -> str:
     return f"{caption}\n\n{remake.format_table(runs)}"
 
 
+def render_published() -> str:
+    """Return the table of our reference results on the standard suites, beside the published."""
+    from benchmarl.configuration.presets import fine_tuned_folder
+    from benchmarl.reporting import compare_with_published
+    from benchmarl.reporting.grouping import group_by
+    from benchmarl.reporting.published import summarize_seeds
+    from benchmarl.reporting.reference import load_reference_runs
+
+    def format_summary(summary: Any) -> list[str]:
+        estimates = (summary.maximum, summary.average) if summary else ()
+        cells = [f"{x.value:.2f} ± {x.high - x.value:.2f}" for x in estimates]
+        return [cell.removesuffix(" ± nan") for cell in cells] or ["", ""]
+
+    found = compare_with_published(fine_tuned_folder() / "reference")
+    published = {(row.preset, row.task, row.algorithm): row.published for row in found}
+    runs = [run for run in load_reference_runs() if run.family != "vmas"]
+    header = ["`preset=`", "`task=`", "`algorithm=`", "Million frames", "Maximum", "By seed"]
+    rows = [[*header, "Published", "Average", "Published"]]
+    for key, seeds in sorted(group_by(runs, lambda r: (r.preset, r.task, r.algorithm)).items()):
+        seeds.sort(key=lambda run: int(run.seed))
+        ours = summarize_seeds(seeds, seeds[0].main_metric)
+        (maximum, average), theirs = format_summary(ours), format_summary(published.get(key))
+        by_seed = ", ".join(f"{value:.2f}" for value in ours.maximum_by_seed)
+        names = [f"`{name}`" for name in key]
+        frames = f"{ours.frames / 1e6:.3g}"
+        rows.append([*names, frames, maximum, by_seed, theirs[0], average, theirs[1]])
+    return format_markdown(rows)
+
+
 def render_headline() -> str:
     """Return the README's bullets. Each range is over all processors that were measured."""
     speed = [figures for each in read_measurements("speed") for figures in each.rows.items()]
@@ -286,6 +316,7 @@ def render_headline() -> str:
 
 _SPECIAL_BLOCKS: dict[str, Callable[[], str]] = {
     "headline": render_headline,
+    "published": render_published,
     "references": render_references,
 }
 

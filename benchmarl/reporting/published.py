@@ -40,6 +40,7 @@ class Summary:
         seeds: The number of seeds.
         evaluations: The number of evaluations of each seed. More of them favor the maximum.
         frames: The frames at the last of these evaluations.
+        maximum_by_seed: The values whose mean is `maximum`. A paper does not give them.
     """
 
     maximum: Estimate
@@ -47,6 +48,7 @@ class Summary:
     seeds: int
     evaluations: int
     frames: int
+    maximum_by_seed: tuple[float, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +76,6 @@ class PublishedRow:
     source: str
     preset: str | None = None
     seconds: float = math.nan
-
-    @property
-    def reaches_published(self) -> bool | None:
-        """Whether our maximum's interval overlaps theirs or lies above it, if there are both."""
-        if self.ours is None or self.published is None:
-            return None
-        value, _, high = self.ours.maximum
-        return bool(np.fmax(value, high) >= self.published.maximum.low)
 
 
 def compare_with_published(*sources: PathLike) -> list[PublishedRow]:
@@ -135,7 +129,8 @@ def summarize_seeds(runs: Sequence[Run], metric: str, budget: float = math.inf) 
     values = np.stack([np.interp(points, *each) for each in series], axis=-1)
     maximum, average = values[values.mean(-1).argmax()], values.mean(0)
     estimates = (Estimate(*map(float, estimate_mean(seeds))) for seeds in (maximum, average))
-    return Summary(next(estimates), next(estimates), len(runs), len(points), int(points[-1]))
+    sizes = len(runs), len(points), int(points[-1])
+    return Summary(next(estimates), next(estimates), *sizes, tuple(maximum.tolist()))
 
 
 def format_published_table(rows: Sequence[PublishedRow]) -> list[str]:

@@ -60,7 +60,8 @@ def test_every_value_of_every_preset_reaches_a_valid_field():
         assert not [line for line in lines if line.startswith(("Untuned", "Your"))]
         for config in configs:
             config.check_fields(f"{preset} {task} {algorithm}")
-        for key, value in TaskPreset(preset, task).read(algorithm).items():
+        task_config = task_config_registry[task].get_from_yaml().config
+        for key, value in TaskPreset(preset, task, task_config).read(algorithm).items():
             section, _, name = key.partition(".")
             if section in ("experiment", "algorithm"):
                 assert flatten_nested_configs(vars(getattr(configs, section)))[name] == value, key

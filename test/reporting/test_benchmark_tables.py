@@ -46,7 +46,7 @@ def test_the_docs_show_every_results_file_once_and_are_up_to_date(tables):
     text = "".join((ROOT / page).read_text(encoding="utf-8") for page in tables.PAGES)
     files = [path.stem for path in FOLDER.glob("results/*.json")]
     blocks = re.findall(r"<!-- generated: (\w+) -->", text)
-    assert sorted(blocks) == sorted([*files, "headline", "references"])
+    assert sorted(blocks) == sorted([*files, "headline", "published", "references"])
 
 
 @pytest.mark.parametrize("name", sorted(SCRIPTS))

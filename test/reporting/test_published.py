@@ -35,15 +35,7 @@ def test_our_figures_follow_the_papers_protocol():
     # The seeds' averages are 29, 32 and 29, with a standard error of 1.
     assert row.ours.average == pytest.approx((30, 30 - T_2, 30 + T_2))
     assert (row.published.maximum, row.published.average.value) == ((49.42, 48.2, 50.64), 40.17)
-    assert row.reaches_published is False
-
-
-@pytest.mark.parametrize(
-    ("finals", "expected"), [([46, 47, 48], True), ([60], True), ([48], False)]
-)
-def test_an_interval_reaches_the_published_one_if_it_overlaps_or_lies_above(finals, expected):
-    write_seeds([[0, final] for final in finals])
-    assert compare_with_published("out")[0].reaches_published is expected
+    assert row.ours.maximum_by_seed == (40, 41, 42)
 
 
 def test_seeds_that_are_evaluated_at_nearby_frames_keep_every_evaluation():
