@@ -273,11 +273,19 @@ def render_published() -> str:
         seeds.sort(key=lambda run: int(run.seed))
         ours = summarize_seeds(seeds, seeds[0].main_metric)
         (maximum, average), theirs = format_summary(ours), format_summary(published.get(key))
+        if key in published and ours.frames < 0.99 * published[key].frames:
+            theirs[1] = ""  # An average over a shorter run is another measure.
         by_seed = ", ".join(f"{value:.2f}" for value in ours.maximum_by_seed)
         names = [f"`{name}`" for name in key]
         frames = f"{ours.frames / 1e6:.3g}"
         rows.append([*names, frames, maximum, by_seed, theirs[0], average, theirs[1]])
-    return format_markdown(rows)
+    minutes = [run.seconds / 60 for run in runs if run.preset == "tuned"]
+    processors = sorted({run.status.platform["processor"].partition(" (")[0] for run in runs})
+    caption = (
+        f"*{' and '.join(processors)}, 1 thread per run. With `preset=tuned`, a run trains for "
+        f"{min(minutes):.1f} to {max(minutes):.1f} minutes.*"
+    )
+    return f"{caption}\n\n{format_markdown(rows)}"
 
 
 def render_headline() -> str:
