@@ -1,4 +1,4 @@
-# What the families with discrete actions share. It was chosen by hand, on seeds from 100.
+# What the families with discrete actions share. It comes from exploratory runs on seeds 100 and 101.
 
 - experiment:
     prefer_continuous_actions: false
