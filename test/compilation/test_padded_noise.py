@@ -88,6 +88,22 @@ def test_a_restored_loop_draws_the_same_numbers(cls):
     assert torch.equal(observe_split(cls, make_compiler, 100, split_at=33)[0], straight)
 
 
+class RejectsMoreLater(Toy):
+    def advance(self):
+        x, bound = torch.rand(4), torch.where(self.clock < 40, 0.05, 0.7)
+        while (x < bound).any():
+            x = torch.where(x < bound, torch.rand(4), x)
+        return x
+
+
+def test_a_restore_remembers_how_often_a_loop_was_too_short():
+    torch.manual_seed(0)
+    straight = observe(RejectsMoreLater(), compiler := make_compiler(), 130)
+    assert "2 graph(s)" in compiler.report()  # The fourth failure, at step 97, lengthens the loop.
+    torch.manual_seed(0)
+    assert torch.equal(observe_split(RejectsMoreLater, make_compiler, 130, 85)[0], straight)
+
+
 STATISTICS = {}
 
 

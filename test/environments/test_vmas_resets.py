@@ -276,6 +276,15 @@ class AsksForTheType(CountsEpisodes):
             self.episodes[env_index] += self.episodes[env_index] > 3
 
 
+kind_of = type
+
+
+class AsksByAnAlias(CountsEpisodes):
+    def also(self, env_index):
+        if kind_of(env_index) is int:
+            self.episodes[env_index] += self.episodes[env_index] > 3
+
+
 class BranchesOften(CountsEpisodes):
     def also(self, env_index):
         self.episodes[env_index] += 1 if torch.rand(()) < 0.5 else 2
@@ -292,6 +301,7 @@ class BranchesOften(CountsEpisodes):
         (SinglesOutAnEnvironment, "index other than"),
         slow(CountsInAList, "CountsInAList.counts keeps changing"),
         slow(AsksForTheType, "also() calls type()"),
+        slow(AsksByAnAlias, "also() calls type()"),
         slow(BranchesOften, "branches on a tensor's value"),
     ],
 )

@@ -15,6 +15,8 @@ from benchmarl.compilation.ir.graph import GraphBreak, find_instances
 from benchmarl.compilation.trace import purity
 from benchmarl.compilation.trace.source_lines import locate_caller
 
+_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
+
 
 class RowIndex:
     """Acts as the number `row` in `tensor[index]` and `tensor[index, ...]`, and nowhere else.
@@ -57,14 +59,16 @@ class RowIndex:
         That call would reveal the stand-in, and no hook sees it.
         """
         code = frame.f_code
-        is_suspect = "type" in code.co_names and not self.misuse
-        if is_suspect and purity.origin_of_code(code, frame.f_globals) is purity.Origin.USER:
-            for first, second in itertools.pairwise(dis.get_instructions(code)):
-                if (first.opname, first.argval) == (
-                    "LOAD_GLOBAL",
-                    "type",
-                ) and second.argval != "self":
-                    self.misuse = f"{code.co_name}() calls type(), where isinstance() would compile"
+        if self.misuse or purity.origin_of_code(code, frame.f_globals) is not purity.Origin.USER:
+            return
+        aliases = {name for name in code.co_names if frame.f_globals.get(name) is type}
+        aliases |= {name for name, value in frame.f_locals.items() if value is type}
+        if "type" not in code.co_names and not aliases:
+            return
+        for load, argument in itertools.pairwise(dis.get_instructions(code)):
+            is_type = load.opname in _VARIABLE_LOADS and load.argval in {"type", *aliases}
+            if is_type and argument.argval != "self":
+                self.misuse = f"{code.co_name}() calls type(), where isinstance() would compile"
 
     def __eq__(self, other: object) -> bool:
         return False if other is None else self._refuse()
