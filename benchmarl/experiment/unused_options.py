@@ -82,14 +82,13 @@ def _find_unused_sizes(config: ExperimentConfig, on_policy: bool) -> Iterator[tu
 
 def _find_unused_sequence_options(learner: Learner) -> Iterator[tuple[str, str]]:
     algorithm, config = learner.algorithm, learner.algorithm.experiment_config
-    sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
     if algorithm.get_sequences(learner.group) is None:
         for name in ("sequence_length", "burn_in"):
             if getattr(config, name):
                 yield f"experiment.{name}", "a recurrent model"
     elif (config.sequence_length or 0) > config.steps_per_batch(algorithm.on_policy):
         yield "experiment.sequence_length", "batches of at least that many steps"
-    elif config.sequence_length == 1 and sums_rewards:
+    elif config.sequence_length == 1 and learner.batches.sums_rewards:
         yield "algorithm.n_step", "sequences of several steps"
 
 

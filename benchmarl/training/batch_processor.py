@@ -100,8 +100,9 @@ class BatchProcessor:
             self.rewards = RewardNormalizer(group, config.gamma, algorithm.device)
         elif config.rewards.standardize == "running":
             self.rewards = RunningRewardStandardizer(group, algorithm.device)
-        self._sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
-        if config.rewards.standardize and self._sums_rewards:
+        # An on-policy algorithm's `n_step` applies to its value targets, and not to the buffer.
+        self.sums_rewards = not algorithm.on_policy and getattr(algorithm, "n_step", 1) > 1
+        if config.rewards.standardize and self.sums_rewards:
             raise ConfigError(
                 "Replay holds sums of rewards, which experiment.rewards.standardize cannot "
                 "center. Set algorithm.n_step=1."
@@ -216,7 +217,7 @@ class BatchProcessor:
         if batch.device != torch.device(self._config.train_device):
             batch = batch.to(self._config.train_device)
         if self._turns is not None:
-            if self._sums_rewards and self._turns.has_waits(batch):
+            if self.sums_rewards and self._turns.has_waits(batch):
                 raise ConfigError(
                     f"The agents of {group} wait for their turn, so a transition already spans "
                     "several steps. Set algorithm.n_step=1."

@@ -22,7 +22,7 @@ from benchmarl.models.recurrent import STEP_MASK
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import LeakyConfig
 from support.tiers import parametrize_tiered
-from support.toys import DoorsTask, Reach, ScenarioTask
+from support.toys import Clocked, DoorsTask, ScenarioTask
 
 kinds = pytest.mark.parametrize("kind", [GruConfig, LstmConfig])
 gru_in_fast_tier = parametrize_tiered("kind", [GruConfig, LstmConfig], fast=[GruConfig])
@@ -95,19 +95,8 @@ def test_steps_agree_with_the_sequence_and_only_the_ended_one_resets(kind, centr
     assert is_fresh.flatten(1).all(1).tolist() == [False, True, False]
 
 
-class EndsAlone(Reach):
+class EndsAlone(Clocked):
     """The second environment's episodes take three steps."""
-
-    def make_world(self, batch_dim, device):
-        self.clock = torch.zeros(batch_dim)
-        return super().make_world(batch_dim, device)
-
-    def reset_world_at(self, env_index=None):
-        super().reset_world_at(env_index)
-        self.clock[slice(None) if env_index is None else env_index] = 0
-
-    def post_step(self):
-        self.clock += 1
 
     def done(self):
         return (self.clock == 3) & (torch.arange(len(self.clock)) == 1)

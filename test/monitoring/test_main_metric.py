@@ -17,22 +17,11 @@ from benchmarl.rollout.evaluation_result import Evaluation
 from benchmarl.storage.status_files import Status
 from support.env_toys import Toy
 from support.helpers import ROOT, json_points, scalars, tiny, trained
-from support.toys import Reach
+from support.toys import Clocked
 
 
-class Race(Reach):
+class Race(Clocked):
     """Environment i ends after i + 2 steps. Only agent 0 succeeds, and only in the first."""
-
-    def make_world(self, batch_dim, device):
-        self.clock = torch.zeros(batch_dim)
-        return super().make_world(batch_dim, device)
-
-    def reset_world_at(self, env_index=None):
-        super().reset_world_at(env_index)
-        self.clock[slice(None) if env_index is None else env_index] = 0
-
-    def post_step(self):
-        self.clock += 1
 
     def done(self):
         return self.clock >= torch.arange(len(self.clock)) + 2

@@ -163,3 +163,18 @@ class DoorsTask(TaskClass):
     @staticmethod
     def env_name():
         return "toys"
+
+
+class Clocked(Reach):
+    """Counts each episode's steps in `clock`, so that a subclass can end it early."""
+
+    def make_world(self, batch_dim, device):
+        self.clock = torch.zeros(batch_dim)
+        return super().make_world(batch_dim, device)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.clock[slice(None) if env_index is None else env_index] = 0
+
+    def post_step(self):
+        self.clock += 1
