@@ -147,6 +147,19 @@ class TensorDictBuilder:
         return _build_nested(self._root, tensors, shape)
 
 
+class Unflattener:
+    """Does `unflatten_tensors` for one step of `env`, quickly while the tensors keep their form."""
+
+    def __init__(self, env: EnvBase):
+        self._env = env
+        self._builder: TensorDictBuilder | None = None
+
+    def __call__(self, tensors: FlatTensors) -> TensorDictBase:
+        if self._builder is None or not self._builder.fits(tensors):
+            self._builder = TensorDictBuilder(unflatten_tensors(tensors, self._env))
+        return self._builder.build(tensors)
+
+
 class _Nesting(NamedTuple):
     """A TensorDict without its tensors. Each entry is the whole key of a tensor, or nested."""
 

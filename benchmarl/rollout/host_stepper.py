@@ -28,7 +28,7 @@ from benchmarl.environments.transforms import ObservationAugmentation
 from benchmarl.tensordict_utils import (
     FlatTensors,
     Minibatch,
-    TensorDictBuilder,
+    Unflattener,
     flatten_tensors,
     unflatten_tensors,
 )
@@ -80,7 +80,7 @@ class HostStepper:
         )
         self._buffer: _PackedTensors = {}  # The steps since `begin`, shaped [time, envs, size].
         self._n_buffered = 0
-        self._input_builder: TensorDictBuilder | None = None
+        self._build_input = Unflattener(env)
 
     def begin(self) -> None:
         """Release the buffer, check the guards, and turn eager if compiling would gain nothing."""
@@ -140,11 +140,6 @@ class HostStepper:
             self._buffer = {key: t.new_empty(n_steps, *t.shape) for key, t in step.items()}
             self._n_buffered = 0
         return {layout: each[self._n_buffered :] for layout, each in self._buffer.items()}
-
-    def _build_input(self, tensors: FlatTensors) -> TensorDictBase:
-        if self._input_builder is None or not self._input_builder.fits(tensors):
-            self._input_builder = TensorDictBuilder(unflatten_tensors(tensors, self._env))
-        return self._input_builder.build(tensors)
 
 
 class HostResetter:

@@ -21,7 +21,7 @@ from benchmarl.environments.vector.simulator import VectorSimulator
 from benchmarl.rollout.host_stepper import HostResetter
 from benchmarl.tensordict_utils import (
     FlatTensors,
-    TensorDictBuilder,
+    Unflattener,
     flatten_tensors,
     unflatten_tensors,
 )
@@ -48,7 +48,7 @@ class Resetter:
         self._compilers: dict[str, Compiler] = {}
         self._compiled: CompiledResets | None = None
         self.host: HostResetter | None = None
-        self._input_builder: TensorDictBuilder | None = None
+        self._build_input = Unflattener(simulator.env)
         if isinstance(simulator, TensorSimulator):
             # An eager reset costs little in most runs, so it is left for the report to mention.
             self._compilers = {
@@ -93,10 +93,7 @@ class Resetter:
         inputs = flatten_tensors(current)
         if not self._body.find_finished(inputs).any():
             return current
-        inputs = compiled.run(inputs)
-        if self._input_builder is None or not self._input_builder.fits(inputs):
-            self._input_builder = TensorDictBuilder(unflatten_tensors(inputs, self._env))
-        return self._input_builder.build(inputs)
+        return self._build_input(compiled.run(inputs))
 
     def report(self) -> list[str]:
         """Return a line for each kind of reset that the run has tried to compile."""
