@@ -140,3 +140,14 @@ def test_eval_results_refuses_what_would_hide_a_run():
     labels = dict.fromkeys(["mappo", "ippo"], "PPO")
     with pytest.raises(ConfigError, match="2 algorithms would be shown as 'PPO'"):
         Plotting.aggregate_scores(comparison, legend_map=labels)
+
+
+def test_a_methods_name_is_the_same_on_all_tasks_and_ignores_other_environments():
+    """The reference results have MAPPO with two presets on LBF, and with one on VMAS."""
+    with pytest.warns(UserWarning, match="kept apart"):
+        raw = get_raw_dict_from_multirun_folder(get_reference_folder())
+    assert all("mappo" in methods for methods in raw["vmas"].values())
+    tuned = [
+        [name for name in methods if "preset=tuned" in name] for methods in raw["lbf"].values()
+    ]
+    assert len(tuned[0]) == 1 and tuned == tuned[:1] * len(tuned)

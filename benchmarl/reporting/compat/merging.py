@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarl.reporting import marl_eval
-from benchmarl.reporting.grouping import label_runs
+from benchmarl.reporting.grouping import group_by, label_runs
 from benchmarl.reporting.marl_eval import normalize_names
 from benchmarl.reporting.report_warnings import ReportWarnings
-from benchmarl.reporting.sources import OURS, REFERENCE, Run, attach_metadata, parse_run
+from benchmarl.reporting.sources import REFERENCE, Run, attach_metadata, parse_run
 
 Data = dict[str, Any]
 Names = tuple[str, ...]  # The keys of a node: environment, task, algorithm and run.
@@ -49,11 +49,7 @@ def merge(sources: Iterable[tuple[Path, Data]]) -> Data:
             elif names:
                 _merge_into(merged, _nest(names, node))
     found = _drop_copies(found)
-    runs = [each.run for each in found if each.run]
-    if all(run.origin == REFERENCE for run in runs):  # Then "(reference)" distinguishes nothing.
-        for run in runs:
-            run.origin = OURS
-    label_runs(runs)
+    _label_in_each_environment([each.run for each in found if each.run])
 
     placed: dict[Names, tuple[Names, Data]] = {}  # The keys are the names in lower case.
     renames: dict[str, None] = {}
@@ -78,6 +74,15 @@ def _parse(names: Names, node: Data, path: Path, *, is_only_run: bool) -> _RunNo
     except ValueError:
         return _RunNode(names, node, None)
     return _RunNode(names, node, run)
+
+
+def _label_in_each_environment(runs: Sequence[Run]) -> None:
+    """Label the runs. Plots compare within an environment, so no other one affects its names."""
+    for members in group_by(runs, lambda run: run.family).values():
+        label_runs(members)
+    if all(run.origin == REFERENCE for run in runs):  # Then "(reference)" distinguishes nothing.
+        for run in runs:
+            run.method = run.method.removesuffix(f" ({REFERENCE})")
 
 
 def _drop_copies(found: Sequence[_RunNode]) -> list[_RunNode]:
