@@ -7,7 +7,7 @@ faster equivalent from `Backend.make_routine`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -85,8 +85,23 @@ class Stop(NamedTuple):
     action: Action
 
 
+class Passes(NamedTuple):
+    """The passes of a routine from `first` up to `end`."""
+
+    routine: Routine
+    first: int
+    end: int
+
+
 class Routine:
-    """Repeats a list of actions. It reads and writes the actions' tensors in place."""
+    """Repeats a list of actions. It reads and writes the actions' tensors in place.
+
+    Attributes:
+        signature: Routines with equal signatures do the same work on different tensors, and gain
+            from `run_together`. With None, there is nothing to gain.
+    """
+
+    signature: Hashable = None
 
     def __init__(self, actions: Sequence[Action]):
         self.actions = list(actions)
@@ -98,6 +113,11 @@ class Routine:
                 if (cause := perform(action, pass_number)) is not None:
                     return Stop(pass_number, cause)
         return None
+
+    @classmethod
+    def run_together(cls, work: Sequence[Passes]) -> list[Stop | None]:
+        """Do what `run` does for routines of one signature. One that stops holds no other back."""
+        return [routine.run(first, end) for routine, first, end in work]
 
 
 def perform(action: Action, pass_number: int) -> Action | None:
