@@ -82,7 +82,7 @@ def local_seed() -> Iterator[None]:
 
     Use it as a context manager, `with local_seed():`, or as a decorator, `@local_seed()`.
     """
-    with swap_rng(_AllGlobalRngs()):
+    with swap_rng(GlobalRngs()):
         yield
 
 
@@ -108,11 +108,11 @@ class RandomStream:
     def __init__(self, seed: int, *role: object):
         with local_seed():
             seed_everything(derive_seed(seed, *role) if role else seed % 2**32)
-            self._state = _AllGlobalRngs().get_state()
+            self._state = GlobalRngs().get_state()
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the global generators draw from this stream."""
-        return swap_rng(_AllGlobalRngs(), self)
+        return swap_rng(GlobalRngs(), self)
 
     def get_state(self) -> dict[str, Any]:
         return self._state
@@ -132,7 +132,7 @@ class RandomStream:
             self._state["torch_cuda"] = self._state["torch_cuda"][: torch.cuda.device_count()]
 
 
-class _AllGlobalRngs:
+class GlobalRngs:
     """The global generators on every device, with a state that a checkpoint can hold.
 
     The state is that of TorchRL's `GlobalRNGState`. Without an accelerator, the same is read and

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout
+from benchmarl.compilation.runtime.lockstep import as_this_run
 from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
 from benchmarl.compilation.runtime.routine import (
     Action,
@@ -151,7 +152,7 @@ class Loop:
                 Copy(self._before.memory, self._after.memory),
                 WriteRow(storage, self.outputs.memory),
                 WriteRow(stops, self._should_stop),
-                When(self._should_stop, [Run(self._try_to_handle_stop)]),
+                When(self._should_stop, [Run(as_this_run(self._try_to_handle_stop))]),
             ]
             self._destination = _Destination(key, self.program.make_routine([], after_step), stops)
         return self._destination

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
+from benchmarl.compilation.runtime.lockstep import run_passes
 from benchmarl.compilation.runtime.noise import Noise
 from benchmarl.compilation.runtime.routine import (
     Action,
@@ -182,7 +183,7 @@ class Program:
             last = min(first + self._passes_ahead, end)
             restore_rng = self.noise.save_rng()
             self.noise.draw_ahead(first, last)
-            if (stop := routine.run(first, last)) is None:
+            if (stop := run_passes(routine, first, last)) is None:
                 first = last
                 self._passes_ahead = min(2 * self._passes_ahead, self.noise.capacity)
                 continue
