@@ -69,6 +69,7 @@ nav:
       - resuming.md
       - checkpoints.md
       - compiling.md
+      - gpu.md
   - Compare:
       - sweeps.md
       - reports.md

@@ -17,7 +17,7 @@ from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.algorithms.common import algorithm_name
 from benchmarl.benchmark.input_versions import find_input_versions
 from benchmarl.benchmark.isolation import InitialState
-from benchmarl.configuration.field_roles import NOT_IDENTIFYING
+from benchmarl.configuration.field_roles import DEVICE_FIELDS, NOT_IDENTIFYING
 from benchmarl.configuration.fields import Config
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
@@ -35,8 +35,6 @@ from benchmarl.saved_runs.run_fingerprint import CallbackRecipe, CodeWatch
 from benchmarl.storage import run_identity
 from benchmarl.storage.fingerprint_record import Fingerprint, describe_changes, summarize
 from benchmarl.storage.status_files import EXTRAS, PlannedRun, write_record
-
-_DEVICES = ("sampling_device", "train_device", "buffer_device")
 
 
 @dataclasses.dataclass
@@ -87,7 +85,8 @@ class Job:
         config = self.config
         if not runs_here and isinstance(config, ExperimentConfig):
             config.check_fields("experiment")
-            config = dataclasses.replace(config, **dict.fromkeys(_DEVICES, "cpu"))  # type: ignore[arg-type]
+            on_cpu: dict[str, Any] = dict.fromkeys(("device", *DEVICE_FIELDS), "cpu")
+            config = dataclasses.replace(config, **on_cpu)
         models = self.model_config, self.critic_model_config
         check_configs(self.task, self.algorithm_config, models[0], self.seed, config, models[1])
 
@@ -124,12 +123,14 @@ class Job:
     @property
     def needs_gpu(self) -> bool:
         """Whether any of the run's devices is a GPU."""
-        return any(getattr(self.config, name).startswith("cuda") for name in _DEVICES)
+        return any(device.startswith("cuda") for device in self.config.get_devices().values())
 
     @property
     def takes_any_gpu(self) -> bool:
         """Whether the run asks for `cuda`, rather than for a particular GPU such as `cuda:1`."""
-        return self.needs_gpu and not any(":" in getattr(self.config, name) for name in _DEVICES)
+        return self.needs_gpu and not any(
+            ":" in name for name in self.config.get_devices().values()
+        )
 
     @functools.cached_property
     def saved(self) -> dict[str, Any]:

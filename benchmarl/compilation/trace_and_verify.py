@@ -15,6 +15,7 @@ from benchmarl.compilation.ir.graph import Graph, GraphBreak, GuardFailure, Side
 from benchmarl.compilation.trace.fixed_point import TraceOnce, trace_to_fixed_point
 from benchmarl.compilation.trace.observer import Observer, dry_run
 from benchmarl.compilation.trace.python_guards import Guards
+from benchmarl.gpu_memory import note_phase
 from benchmarl.rng import local_seed
 
 Compiled = TypeVar("Compiled")
@@ -31,6 +32,7 @@ class VerifiedGraphs(Protocol):
     def mark_verified(self, graph: Graph) -> None: ...
 
 
+@note_phase("compiling")
 def trace_and_verify(
     part: str,
     *,

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from benchmarl.configuration.field_roles import is_runtime_only
+from benchmarl.configuration.field_roles import DEVICE_FIELDS, is_runtime_only
 from benchmarl.configuration.fields import (
     Config,
     ConfigT,
@@ -28,6 +28,7 @@ from benchmarl.configuration.fields import (
 from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import LOGGERS
 from benchmarl.errors import ConfigError, ConflictError, require, suggest_nearest
+from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.utils import SCHEDULES
 
 # `compile=auto` compiles a run with at least this many environment steps and updates. Each takes
@@ -452,9 +453,9 @@ class ExperimentConfig(TracksExplicitFields):
     )
     precision: str = option(
         "float32",
-        "Precision of the networks' matrix products during updates. Weights, losses, acting and "
-        "the simulator always use float32.",
-        choices=("float32", "bfloat16"),
+        "Precision of the networks' matrix products during updates. tf32 needs a GPU. Weights, "
+        "losses, acting and the simulator always use float32.",
+        choices=("float32", "tf32", "bfloat16"),
         section=_DEVICES,
     )
     num_threads: int | None = option(
@@ -661,6 +662,12 @@ class ExperimentConfig(TracksExplicitFields):
     episodes: EpisodesConfig = nested(
         EpisodesConfig, "Collect and train on whole episodes.", section=_EPISODES
     )
+    device: str | None = option(
+        None,
+        "Device for the whole run, such as cuda or cuda:1. It fills each of sampling_device, "
+        "train_device and buffer_device that you leave unset.",
+        section=_DEVICES,
+    )
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:
@@ -678,6 +685,13 @@ class ExperimentConfig(TracksExplicitFields):
         """
         config = cls.from_mapping(read_yaml(path, "experiment/base_experiment"), "experiment")
         return config.mark_read_from(path)
+
+    def get_devices(self) -> dict[str, str]:
+        """Return the three devices by field name, with `device` for each that is not set."""
+        return {
+            name: getattr(self, name) if self.device is None or self.is_set(name) else self.device
+            for name in DEVICE_FIELDS
+        }
 
     def collected_frames_per_batch(self, on_policy: bool) -> int:
         """Return the frames to collect in each iteration, as configured and before rounding.
@@ -821,9 +835,10 @@ class ExperimentConfig(TracksExplicitFields):
         for name in ("save_folder", "restore_file", "record_to"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
-        for name in ("sampling_device", "train_device", "buffer_device"):
-            device = getattr(self, name)
-            setattr(self, name, f"cuda:{device}" if type(device) is int else str(device).lower())
+        for name in DEVICE_FIELDS if self.device is None else (*DEVICE_FIELDS, "device"):
+            device = str(getattr(self, name)).lower()
+            # An assignment would count as the user's choice, which `device` does not override.
+            vars(self)[name] = f"cuda:{device}" if device.isdecimal() else device
         for name in ("frozen_groups", "record_episodes"):
             if isinstance(getattr(self, name), str):
                 setattr(self, name, [getattr(self, name)])
@@ -847,11 +862,7 @@ class ExperimentConfig(TracksExplicitFields):
         """
         self.check_fields("experiment")
         self.get_max_n_frames(on_policy)
-        devices = ["sampling_device", "train_device"]
-        if not on_policy and self.buffer_device != "disk":
-            devices.append("buffer_device")
-        for name in devices:
-            check_device(f"experiment.{name}", getattr(self, name))
+        self._check_devices(on_policy)
         self._check_collect_with_grad(on_policy)
         self._check_group_overrides()
         for config in (self, *map(self.of_group, self.group_overrides)):
@@ -875,7 +886,7 @@ class ExperimentConfig(TracksExplicitFields):
         if self.restore_map_location is not None:
             warnings.warn(
                 "experiment.restore_map_location has no effect. To restore a run on another "
-                "device, set experiment.sampling_device, train_device and buffer_device.",
+                "device, set experiment.device.",
                 stacklevel=1,
             )
         for logger in self.loggers:
@@ -891,6 +902,14 @@ class ExperimentConfig(TracksExplicitFields):
             if not {"foreach", "differentiable"} & keywords.keys():
                 keywords.setdefault("fused", True)
         return kind(parameters, lr=self.lr, **keywords)
+
+    def _check_devices(self, on_policy: bool) -> None:
+        if self.device is not None:
+            check_device("experiment.device", self.device)
+        hint = " `benchmarl resume RUN experiment.device=cpu` moves the whole run."
+        for name, device in self.get_devices().items():
+            if name != "buffer_device" or not (on_policy or device == "disk"):
+                check_device(f"experiment.{name}", device, hint if self.restore_file else "")
 
     def _check_optimizer(self) -> None:
         """Take one step on a dummy weight, since some bad keywords fail only then."""
@@ -935,7 +954,8 @@ class ExperimentConfig(TracksExplicitFields):
                 "Random actions have no gradient. With experiment.collect_with_grad, set "
                 "experiment.off_policy_init_random_frames=0."
             )
-        if self.collect_with_grad and self.sampling_device != self.train_device:
+        devices = self.get_devices()
+        if self.collect_with_grad and devices["sampling_device"] != devices["train_device"]:
             raise ConflictError(
                 "With experiment.collect_with_grad, set experiment.sampling_device to the "
                 "train_device. A copy of the policy on another device would get the gradients."
@@ -972,13 +992,19 @@ def _copy_with(config: ConfigT, values: dict[str, Any], group: str) -> ConfigT:
     return config
 
 
-def check_device(name: str, device: str) -> None:
+def check_device(name: str, device: str, hint: str = "") -> None:
     """Raise `ConfigError` unless torch can make a tensor on `device`, the value of field `name`."""
     try:
         torch.zeros(1, device=device).cpu()
     except Exception as error:  # Each backend fails in its own way.
+        if is_out_of_gpu_memory(error):
+            raise ConfigError(
+                f"{name} is {device!r}, which has no free memory. See nvidia-smi for what holds "
+                "it, or choose another device."
+            ) from error
+        hint = " A GPU is named cuda, or by its number, as in cuda:1." if "gpu" in device else hint
         raise ConfigError(
             f"{name} is {device!r}, and this machine has no such device "
             f"({str(error).splitlines()[0].partition('. ')[0]}). Set {name}=cpu"
-            f"{', or disk' if name.endswith('buffer_device') else ''}."
+            f"{', or disk' if name.endswith('buffer_device') else ''}.{hint}"
         ) from error

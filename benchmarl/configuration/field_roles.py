@@ -23,11 +23,12 @@ _CHECKPOINT_FIELDS = (
     "keep_checkpoints_num",
     "exclude_buffer_from_checkpoint",
 )
+# `device` is the default of each of these.
+DEVICE_FIELDS = ("sampling_device", "train_device", "buffer_device")
 # These leave the method as it is, and a sweep that moves to another machine has to continue.
 MACHINE_FIELDS = (
-    "sampling_device",
-    "train_device",
-    "buffer_device",
+    "device",
+    *DEVICE_FIELDS,
     "parallel_collection",
     "compile",
     "num_threads",

@@ -15,7 +15,7 @@ from torchrl.data import Composite, TensorSpec, Unbounded
 
 from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.compilation.api import Compiler
-from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.experiment import ExperimentConfig, check_device
 from benchmarl.environments import TaskClass
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task
@@ -103,9 +103,9 @@ class _TaskVariant:
 
     @classmethod
     def build(cls, task: TaskClass, config: ExperimentConfig, continuous: bool) -> _TaskVariant:
-        builder = EnvBuilder(
-            task, continuous, config.sampling_device, 0, config.parallel_collection
-        )
+        device = config.get_devices()["sampling_device"]
+        check_device("experiment.device" if config.device else "experiment.sampling_device", device)
+        builder = EnvBuilder(task, continuous, device, 0, config.parallel_collection)
         with builder.sample() as env:
             check_task(task, env, continuous_actions=continuous)
             group_map = task.group_map(env)

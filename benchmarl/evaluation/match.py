@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.compilation.api import Compiler
+from benchmarl.configuration.experiment import check_device
 from benchmarl.configuration.fields import check_value
+from benchmarl.cuda_flags import use_cuda_flags
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task
 from benchmarl.environments.common import Factory
@@ -62,8 +64,10 @@ class Match:
         checkpoint: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ):
-        arguments = saved_run.deserialize_configs({"sampling_device": "cpu", **patch})
+        arguments = saved_run.deserialize_configs({"device": "cpu", **patch})
         self.config, self.total_frames = arguments["config"], saved_run.frames
+        field = "sampling_device" if "sampling_device" in patch else "device"
+        check_device(f"experiment.{field}", self.config.sampling_device)
         section = (checkpoint or read_checkpoint(Path(saved_run.path))).get(OWN_SECTION)
         self.seed = check_value("seed", arguments["seed"] if seed is None else seed, int, {})
         overrides = {**self.config.evaluation_task_overrides, **task_overrides}
@@ -164,7 +168,11 @@ class Match:
         try:
             if self._curriculum is not None:
                 self._curriculum.apply(self.task, evaluator.simulator, self._overridden)
-            with overlay.active(), video_recorder.record() as (record_frame, video_data):
+            with (
+                use_cuda_flags([self.config.sampling_device]),
+                overlay.active(),
+                video_recorder.record() as (record_frame, video_data),
+            ):
                 keep = recorder is not None
                 evaluation = evaluator.play(NoPolicy(), self.total_frames, record_frame, keep=keep)
             if recorder is not None:

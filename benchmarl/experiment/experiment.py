@@ -24,6 +24,7 @@ from benchmarl.algorithms import Algorithm, AlgorithmConfig
 from benchmarl.callbacks import Callback, CallbackNotifier
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike
+from benchmarl.cuda_flags import use_cuda_flags
 from benchmarl.environments import Task, TaskClass
 from benchmarl.environments.common import Factory
 from benchmarl.errors import BenchmarlError
@@ -32,6 +33,8 @@ from benchmarl.experiment.builder import RunBuilder, TaskFacts
 from benchmarl.experiment.checkpointer import Checkpointer
 from benchmarl.experiment.fixed_settings import FixedSettings
 from benchmarl.experiment.from_benchmarl import restore_benchmarl_run
+from benchmarl.experiment.idle_gpu import mention_idle_gpu
+from benchmarl.experiment.out_of_memory import explain_full_gpu
 from benchmarl.experiment.parts import RunParts
 from benchmarl.experiment.private_overrides import refuse_assignment, refuse_ignored_overrides
 from benchmarl.experiment.recommended_settings import Configs, apply_recommended_settings
@@ -44,6 +47,7 @@ from benchmarl.experiment.unused_options import warn_of_unused_options
 from benchmarl.experiment.validation import check_configs
 from benchmarl.experiment.warm_start import warm_start
 from benchmarl.formatting import log_message
+from benchmarl.gpu_memory import Phase, note_phase
 from benchmarl.models import MlpConfig, ModelConfig
 from benchmarl.monitoring.console import ProgressBar, format_resume_command
 from benchmarl.monitoring.logger import Logger
@@ -192,7 +196,7 @@ class Experiment(CallbackNotifier):
         self._cleanup.callback(self._run_location.folder.release)
         try:
             # Seeding with the run's seed itself gives the same initial weights as BenchMARL.
-            with self._use_run_threads(), RandomStream(self.seed).active():
+            with self._working_on("building"), RandomStream(self.seed).active():
                 self._build(saved)
                 self._start(checkpoint)
         except BaseException:
@@ -255,7 +259,7 @@ class Experiment(CallbackNotifier):
                     return
                 self._start_writing()
             self._lineage.watch.has_run = True
-            with self._use_run_threads():
+            with self._working_on("evaluating"):
                 self.results.finalize()
 
     def step(self) -> None:
@@ -272,7 +276,7 @@ class Experiment(CallbackNotifier):
             frames_before = self.total_frames
             self._is_stepping = True
             try:
-                with self._use_run_threads():
+                with self._working_on("collecting"):
                     self._run_trainer.run_iteration()
             finally:
                 self._is_stepping = False
@@ -294,7 +298,7 @@ class Experiment(CallbackNotifier):
         During training, the result goes to the logs. Otherwise it goes to `evaluations/` in the
         run folder.
         """
-        with self._use_run_threads():
+        with self._working_on("evaluating"):
             self.results.evaluate_on_request(self._lineage.edits)
         self._lineage.watch.note_changes()
 
@@ -314,7 +318,8 @@ class Experiment(CallbackNotifier):
             self._checkpointer.is_requested = True
             return self._run_location.folder.checkpoint_path(self.total_frames)
         self._start_writing()
-        path = self._checkpointer.save(self.state_dict)
+        with explain_full_gpu(self._run_spec, self._run_location.folder, "saving"):
+            path = self._checkpointer.save(self.state_dict)
         self.results.write_status()
         return path
 
@@ -508,7 +513,8 @@ class Experiment(CallbackNotifier):
         if checkpoint is not None and is_ours:
             if location.is_fork:  # The source's logged points are not this run's.
                 checkpoint[OWN_SECTION]["logger"] = self.logger.state_dict()
-            self.load_state_dict(checkpoint)
+            with note_phase("restoring"):
+                self.load_state_dict(checkpoint)
             if location.is_fork or self._lineage.is_task_changed:
                 self.evaluator.forget_best()
             log_message(f"Restored {location.path}, at {self.total_frames:,} frames.")
@@ -548,6 +554,8 @@ class Experiment(CallbackNotifier):
 
     def _train_to_budget(self) -> None:
         self._start_writing()
+        if self.total_frames == 0:
+            mention_idle_gpu(self._run_spec, self._parts)
         with StopRequest() as stop:
             total = self.total_frames + self.frames_left
             summary = self.results.format_latest()
@@ -595,11 +603,16 @@ class Experiment(CallbackNotifier):
         return f"The budget is spent: {' and '.join(limits)}. Raise it to continue training."
 
     @contextlib.contextmanager
-    def _use_run_threads(self) -> Iterator[None]:
+    def _working_on(self, phase: Phase) -> Iterator[None]:
+        """Use the run's threads and GPU flags in the block, and explain a lack of GPU memory."""
         before = torch.get_num_threads()
         torch.set_num_threads(self._fixed_settings.threads)
         try:
-            yield
+            with (
+                use_cuda_flags([self.config.sampling_device, self.config.train_device]),
+                explain_full_gpu(self._run_spec, self._run_location.folder, phase),
+            ):
+                yield
         finally:
             torch.set_num_threads(before)
 

@@ -256,7 +256,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     # On the CPU, torch raises a RuntimeError for this, so only the message tells.
     phrases = ("can't allocate memory", "Storage size calculation overflowed")
     is_in_message = any(phrase in str(error) for phrase in phrases)
-    return is_in_message or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_in_message or isinstance(error, MemoryError)
 
 
 def check_replay_fits(
@@ -284,11 +284,12 @@ def check_replay_fits(
                 frame = sequences.width * frame + count_bytes(states[group])
             size += storage.max_size * frame
     on_disk = config.buffer_device == "disk"
+    move = f"experiment.buffer_device={'cpu' if 'cuda' in config.buffer_device else 'disk'}."
     if size:
         require_memory(
             size,
             folder if on_disk else config.buffer_device,
             what=f"A replay buffer of {config.off_policy_memory_size:,} frames",
             remedy="Lower experiment.off_policy_memory_size, or set "
-            + ("another experiment.save_folder." if on_disk else "experiment.buffer_device=disk."),
+            + ("another experiment.save_folder." if on_disk else move),
         )

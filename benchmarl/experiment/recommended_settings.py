@@ -69,7 +69,7 @@ class _Recommendation(NamedTuple):
 
 
 def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Configs, list[str]]:
-    """Fill the fields that the user has not set from the preset and the algorithm.
+    """Fill the fields that the user has not set from the preset, the algorithm and `device`.
 
     Args:
         configs: The configs as the user gave them.
@@ -82,6 +82,7 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
     Raises:
         ConfigError: If the preset is a published one, and does not cover the algorithm or task.
     """
+    configs, device_lines = _fill_devices(configs)
     preset = _Preset.find(configs, task)
     values = {} if preset is None else preset.values
     configs, model_lines = _choose_models(configs, values)
@@ -105,7 +106,19 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
             f"preset={configs.experiment.preset} changes nothing, since you have set every field "
             "that it would fill. The run is still recorded with the preset's name."
         )
-    return applied.configs, lines
+    return applied.configs, [*lines, *device_lines]
+
+
+def _fill_devices(configs: Configs) -> tuple[Configs, list[str]]:
+    """Give `experiment.device` to each unset device field. Name those that differ in a line."""
+    config, kept = configs.experiment, []
+    for name, device in config.get_devices().items():
+        if device != getattr(config, name):
+            config = config.with_recommended_value(name, device)
+        elif config.device not in (None, device):
+            kept.append(f"{name}={device}")
+    lines = [f"Your overrides of device={config.device}: {', '.join(kept)}"] if kept else []
+    return configs._replace(experiment=config), lines
 
 
 class _Preset(NamedTuple):

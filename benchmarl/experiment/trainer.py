@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tensordict import TensorDict, TensorDictBase
 
 from benchmarl.experiment.parts import RunParts
+from benchmarl.gpu_memory import note_phase
 from benchmarl.monitoring.results import Results
 from benchmarl.rollout import episode_metrics
 from benchmarl.rollout.batch_source import BatchSource
@@ -43,7 +44,7 @@ class Trainer:
         is_logged = self._is_logged(frames_before)
 
         # Update each group's networks.
-        with parts.random_streams["training"].active():
+        with parts.random_streams["training"].active(), note_phase("training"):
             for group in list(progress.train_group_map):
                 values = self._train_group(group, detach_if_needed(batch))
                 if is_logged or parts.hooks.callbacks:
@@ -55,7 +56,8 @@ class Trainer:
         # Evaluate, after the first iteration and at every multiple of the interval.
         is_due = frames_before == 0 or self.has_crossed(config.evaluation_interval, frames_before)
         evaluates = is_due and self._results.evaluates
-        evaluation_metrics = self._results.evaluate_in_training() if evaluates else {}
+        with note_phase("evaluating"):
+            evaluation_metrics = self._results.evaluate_in_training() if evaluates else {}
 
         # Log.
         metrics |= self._advance_clock(start, collected, trained) | self._read_counters(batch)
@@ -189,7 +191,7 @@ class Trainer:
         processors = [parts.learners[group].batches for group in self._progress.train_group_map]
         while short := [processor for processor in processors if processor.needs_refill]:
             batch = self.make_batch_source().collect(is_counted=False)
-            with parts.random_streams["training"].active():
+            with parts.random_streams["training"].active(), note_phase("storing"):
                 for processor in short:
                     processor.store(batch.detach())
 

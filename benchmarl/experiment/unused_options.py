@@ -12,7 +12,7 @@ import torch
 
 from benchmarl.algorithms.actor_critic import ActorCritic
 from benchmarl.configuration.experiment import EpisodesConfig, ExperimentConfig
-from benchmarl.models.precision import has_fast_bfloat16
+from benchmarl.models.precision import has_fast_bfloat16, has_tf32
 from benchmarl.training.learner import Learner
 
 # The sizes of batches and minibatches, for an on-policy algorithm and for an off-policy one.
@@ -38,8 +38,14 @@ def warn_of_unused_options(
                 "experiment.off_policy_train_batch_size.",
                 stacklevel=1,
             )
-    wants_bfloat16 = any(config.of_group(group).precision == "bfloat16" for group in learners)
-    if wants_bfloat16 and not has_fast_bfloat16(torch.device(config.train_device)):
+    precisions = {config.of_group(group).precision for group in learners}
+    if "tf32" in precisions and not has_tf32(torch.device(config.train_device)):
+        warnings.warn(
+            "experiment.precision=tf32 has no effect without training on an NVIDIA GPU of the "
+            f"Ampere generation or later. On {config.train_device}, this run uses float32.",
+            stacklevel=1,
+        )
+    if "bfloat16" in precisions and not has_fast_bfloat16(torch.device(config.train_device)):
         warnings.warn(
             "This processor has no fast bfloat16, so experiment.precision=bfloat16 gains "
             "nothing, and may be slower than float32.",

@@ -24,6 +24,7 @@ from torch import nn, optim
 
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.field_roles import DEVICE_FIELDS
 from benchmarl.configuration.fields import (
     Config,
     TracksExplicitFields,
@@ -156,6 +157,10 @@ def deserialize_configs(
         )
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
     kept.pop("resume", None)  # Only the user may accept changes, not a file.
+    if experiment_patch.get("device") is not None:
+        # A replay buffer is on disk because it is too large for a device.
+        moved = [name for name in DEVICE_FIELDS if kept.get(name) != "disk"]
+        experiment_patch = {**dict.fromkeys(moved, experiment_patch["device"]), **experiment_patch}
     for name in kept.keys() & _OPPONENT_OPTIONS:
         kept[name] = {
             g: UntrustedText(v) if isinstance(v, str) else v for g, v in kept[name].items()
@@ -237,6 +242,7 @@ def _serialize(value: Any) -> Any:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if isinstance(value, ExperimentConfig):
             del fields["resume"]  # Accepting changes applies to one command only.
+            del fields["device"]  # The fields that it has filled say where the run was.
             for name in _OPPONENT_OPTIONS:
                 fields[name] = {
                     group: serialize_opponent(opponent) for group, opponent in fields[name].items()

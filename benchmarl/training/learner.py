@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -13,7 +14,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.api import Compiler
+from benchmarl.cuda_flags import use_tf32
 from benchmarl.formatting import log_message
+from benchmarl.gpu_memory import note_phase
 from benchmarl.policies.normalization import NormalizedPolicy
 from benchmarl.provenance import is_shipped, is_user_code
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
@@ -57,6 +60,8 @@ class Learner:
             compiler.for_part(f"The critic's pass over a batch of {group}")
         )
         self._config = config
+        # This is read once, since a CUDA graph keeps the kernels that it was captured with.
+        self._uses_tf32 = config.precision == "tf32"
         policy = algorithm.get_group_policy(group)
         policy = policy.policy if isinstance(policy, NormalizedPolicy) else policy
         self._exploration = policy[-1] if hasattr(policy, "__getitem__") else policy
@@ -73,15 +78,17 @@ class Learner:
         if not self.batches.can_sample:
             return {}
         # Most algorithms have one round of updates. HAPPO has one for each agent.
-        rounds = [
-            self._run_updates(after_update, is_first_round=number == 0)
-            for number, _ in enumerate(self.algorithm.update_rounds(self.group, self.buffer))
-        ]
+        with use_tf32(True) if self._uses_tf32 else contextlib.nullcontext():
+            rounds = [
+                self._run_updates(after_update, is_first_round=number == 0)
+                for number, _ in enumerate(self.algorithm.update_rounds(self.group, self.buffer))
+            ]
         return concatenate_rounds(rounds)
 
     def store(self, batch: TensorDictBase) -> None:
         """Put a batch into the buffer, and start sampling `minibatches` from that."""
-        self.batches.store(batch)
+        with note_phase("storing"):
+            self.batches.store(batch)
         self.minibatches = self._choose_minibatches(self.minibatches)
         self.minibatches.start_iteration()
 

@@ -23,13 +23,17 @@ parallel_collection: false
 # repay the time that compiling takes; never runs in eager mode. Allowed: auto, always, never.
 compile: auto
 
-# Precision of the networks' matrix products during updates. Weights, losses, acting and the
-# simulator always use float32. Allowed: float32, bfloat16.
+# Precision of the networks' matrix products during updates. tf32 needs a GPU. Weights, losses,
+# acting and the simulator always use float32. Allowed: float32, tf32, bfloat16.
 precision: float32
 
 # Number of CPU threads that torch uses. With null, a resumed run keeps its number, a sweep uses 1,
 # and any other run takes torch's default. Allowed: at least 1.
 num_threads: null
+
+# Device for the whole run, such as cuda or cuda:1. It fills each of sampling_device, train_device
+# and buffer_device that you leave unset.
+device: null
 
 # ---- Policies, observations and rewards ----
 

@@ -37,6 +37,7 @@ from benchmarl.compilation.trace.masked_indexing import (
 )
 from benchmarl.compilation.trace.masked_operations import call_with_selections
 from benchmarl.compilation.trace.source_lines import locate_caller, locate_error
+from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.rng import local_seed
 from benchmarl.torch_internals import DisableTorchDispatch, is_dispatch_excluded, set_tensor_data
 
@@ -232,6 +233,8 @@ def trace(
     except (GraphBreak, TraceAgain):
         raise
     except Exception as error:
+        if is_out_of_gpu_memory(error):
+            raise
         # If the code itself is at fault, the eager call raises the error again.
         summary = str(error).partition("\n")[0]
         raise GraphBreak(
@@ -269,8 +272,9 @@ def _discard_if_void(tracer: Tracer) -> Iterator[None]:
     """Raise on exit if the trace cannot be used, even if the traced code has caught the reason."""
     try:
         yield
-    except Exception:
-        tracer.check_for_retry()
+    except Exception as error:
+        if not is_out_of_gpu_memory(error):
+            tracer.check_for_retry()
         raise
     tracer.check_for_retry()
     if tracer.recorder.error is not None:
