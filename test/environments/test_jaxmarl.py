@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 from benchmarl.environments import task_config_registry
-from benchmarl.environments.jaxmarl import vector_env
+from benchmarl.environments.jaxmarl import executables, on_device, vector_env
 from benchmarl.environments.jaxmarl.executables import compile_with_cache
 from benchmarl.environments.jaxmarl.internals import get_cpu_device
 from benchmarl.environments.jaxmarl.vector_env import JaxScenario, JaxVectorEnv
+from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.rng import mix_seeds
+from support.helpers import assert_same, tiny, trained, weights
 
 VALUES = np.array([1, 2, 3], np.float32)
 
@@ -108,6 +111,70 @@ def test_a_restore_forgets_the_starts_that_were_prepared():
     play(restored, 2)
     assert restored.restore(saved.snapshot())
     assert np.array_equal(play(restored, 6), play(saved, 6))
+
+
+def wrap_walks(*, is_on_device, seed=7):
+    """Return five walks as a TorchRL environment. JAX's CPU stands in for the GPU."""
+    if not is_on_device:
+        return VectorEnvWrapper(JaxVectorEnv(WALK, 5, seed))
+    env = on_device.JaxDeviceEnv(WALK, 5, seed, torch.device("cpu"), jax.devices()[0])
+    return on_device.JaxDeviceWrapper(env)
+
+
+def play_wrapped(env, n_steps):
+    """Return the outputs after each step. Only every third step is followed by resets."""
+    seen = []
+    for step in range(n_steps):
+        env.step_vector_env({("agents", "action"): torch.arange(5).unsqueeze(1) % 3})
+        seen.append(env.outputs.clone().to_dict())
+        if step % 3 == 2:
+            env.vector_env.reset(np.flatnonzero(env.vector_env.outputs.arrays["done",]))
+            seen.append(env.outputs.clone().to_dict())
+    return seen
+
+
+def test_arrays_that_stay_on_the_device_give_the_same_steps():
+    host, device = wrap_walks(is_on_device=False), wrap_walks(is_on_device=True)
+    assert_same(device.reset().to_dict(), host.reset().to_dict())
+    expected = play_wrapped(host, 8)
+    assert {int(outputs["done"].sum()) for outputs in expected} >= {0, 1, 3}
+    assert_same(play_wrapped(device, 8), expected)
+    assert not observe(device.vector_env).any()  # The observations never came to the host.
+
+
+@pytest.mark.parametrize(("was_on_device", "is_on_device"), [(0, 1), (1, 0), (1, 1)])
+def test_a_snapshot_moves_between_the_host_and_the_device(was_on_device, is_on_device):
+    saved = wrap_walks(is_on_device=was_on_device)
+    restored = wrap_walks(is_on_device=is_on_device, seed=1)
+    for env, n_steps in ((saved, 5), (restored, 3)):
+        env.reset()
+        play_wrapped(env, n_steps)
+    assert restored.vector_env.restore(saved.vector_env.snapshot())
+    assert_same(restored.outputs.to_dict(), saved.outputs.to_dict())
+    assert_same(play_wrapped(restored, 7), play_wrapped(saved, 7))
+
+
+def test_xla_knows_the_options_that_make_a_gpu_repeatable():
+    doubled = jax.jit(lambda x: 2 * x).lower(VALUES).compile(executables._GPU_OPTIONS)(VALUES)
+    assert doubled.tolist() == [2, 4, 6]
+
+
+@pytest.mark.slow
+def test_a_compiled_run_on_the_device_has_the_hosts_bits_and_restores(monkeypatch):
+    def get_task():
+        task = task_config_registry["smax/3m"].get_from_yaml()
+        task.config["max_steps"] = 7
+        return task
+
+    host = trained(get_task(), compile="always")
+    monkeypatch.setattr(on_device, "find_jax_gpu", lambda _: jax.devices()[0])
+    half = trained(get_task(), compile="always", max_n_iters=2)
+    resumed = tiny(get_task(), compile="always", restore_file=half.folder_name)
+    resumed.run()
+    assert isinstance(resumed.collector.env.base_env, on_device.JaxDeviceWrapper)
+    assert "eager" not in resumed.compile_report()
+    assert_same(weights(resumed), weights(host))
+    assert resumed.results.last_evaluation.mean_return == host.results.last_evaluation.mean_return
 
 
 @pytest.fixture

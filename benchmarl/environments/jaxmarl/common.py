@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -45,9 +47,23 @@ class _JaxMarlClass(GroupedTask):
         self, num_envs: int, continuous_actions: bool, seed: int | None, device: DEVICE_TYPING
     ) -> Callable[[], EnvBase]:
         scenario = self._get_scenario()
+        from benchmarl.environments.jaxmarl import on_device
         from benchmarl.environments.jaxmarl.vector_env import JaxVectorEnv
 
-        return lambda: VectorEnvWrapper(JaxVectorEnv(scenario, num_envs, seed or 0), device)
+        def make_env() -> EnvBase:
+            place = torch.device(device)
+            if (gpu := on_device.find_jax_gpu(place)) is not None:
+                env = on_device.JaxDeviceEnv(scenario, num_envs, seed or 0, place, gpu)
+                return on_device.JaxDeviceWrapper(env, device)
+            if place.type == "cuda":
+                warnings.warn(
+                    f"JAX cannot use {place}, so each step of {self.env_name()} is copied to it. "
+                    "Install JAX's CUDA build, or set experiment.sampling_device=cpu.",
+                    stacklevel=1,
+                )
+            return VectorEnvWrapper(JaxVectorEnv(scenario, num_envs, seed or 0), device)
+
+        return make_env
 
     def supports_continuous_actions(self) -> bool:
         return False

@@ -25,6 +25,8 @@ BatchedFunction = Callable[..., Sequence[Any]]
 # XLA hands sums to a library of kernels for neural networks. SMAX's sums are so short that this
 # takes half of a step's time.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# Otherwise XLA scatters with atomic additions, and chooses kernels by timing them.
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def compile_with_cache(
@@ -36,19 +38,12 @@ def compile_with_cache(
     same code is compiled anew.
     """
     if jax.default_backend() != "cpu":
-        return jax.jit(function).lower(*arguments).compile()
+        return compile_for_device(function, arguments, jax.local_devices()[0])
     device = get_cpu_device(n_threads)
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*arguments)
-
-    def compile_for_cpu() -> jax.stages.Compiled:
-        try:
-            return lowered.compile(_CPU_OPTIONS)
-        except jax.errors.JaxRuntimeError:  # This version of XLA lacks the option.
-            return lowered.compile()
+    lowered = _lower(function, arguments, device)
 
     def write(path: Path) -> None:
-        path.write_bytes(serialize_executable.serialize(compile_for_cpu())[0])
+        path.write_bytes(serialize_executable.serialize(_compile_for_cpu(lowered))[0])
 
     def read(path: Path) -> jax.stages.Compiled:
         return serialize_executable.deserialize_and_load(
@@ -63,7 +58,30 @@ def compile_with_cache(
         identity = lowered.as_text(), n_threads, _describe_compiler()
         with contextlib.suppress(BackendUnavailable, NotImplementedError):
             return load_or_build(identity, write, read)
-    return compile_for_cpu()
+    return _compile_for_cpu(lowered)
+
+
+def compile_for_device(
+    function: BatchedFunction, arguments: Sequence[Any], device: Any
+) -> BatchedFunction:
+    """Compile `function` for one of JAX's own devices, so that its results are repeatable."""
+    with jax.default_matmul_precision("highest"):  # On a GPU, the default is TF32.
+        lowered = _lower(function, arguments, device)
+    if device.platform == "cpu":
+        return _compile_for_cpu(lowered)
+    return lowered.compile(_GPU_OPTIONS)
+
+
+def _lower(function: BatchedFunction, arguments: Sequence[Any], device: Any) -> jax.stages.Lowered:
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*arguments)
+
+
+def _compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(_CPU_OPTIONS)
+    except jax.errors.JaxRuntimeError:  # This version of XLA lacks the option.
+        return lowered.compile()
 
 
 def _describe_compiler() -> tuple[Any, ...]:

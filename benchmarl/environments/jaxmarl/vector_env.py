@@ -13,7 +13,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from benchmarl.environments.jaxmarl.executables import BatchedFunction, compile_with_cache
+from benchmarl.environments.jaxmarl.executables import (
+    BatchedFunction,
+    compile_for_device,
+    compile_with_cache,
+)
 from benchmarl.environments.vector.actions import ActionCodec
 from benchmarl.environments.vector.buffers import Buffers, Fields, Key
 from benchmarl.environments.vector.observations import ObservationLeaf
@@ -52,20 +56,26 @@ class JaxScenario:
     compute_infos: Callable[[Any, Any], dict[str, Any]]
     compute_bonus: Callable[[Any], Any] = lambda _: 0.0
 
-    def compile_reset(self, n_envs: int) -> BatchedFunction:
-        """Return the function `(seeds) -> (*carry, *outputs)` for this many sub-environments."""
-        return self._compile("reset", self._reset, n_envs, jax.ShapeDtypeStruct((), np.int32))
+    def compile_reset(self, n_envs: int, device: Any = None) -> BatchedFunction:
+        """Return the function `(seeds) -> (*carry, *outputs)` for this many sub-environments.
 
-    def compile_step(self, n_envs: int) -> BatchedFunction:
+        With a `device` of JAX's, the function runs there, and its results may be passed on to it.
+        """
+        seed = jax.ShapeDtypeStruct((), np.int32)
+        return self._compile("reset", self._reset, n_envs, device, seed)
+
+    def compile_step(self, n_envs: int, device: Any = None) -> BatchedFunction:
         """Return the function `(*carry, actions) -> (*carry, *outputs)`."""
         actions = jax.ShapeDtypeStruct((len(self.env.agents),), np.int32)
-        return self._compile("step", self._step, n_envs, self.shapes[0], actions)
+        return self._compile("step", self._step, n_envs, device, self.shapes[0], actions)
 
-    def _compile(self, name: str, function: Any, n_envs: int, *arguments: Any) -> BatchedFunction:
+    def _compile(
+        self, name: str, function: Any, n_envs: int, device: Any, *arguments: Any
+    ) -> BatchedFunction:
         """Vmap and compile a function, so that it takes and returns the leaves of its trees."""
         n_bytes = n_envs * sum(x.size * x.dtype.itemsize for x in self.shapes[1].values())
         n_threads = torch.get_num_threads() if n_bytes >= MIN_BYTES_FOR_THREADS else 1
-        if (key := (name, n_envs, n_threads)) in self._compiled:
+        if (key := (name, n_envs, n_threads, device)) in self._compiled:
             return self._compiled[key]
         leaves, tree = jax.tree.flatten(arguments)
 
@@ -77,11 +87,14 @@ class JaxScenario:
             return [each.astype(dtype) for each, dtype in zip(results, dtypes, strict=True)]
 
         batched = [jax.ShapeDtypeStruct((n_envs, *leaf.shape), leaf.dtype) for leaf in leaves]
-        self._compiled[key] = compile_with_cache(jax.vmap(on_leaves), batched, n_threads)
+        if device is None:
+            self._compiled[key] = compile_with_cache(jax.vmap(on_leaves), batched, n_threads)
+        else:
+            self._compiled[key] = compile_for_device(jax.vmap(on_leaves), batched, device)
         return self._compiled[key]
 
     @functools.cached_property
-    def _compiled(self) -> dict[tuple[str, int, int], BatchedFunction]:
+    def _compiled(self) -> dict[tuple[str, int, int, Any], BatchedFunction]:
         return {}
 
     @functools.cached_property
@@ -182,19 +195,25 @@ class JaxVectorEnv:
         rows = np.fromiter(indices, np.intp)
         if not self._has_start[rows].all():
             self._prepare_starts()
-        for buffers, starts in zip((self._carry, self.outputs), self._starts, strict=True):
-            _view_bytes(buffers)[rows] = _view_bytes(starts)[rows]
+        self._copy_starts(rows)
         self._n_resets[rows] += 1
         self._has_start[rows], self._is_running[rows] = False, True
+
+    def _copy_starts(self, rows: np.ndarray) -> None:
+        for buffers, starts in zip((self._carry, self.outputs), self._starts, strict=True):
+            _view_bytes(buffers)[rows] = _view_bytes(starts)[rows]
 
     def _prepare_starts(self) -> None:
         for index in np.flatnonzero(~self._has_start).tolist():
             self._start_seeds[index] = mix_seeds(self._seed, index, self._n_resets[index] + 1)
+        self._compute_starts()
+        self._has_start[:] = True
+
+    def _compute_starts(self) -> None:
         # All rows are computed, so that a row's place in its block, and with it the rounding, does
         # not depend on which starts were prepared before a restore.
         reset = self._scenario.compile_reset(self._block_size)
         self._apply(reset, [self._start_seeds], self._starts, np.arange(len(self._has_start)))
-        self._has_start[:] = True
 
     def step(self) -> None:
         step = self._scenario.compile_step(self._block_size)

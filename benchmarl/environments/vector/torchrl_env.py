@@ -14,6 +14,7 @@ from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from benchmarl.environments.vector.actions import ActionCodec
+from benchmarl.environments.vector.buffers import Key
 from benchmarl.environments.vector.specs import DONE_KEYS
 from benchmarl.environments.vector.vector_env import VectorEnv
 from benchmarl.utils import DEVICE_TYPING
@@ -37,14 +38,22 @@ class VectorEnvWrapper(EnvBase):
         super().__init__(device=device, batch_size=[len(vector_env.outputs.rows)])
         self.vector_env, self.env_spec = vector_env, vector_env.spec
         self.group_map = {g.name: list(map(str, g.agents)) for g in self.env_spec.groups}
-        self._actions = {key: torch.from_numpy(a) for key, a in vector_env.actions.arrays.items()}
+        self._actions, outputs = self._get_buffers()
         self.outputs = TensorDict({}, self.batch_size)
         for name, agents in self.group_map.items():
             self.outputs[name] = TensorDict({}, [*self.batch_size, len(agents)])
-        self.outputs.update({k: torch.from_numpy(a) for k, a in vector_env.outputs.arrays.items()})
+        self.outputs.update(outputs)
         self._stubbed_outputs: list[TensorDictBase] = []
         self._make_specs()
         self.is_closed = False
+
+    def _get_buffers(self) -> tuple[dict[Key, Tensor], dict[Key, Tensor]]:
+        """Return the tensors that the vector environment reads actions from, and writes to."""
+        actions, outputs = self.vector_env.actions.arrays, self.vector_env.outputs.arrays
+        return (
+            {key: torch.from_numpy(array) for key, array in actions.items()},
+            {key: torch.from_numpy(array) for key, array in outputs.items()},
+        )
 
     def _make_specs(self) -> None:
         outputs, device = self.outputs, self.device
