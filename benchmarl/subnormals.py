@@ -25,7 +25,7 @@ def flush_subnormals(enabled: bool = True) -> Iterator[bool]:
 
     It yields whether they did before. It does nothing where torch's threads are not OpenMP's.
     """
-    was_enabled = _is_flushing()
+    was_enabled = is_flushing()
     if was_enabled == enabled or _load_torch_library() is None:
         yield was_enabled
         return
@@ -37,7 +37,8 @@ def flush_subnormals(enabled: bool = True) -> Iterator[bool]:
         _set_flushing(was_enabled, max(threads, torch.get_num_threads()))
 
 
-def _is_flushing() -> bool:
+def is_flushing() -> bool:
+    """Return whether subnormals count as zero on this thread."""
     return sys.float_info.min / 2 == 0
 
 

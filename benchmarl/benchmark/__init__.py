@@ -4,7 +4,8 @@ A sweep keeps all its state in its folder, so repeating it is always safe. In th
 
 - `benchmark` (Python) and the command line list the runs, as `jobs`.
 - `sweep` checks them, and `stale` handles runs whose code has changed since they were trained.
-- `dispatch` hands the unfinished ones to a local `pool` or a Ray `cluster`.
+- `dispatch` hands the unfinished ones, in groups, to a local `pool` or a Ray `cluster`.
+- `group` trains a worker's runs in lockstep, and `process_state` keeps them apart.
 - `worker` trains one run; `isolation` undoes what it changed in the process.
 """
 

@@ -89,6 +89,7 @@ class Benchmark:
         folder: PathLike | None = None,
         ray_address: str | None = None,
         gpus_per_run: float | None = None,
+        together: int | None = None,
     ) -> SweepResults:
         """Train the runs that `folder` still lacks, in worker processes, and write a report.
 
@@ -96,11 +97,13 @@ class Benchmark:
         an error: it is listed in the result's `failed`, and the others continue.
 
         Args:
-            workers: How many runs train at once. By default, as many as the cores or GPUs allow.
+            workers: How many processes train. By default, as many as the cores or GPUs allow.
             folder: The sweep's folder. By default, the config's `save_folder` joined with its
                 `run_name`, or `sweep` if neither is set.
             ray_address: The `HOST:PORT` of a running Ray cluster that shares the folder.
-            gpus_per_run: The fraction of a GPU for each run on a `cuda` device. By default 1.
+            gpus_per_run: The fraction of a GPU for each worker on a `cuda` device. By default 1.
+            together: How many seeds of an algorithm and a task one worker trains in lockstep. Each
+                has the bits that it has alone. By default as many as fit a GPU, and 1 on the CPU.
 
         Returns:
             Each run's folder and returns, and the report.
@@ -120,7 +123,7 @@ class Benchmark:
             )
             for algorithm, task, seed in self._iterate_grid()
         ]
-        return sweep(jobs, folder, workers, ray_address, gpus_per_run)
+        return sweep(jobs, folder, workers, ray_address, gpus_per_run, together)
 
     def run_sequential(self) -> None:
         """Train one run after another in this process.

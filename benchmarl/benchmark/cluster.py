@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from benchmarl.benchmark import worker
+from benchmarl.benchmark.group import Group, run_group
 from benchmarl.benchmark.jobs import Job
+from benchmarl.benchmark.worker import AttemptResult
 from benchmarl.errors import ConfigError, require
 from benchmarl.formatting import log_message
 
 
 class Cluster:
-    """A `WorkerPool` that submits each attempt as a Ray task.
+    """A `WorkerPool` that submits each group of runs as a Ray task.
 
     It connects to `address`, unless the program has already called `ray.init`. It never starts a
-    cluster. `workers` limits how many runs are handed to Ray at once.
+    cluster. `workers` limits how many groups are handed to Ray at once.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Cluster:
 
         self._ray, self._address, self._gpus_per_run = ray, address, gpus_per_run
         self.size = workers or len(jobs)  # Ray queues them, and may add machines.
+        self.memory_shares = dict.fromkeys(("cpu", "cuda"), gpus_per_run or 1.0)
         self._tasks: list[Any] = []
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
@@ -50,17 +52,17 @@ class Cluster:
         if any(job.needs_gpu for job in jobs):
             # A process keeps the GPU that it first saw, and its memory there. Ray ends a worker
             # after a GPU task only if the decorator says so: `options` comes too late.
-            self._attempt = ray.remote(max_retries=0, max_calls=1)(_run_attempt_in_fresh_worker)
+            self._attempt = ray.remote(max_retries=0, max_calls=1)(_run_group_in_fresh_worker)
         else:
-            self._attempt = ray.remote(max_retries=0)(worker.run_attempt)
+            self._attempt = ray.remote(max_retries=0)(run_group)
 
     def __str__(self) -> str:
         return f"on the Ray cluster at {self._address}"
 
-    def submit(self, job: Job, attempt: worker.Attempt) -> Future:
-        """Start an attempt at `job`, and return the future of its `AttemptResult`."""
+    def submit(self, job: Job, group: Group) -> Future:
+        """Start a group of runs like `job`, and return the future of its results."""
         cpus, gpus = self._get_resources(job)
-        self._tasks.append(self._attempt.options(num_cpus=cpus, num_gpus=gpus).remote(attempt))
+        self._tasks.append(self._attempt.options(num_cpus=cpus, num_gpus=gpus).remote(group))
         return self._tasks[-1].future()
 
     def close(self) -> None:
@@ -75,13 +77,13 @@ class Cluster:
         return job.threads, (self._gpus_per_run or 1) if job.needs_gpu else 0
 
 
-def _run_attempt_in_fresh_worker(attempt: worker.Attempt) -> worker.AttemptResult:
-    """Run an attempt under a separate function name.
+def _run_group_in_fresh_worker(group: Group) -> list[AttemptResult]:
+    """Train a group under a separate function name.
 
     Ray stores `max_calls` for each function, and an earlier sweep may have registered
-    `run_attempt` without it.
+    `run_group` without it.
     """
-    return worker.run_attempt(attempt)
+    return run_group(group)
 
 
 def _check_address(address: str) -> None:

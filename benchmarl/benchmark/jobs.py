@@ -16,8 +16,7 @@ from typing import Any
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.algorithms.common import algorithm_name
 from benchmarl.benchmark.input_versions import find_input_versions
-from benchmarl.benchmark.isolation import InitialState
-from benchmarl.configuration.field_roles import DEVICE_FIELDS, NOT_IDENTIFYING
+from benchmarl.configuration.field_roles import DEVICE_FIELDS, MACHINE_FIELDS, NOT_IDENTIFYING
 from benchmarl.configuration.fields import Config
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
@@ -185,12 +184,20 @@ class Job:
         watch = self._watch_code()
         return watch.fingerprint, watch.ignored
 
-    def capture_initial_state(self) -> InitialState:
-        """Take a snapshot of the Python state that this run may change."""
+    @property
+    def parts(self) -> list[Any]:
+        """The task, the configs and the callbacks, from which all of the run's code is reached."""
         models = self.model_config, self.critic_model_config
-        return InitialState(
-            [self.task, self.algorithm_config, *models, self.config, self.callbacks]
-        )
+        return [self.task, self.algorithm_config, *models, self.config, self.callbacks]
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """What the runs of one group have in common: all but the seed and real-valued settings."""
+        settings = run_identity.get_identifying_settings(self.saved)
+        settings["callbacks"] = [cls.__qualname__ for cls, _ in self.callbacks]
+        shaping = {name: value for name, value in settings.items() if type(value) is not float}
+        machine = {name: getattr(self.config, name) for name in MACHINE_FIELDS}
+        return _digest(run_identity.to_canonical_json([self.pair, shaping, machine]))
 
     def _watch_code(self) -> CodeWatch:
         return CodeWatch(self.spec, [CallbackRecipe(cls, (), kw) for cls, kw in self.callbacks])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from concurrent.futures import Future
 import loky
 import torch
 
-from benchmarl.benchmark import worker, worker_process
+from benchmarl.benchmark import worker_process
+from benchmarl.benchmark.group import Group
 from benchmarl.benchmark.jobs import Job
 from benchmarl.formatting import format_count, log_message
 
@@ -19,7 +21,7 @@ from benchmarl.formatting import format_count, log_message
 class LocalPool:
     """A `WorkerPool` of local processes, sized to the cores and GPUs.
 
-    A process trains one run after another, since starting one takes seconds. Each process has
+    A process trains one group after another, since starting one takes seconds. Each process has
     its own executor, so that the death of one does not break the others.
     """
 
@@ -36,15 +38,17 @@ class LocalPool:
         if gpu_jobs and (workers is None or gpus_per_run):
             capacity = min(capacity, max(int(max(len(self._gpus), 1) / (gpus_per_run or 1)), 1))
         self.size = min(workers or capacity, capacity, len(jobs))
+        workers_per_gpu = math.ceil(self.size / max(len(self._gpus), 1))
+        self.memory_shares = {"cpu": 1 / self.size, "cuda": gpus_per_run or 1 / workers_per_gpu}
         self._threads = threads
         self._executors: dict[int, loky.ProcessPoolExecutor] = {}
-        self._latest: dict[int, Future] = {}  # The latest attempt in each worker slot.
+        self._latest: dict[int, Future] = {}  # The latest group in each worker slot.
 
     def __str__(self) -> str:
         return f"{self.size} at a time"
 
-    def submit(self, job: Job, attempt: worker.Attempt) -> Future:
-        """Start an attempt in a free slot, and return the future of its `AttemptResult`."""
+    def submit(self, job: Job, group: Group) -> Future:
+        """Start a group of runs like `job` in a free slot, and return the future of its results."""
         slot = next(i for i in range(self.size) if i not in self._latest or self._latest[i].done())
         if slot in self._executors and _needs_new_process(self._latest[slot]):
             self._executors.pop(slot).shutdown(kill_workers=True)
@@ -57,9 +61,7 @@ class LocalPool:
             )
         try:
             with _block_ctrl_c():
-                self._latest[slot] = self._executors[slot].submit(
-                    worker_process.run_attempt, attempt
-                )
+                self._latest[slot] = self._executors[slot].submit(worker_process.run_group, group)
         except loky.BrokenProcessPool as error:  # The process died between two runs.
             self._latest[slot] = Future()
             self._latest[slot].set_exception(error)
@@ -80,8 +82,8 @@ class LocalPool:
 
 
 def _needs_new_process(latest: Future) -> bool:
-    """Return whether the process of an ended attempt has died or cannot be reused."""
-    return latest.exception() is not None or latest.result().needs_new_worker
+    """Return whether the process of an ended group has died or cannot be reused."""
+    return latest.exception() is not None or any(r.needs_new_worker for r in latest.result())
 
 
 def _list_gpus() -> list[str]:

@@ -76,9 +76,11 @@ def sweep(
     workers: int | None,
     ray_address: str | None,
     gpus_per_run: float | None,
+    together: int | None = None,
 ) -> SweepResults:
     """Train the jobs that `folder` lacks, and report. `Benchmark.run` documents the arguments."""
     workers = check_value("workers", workers, int | None, {"at_least": 1})
+    together = check_value("together", together, int | None, {"at_least": 1})
     gpus_per_run = check_value(
         "gpus_per_run", gpus_per_run, float | None, {"above": 0, "at_most": 1}
     )
@@ -99,13 +101,12 @@ def sweep(
             if ray_address is None
             else Cluster(unfinished, ray_address, workers, gpus_per_run)
         )
+        counts += f", {_describe_groups(unfinished, together)}{pool}"
     run_labels = label_runs(_extend_plan(path, jobs, skipped).runs)
-    log_message(
-        f"{format_count(len(jobs), 'run')} in {path}: {counts}{f', {pool}' if unfinished else ''}."
-    )
+    log_message(f"{format_count(len(jobs), 'run')} in {path}: {counts}.")
     if unfinished:
         with SweepProgress(path, jobs) as progress:
-            dispatcher = Dispatcher(path, pool, progress)
+            dispatcher = Dispatcher(path, pool, progress, together)
             dispatcher.run(unfinished, pickled)
         errors = dispatcher.errors
     runs = [
@@ -118,6 +119,17 @@ def sweep(
             f"{len(errors)} of {len(jobs)} runs failed. Repeating the sweep tries them again."
         )
     return results
+
+
+def _describe_groups(jobs: Sequence[Job], together: int | None) -> str:
+    """Return the words on groups for the sweep's first line, if there can be any."""
+    if len(jobs) == 1 or together == 1:
+        return ""
+    if together is None:
+        return "in groups that fit a GPU, " if any(job.needs_gpu for job in jobs) else ""
+    if len({job.kind for job in jobs}) == len(jobs):
+        return "each alone, since all differ in more than seeds and real-valued settings, "
+    return f"in groups of up to {together}, "
 
 
 def _select_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:

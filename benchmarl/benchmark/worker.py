@@ -10,10 +10,13 @@ import pickle
 import platform
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TextIO, cast
+from typing import Literal, TextIO, cast
 
+from benchmarl.benchmark.isolation import InitialState
 from benchmarl.errors import BenchmarlError, FolderInUseError, one_line_warnings
+from benchmarl.experiment import Experiment
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import PLAN, Status
 
@@ -63,16 +66,24 @@ class AttemptResult:
         error: The error message, if the run failed.
         messages: The run's first warnings, for the sweep to print.
         needs_new_worker: Whether the run left changes in its process that cannot be reset.
+        max_group_size: If set, the run has to be tried again in a group of at most this many.
     """
 
     state: Literal["finished", "stopped", "failed", "in use", "lost"]
     error: str = ""
     messages: list[str] = dataclasses.field(default_factory=list)
     needs_new_worker: bool = False
+    max_group_size: int | None = None
 
 
-def run_attempt(attempt: Attempt) -> AttemptResult:
-    """Lock the run's folder, and train until the run finishes, fails or is stopped."""
+Train = Callable[[Attempt], Literal["finished", "stopped"]]
+
+
+def run_attempt(attempt: Attempt, train: Train | None = None) -> AttemptResult:
+    """Lock the run's folder, and train until the run finishes, fails or is stopped.
+
+    A group gives its own `train`, which builds the run and calls `train_experiment`.
+    """
     if not (attempt.folder.parent / PLAN).exists():
         where = f"{platform.node()} does not see {attempt.folder.parent}"
         return AttemptResult("failed", f"{where}. Sweep in a folder that all machines share.")
@@ -83,15 +94,36 @@ def run_attempt(attempt: Attempt) -> AttemptResult:
         folder.claim()  # Lock first: another writer could outdate the checkpoint that we read.
         if Status.read_or_failed(attempt.folder).is_finished(attempt.budget):
             return AttemptResult("finished")
-        return dataclasses.replace(
-            _train_with_log(attempt), needs_new_worker=bool(_unrestorable_changes)
-        )
+        result = _train_with_log(attempt, train or _train_alone)
+        return dataclasses.replace(result, needs_new_worker=needs_new_worker())
     except FolderInUseError:
         return AttemptResult("in use")
     except (BenchmarlError, OSError) as error:
         return AttemptResult("failed", str(error))
     finally:
         folder.release()
+
+
+def needs_new_worker() -> bool:
+    """Return whether a run has left changes in this process that cannot be reset."""
+    return bool(_unrestorable_changes)
+
+
+def restore_process(initial_state: InitialState) -> list[str]:
+    """Reset what a run has changed in this process, and return the names of what remains."""
+    unrestorable = initial_state.restore()
+    _unrestorable_changes.extend(name for name in unrestorable if name not in _unrestorable_changes)
+    return unrestorable
+
+
+def record_failure(path: Path, error: str) -> None:
+    """Write the error to the run's status file, for `benchmarl status` and the report."""
+    folder = RunFolder(path)
+    # A full disk may be the failure itself. The sweep's results and exit status still have it.
+    with contextlib.suppress(BenchmarlError, OSError), contextlib.ExitStack() as stack:
+        folder.claim()
+        stack.callback(folder.release)
+        dataclasses.replace(Status.read_or_failed(path), error=error).write(path)
 
 
 class _MessageCollector(io.TextIOBase):
@@ -108,7 +140,7 @@ class _MessageCollector(io.TextIOBase):
         return self._log.write(text)
 
 
-def _train_with_log(attempt: Attempt) -> AttemptResult:
+def _train_with_log(attempt: Attempt, train: Train) -> AttemptResult:
     """Train with all output going to the run's log, and turn any error into a result."""
     with (
         (attempt.folder / LOG).open("a", buffering=1, encoding="utf-8") as log,
@@ -117,7 +149,8 @@ def _train_with_log(attempt: Attempt) -> AttemptResult:
         one_line_warnings(),
     ):
         try:
-            return AttemptResult(_train(attempt), messages=messages.lines)
+            _prepare_process(attempt)
+            return AttemptResult(train(attempt), messages=messages.lines)
         except FolderInUseError:
             raise
         except Exception as error:
@@ -126,8 +159,7 @@ def _train_with_log(attempt: Attempt) -> AttemptResult:
             return AttemptResult("failed", f"{kind}{error}", messages.lines)
 
 
-def _train(attempt: Attempt) -> Literal["finished", "stopped"]:
-    """Unpickle and train the job, then reset what it has changed in this process."""
+def _prepare_process(attempt: Attempt) -> None:
     if attempt.working_folder.is_dir():  # A task's config may hold relative paths.
         os.chdir(attempt.working_folder)
     if _unrestorable_changes:  # A local pool replaces such a worker, but Ray may reuse it.
@@ -135,17 +167,23 @@ def _train(attempt: Attempt) -> Literal["finished", "stopped"]:
             f"An earlier run in this worker has changed {', '.join(_unrestorable_changes)}, "
             "which cannot be reset. Create it anew for each run, or repeat the sweep."
         )
+
+
+def _train_alone(attempt: Attempt) -> Literal["finished", "stopped"]:
+    """Unpickle and train the job, then reset what it has changed in this process."""
     job = pickle.loads(attempt.job)
-    initial_state = job.capture_initial_state()
+    initial_state = InitialState(job.parts)
     try:
-        return _train_job(job, attempt)
+        return train_experiment(job.build(attempt.folder), attempt)
     finally:
-        _unrestorable_changes.extend(initial_state.restore())
+        restore_process(initial_state)
 
 
-def _train_job(job: Any, attempt: Attempt) -> Literal["finished", "stopped"]:
-    """Step the experiment, and check between iterations whether it has to stop."""
-    with contextlib.closing(job.build(attempt.folder)) as experiment:
+def train_experiment(
+    experiment: Experiment, attempt: Attempt, after_iteration: Callable[[], None] = lambda: None
+) -> Literal["finished", "stopped"]:
+    """Step and close the experiment, and check between iterations whether it has to stop."""
+    with contextlib.closing(experiment):
         start = experiment.total_frames
         while experiment.frames_left:
             if attempt.is_stopped:
@@ -153,6 +191,7 @@ def _train_job(job: Any, attempt: Attempt) -> Literal["finished", "stopped"]:
                     experiment.save_checkpoint()
                 return "stopped"
             experiment.step()
+            after_iteration()
         if experiment.total_frames == start:  # Nothing was trained, but the status needs a save.
             experiment.save_checkpoint()
         experiment.run()  # With no frames left to train, this writes the final results.

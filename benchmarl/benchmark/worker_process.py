@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from benchmarl.startup import preload
 
 if TYPE_CHECKING:
-    from benchmarl.benchmark.worker import Attempt, AttemptResult
+    from benchmarl.benchmark.group import Group
+    from benchmarl.benchmark.worker import AttemptResult
 
 _is_working = threading.Lock()
 
@@ -33,7 +34,7 @@ def prepare(parent: int) -> None:
 
 
 def _exit_with_parent(parent: int, stop_requested: threading.Event) -> None:
-    """Wait until the sweep's process has died, let the current run save, and exit."""
+    """Wait until the sweep's process has died, let the current runs save, and exit."""
     while os.getppid() == parent:
         time.sleep(0.5)
     stop_requested.set()
@@ -41,12 +42,12 @@ def _exit_with_parent(parent: int, stop_requested: threading.Event) -> None:
         os._exit(1)
 
 
-def run_attempt(attempt: Attempt) -> AttemptResult:
-    """Run an attempt, and keep the process from exiting until it has saved."""
-    from benchmarl.benchmark import worker
+def run_group(attempts: Group) -> list[AttemptResult]:
+    """Train a group, and keep the process from exiting until all of its runs have saved."""
+    from benchmarl.benchmark import group, worker
 
     with _is_working:
         try:
-            return worker.run_attempt(attempt)
+            return group.run_group(attempts)
         finally:
             worker.stop_requested.clear()

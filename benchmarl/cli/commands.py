@@ -87,7 +87,8 @@ def _sweep(parsed: Namespace) -> None:
     config_dir = _resolve_config_dir(parsed.config_dir)
     with translate_hydra_errors(parsed.overrides, config_dir):
         jobs = list(compose_jobs(parsed.overrides, config_dir))
-    results = sweep(jobs, parsed.folder, parsed.workers, parsed.ray_address, parsed.gpus_per_run)
+    options = parsed.workers, parsed.ray_address, parsed.gpus_per_run, parsed.together
+    results = sweep(jobs, parsed.folder, *options)
     if results.failed:
         sys.exit(1)
 

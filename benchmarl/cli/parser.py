@@ -95,7 +95,14 @@ def _declare_sweep(parser: ArgumentParser) -> None:
         "--workers",
         type=int,
         metavar="N",
-        help="number of runs that train at once (default: as many as the cores or GPUs allow)",
+        help="number of processes that train (default: as many as the cores or GPUs allow)",
+    )
+    parser.add_argument(
+        "--together",
+        type=int,
+        metavar="N",
+        help="number of runs that each process trains in lockstep, if they differ only in seeds "
+        "and real-valued settings (default: as many as fit a GPU, and 1 on the CPU)",
     )
     parser.add_argument(
         "--ray-address",
@@ -106,7 +113,8 @@ def _declare_sweep(parser: ArgumentParser) -> None:
         "--gpus-per-run",
         type=float,
         metavar="SHARE",
-        help="fraction of a GPU for each run on a cuda device; 0.5 puts two on each (default: 1)",
+        help="fraction of a GPU for each worker on a cuda device; 0.5 puts two on each "
+        "(default: 1)",
     )
     _add_import(parser)
     _add_config_dir(parser)

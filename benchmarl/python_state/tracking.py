@@ -285,13 +285,25 @@ class ChangeTracker:
         """Reset the objects to their state after setup. Return the paths where that fails."""
         too_large = [
             record.name
+            for record in self.find_large_arrays()
+            if not is_same_value(
+                record.values[CONTENT, DATA], containers.read(record.owner).get((CONTENT, DATA))
+            )
+        ]
+        return too_large + apply_writes(self.find_own_undo_writes())
+
+    def find_large_arrays(self) -> list[ObjectRecord]:
+        """Return the tensors and arrays whose contents after setup were too large to copy."""
+        return [
+            record
             for record in self.start.records.values()
             if isinstance(first := record.values.get((CONTENT, DATA)), ArrayData)
             and first.data is None
-            and not is_same_value(first, containers.read(record.owner).get((CONTENT, DATA)))
         ]
-        writes = [write for write in self.find_undo_writes() if not _is_set_by_library(write)]
-        return too_large + apply_writes(writes)
+
+    def find_own_undo_writes(self) -> list[Write]:
+        """Return the writes that would undo all changes but those that a library has made."""
+        return [write for write in self.find_undo_writes() if not _is_set_by_library(write)]
 
     def find_undo_writes(self, *, only_shared: bool = False) -> Iterator[Write]:
         """Yield the writes that would reset the objects to their state after setup."""

@@ -23,36 +23,36 @@ FINISHED, DIED = AttemptResult("finished"), RuntimeError("killed")
 class ScriptedPool:
     """One worker whose attempts end, in turn, with the given results, errors or functions."""
 
-    size = 1
-
     def __init__(self, *script):
+        self.size, self.memory_shares = 1, {"cpu": 1.0, "cuda": 1.0}
         self.script, self.submitted, self.is_closed = list(script), [], False
 
-    def submit(self, job, attempt):
-        self.submitted.append(job.name)
+    def submit(self, job, group):
+        self.submitted.append("".join(attempt.folder.name for attempt in group.attempts))
         future, step = Future(), self.script.pop(0)
         if isinstance(step, Exception):
             future.set_exception(step)
         else:
-            future.set_result(step(attempt) if callable(step) else step)
+            future.set_result([step(each) if callable(step) else step for each in group.attempts])
         return future
 
     def close(self):
         self.is_closed = True
 
 
-def dispatch_two_jobs(pool):
-    """Return the errors of the jobs `a` and `b`."""
-    jobs = [SimpleNamespace(name=name, budget=10, startup_messages=["Known."]) for name in "ab"]
+def dispatch_jobs(pool, names="ab", together=None, needs_gpu=False):
+    """Return the errors of the jobs with these names. Those in capitals are of another kind."""
+    alike = {"budget": 10, "startup_messages": ["Known."], "needs_gpu": needs_gpu}
+    jobs = [SimpleNamespace(name=name, kind=name.isupper(), **alike) for name in names]
     with SweepProgress(Path(), jobs) as progress:
-        dispatcher = dispatch.Dispatcher(Path.cwd(), pool, progress)
-        dispatcher.run(jobs, dict.fromkeys("ab", b""))
+        dispatcher = dispatch.Dispatcher(Path.cwd(), pool, progress, together)
+        dispatcher.run(jobs, dict.fromkeys(names, b""))
     return dispatcher.errors
 
 
 def test_a_job_is_retried_first_until_five_workers_have_died():
     pool = ScriptedPool(*[DIED] * 5, FINISHED)
-    errors = dispatch_two_jobs(pool)
+    errors = dispatch_jobs(pool)
     assert (pool.submitted, pool.is_closed) == (list("aaaaab"), True)
     assert errors == {"a": Status.read(Path("a")).error}
     assert "died 5 times" in errors["a"]
@@ -64,14 +64,50 @@ def test_a_new_checkpoint_restarts_the_count_of_deaths():
         RunFolder(attempt.folder).checkpoint_path(5).touch()
         return AttemptResult("stopped")
 
-    assert not dispatch_two_jobs(ScriptedPool(*[DIED] * 4, save, *[DIED] * 4, FINISHED, FINISHED))
+    assert not dispatch_jobs(ScriptedPool(*[DIED] * 4, save, *[DIED] * 4, FINISHED, FINISHED))
+
+
+def test_a_group_has_jobs_of_one_kind_and_by_default_only_a_gpu_has_groups():
+    def list_groups(workers, **options):
+        pool = ScriptedPool(*[FINISHED] * 6)
+        pool.size = workers
+        assert not dispatch_jobs(pool, "aBcdEf", **options)
+        return pool.submitted
+
+    assert list_groups(1, together=3) == ["acd", "BE", "f"]
+    assert list_groups(1) == list_groups(1, together=1, needs_gpu=True) == list("aBcdEf")
+    assert list_groups(1, needs_gpu=True) == ["acdf", "BE"]
+    assert list_groups(3, needs_gpu=True) == ["ac", "BE", "df"]
+
+
+def test_a_group_that_keeps_dying_is_halved_until_only_the_culprit_fails():
+    class Pool(ScriptedPool):
+        def submit(self, job, group):
+            has_culprit = any(attempt.folder.name == "c" for attempt in group.attempts)
+            self.script = [DIED if has_culprit else FINISHED]
+            return super().submit(job, group)
+
+    pool = Pool()
+    assert list(dispatch_jobs(pool, "abcd", together=4)) == ["c"]
+    assert pool.submitted == ["abcd", "abcd", "ab", "cd", *"cccccd"]
+
+
+def test_runs_that_a_worker_sends_back_form_groups_of_the_size_that_it_names():
+    def admit_two(attempt):
+        return (
+            FINISHED if attempt.folder.name in "ab" else AttemptResult("stopped", max_group_size=2)
+        )
+
+    pool = ScriptedPool(admit_two, FINISHED, FINISHED)
+    assert not dispatch_jobs(pool, "abcde", needs_gpu=True)
+    assert pool.submitted == ["abcde", "cd", "e"]
 
 
 def test_a_locked_run_waits_behind_the_others_and_each_message_is_printed_once(monkeypatch, capsys):
     monkeypatch.setattr(dispatch, "SECONDS_BEFORE_RETRYING_LOCK", 0)
     warned = AttemptResult("finished", messages=["Careful.", "Known."])
     pool = ScriptedPool(AttemptResult("in use"), warned, warned)
-    assert not dispatch_two_jobs(pool)
+    assert not dispatch_jobs(pool)
     assert pool.submitted == list("aba")
     printed = capsys.readouterr().err
     counts = [printed.count(text) for text in ("is training a", "Careful.", "Known.")]
@@ -85,7 +121,7 @@ def test_a_signal_starts_no_further_run_and_exits(capsys):
 
     pool = ScriptedPool(terminate)
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
-        dispatch_two_jobs(pool)
+        dispatch_jobs(pool)
     assert (pool.submitted, pool.is_closed) == (["a"], True)
     assert "Runs are saved" in capsys.readouterr().err
     assert not list(Path().glob(".stop_*"))

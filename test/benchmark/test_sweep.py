@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import yaml
 
 from benchmarl.algorithms import IddpgConfig, IqlConfig, MappoConfig
-from benchmarl.benchmark import Benchmark, dispatch, worker
+from benchmarl.benchmark import Benchmark, dispatch
 from benchmarl.benchmark.jobs import deduplicate_jobs
 from benchmarl.benchmark.pool import LocalPool
 from benchmarl.cli.commands import main
@@ -24,7 +23,7 @@ from benchmarl.reporting import exports
 from benchmarl.storage import run_identity
 from benchmarl.storage.status_files import Status
 from support.helpers import TINY, assert_same, contents, outcome, python, trained
-from support.sweeps import TEST, TOY
+from support.sweeps import TEST, TOY, InProcessPool
 from support.toys import Reach
 
 BANDIT = ["algorithm=mappo", "task=games/bandit"]
@@ -33,23 +32,6 @@ BANDIT = ["algorithm=mappo", "task=games/bandit"]
 @pytest.fixture(autouse=True)
 def _without_figures(monkeypatch):
     monkeypatch.setattr(exports, "draw_figures", lambda *_: [])
-
-
-class InProcessPool:
-    """A pool that trains in this process, which saves the seconds that a worker takes to start."""
-
-    size = 1
-
-    def __init__(self, jobs, workers, gpus_per_run):
-        pass
-
-    def submit(self, job, attempt):
-        future = Future()
-        future.set_result(worker.run_attempt(attempt))
-        return future
-
-    def close(self):
-        pass
 
 
 def make_benchmark(algorithms, seeds=(0,), **config):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarl.compilation.backends.cpu.routine import NativeRoutine
 from benchmarl.experiment import Callback
 
 
@@ -33,3 +34,10 @@ class Trouble(Callback):
                 raise ZeroDivisionError("in my callback")
             if seed == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
+
+
+class ParkingGate(Gate):
+    """Also makes the runs of its process park at their routines, as they do on a GPU."""
+
+    def on_setup(self):
+        NativeRoutine.signature = "any"

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,23 @@ TOY = [
         ]
     ),
 ]
+
+
+class InProcessPool:
+    """A pool that trains in this process, which saves the seconds that a worker takes to start."""
+
+    def __init__(self, jobs, workers, gpus_per_run):
+        self.size, self.memory_shares = 1, {"cpu": 1.0, "cuda": 1.0}
+
+    def submit(self, job, group):
+        from benchmarl.benchmark.group import run_group  # Some users of this file need no torch.
+
+        future = Future()
+        future.set_result(run_group(group))
+        return future
+
+    def close(self):
+        pass
 
 
 def start(*arguments, log="sweep.log"):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,8 @@ import torch
 from torchrl.data import Composite, TensorSpec
 
 from benchmarl.errors import ConfigError
+
+_ESTIMATES = contextvars.ContextVar[dict[tuple[str, str], int] | None]("estimates", default=None)
 
 
 def count_bytes(*specs: TensorSpec | None) -> int:
@@ -29,11 +33,24 @@ def require_memory(size: int, place: str | Path, *, what: str, remedy: str) -> N
 
     The message begins with `what` and ends with `remedy`.
     """
+    if (estimates := _ESTIMATES.get()) is not None and isinstance(place, str):
+        estimates[place, what] = max(size, estimates.get((place, what), 0))
     capacity, phrase = get_free_memory(place)
     if size > capacity:
         raise ConfigError(
             f"{what} needs {size / 1e9:,.1f} GB, and {phrase} {capacity / 1e9:,.1f} GB. {remedy}"
         )
+
+
+@contextlib.contextmanager
+def record_estimates() -> Iterator[dict[tuple[str, str], int]]:
+    """Yield a dict that gets the bytes which the block requires, by their device and purpose."""
+    estimates: dict[tuple[str, str], int] = {}
+    token = _ESTIMATES.set(estimates)
+    try:
+        yield estimates
+    finally:
+        _ESTIMATES.reset(token)
 
 
 def get_free_memory(place: str | Path) -> tuple[int, str]:
