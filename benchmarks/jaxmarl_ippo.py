@@ -2,9 +2,12 @@
 
 This is not JaxMARL's IPPO, because its packages leave out the training scripts. It follows their
 style: a whole iteration under one `jit`, with `vmap` over environments and `scan` over steps and
-updates. It prints the seconds per iteration. `speed.py` runs it in its own virtual environment.
+updates. It prints the seconds per iteration. `speed.py` and `gpu.py` run it in its own virtual
+environment.
 """
 
+import argparse
+import functools
 import time
 
 import distrax
@@ -14,7 +17,7 @@ import jax.numpy as jnp
 import jaxmarl
 import optax
 
-ENVS, STEPS, EPOCHS, MINIBATCH, ITERATIONS = 16, 128, 4, 512, 100
+STEPS, EPOCHS, MINIBATCHES = 128, 4, 4
 GAMMA, LAMBDA, CLIP = 0.99, 0.9, 0.2
 
 env = jaxmarl.make("MPE_simple_spread_v3")
@@ -50,7 +53,7 @@ def collect(params: dict, env_carry: tuple, key: jax.Array) -> tuple[tuple, tupl
         action, log_prob = policy.sample_and_log_prob(seed=action_key)
         actions = {agent: action[:, i] for i, agent in enumerate(env.agents)}
         observations, state, reward, done, _ = jax.vmap(env.step)(
-            jax.random.split(step_key, ENVS), state, actions
+            jax.random.split(step_key, len(action)), state, actions
         )
         transition = observation, action, log_prob, value, stack_agents(reward), stack_agents(done)
         return (stack_agents(observations), state), transition
@@ -75,7 +78,6 @@ def compute_loss(params: dict, minibatch: list) -> jax.Array:
     return jnp.square(value - target).mean() - surrogate.mean()
 
 
-@jax.jit
 def iterate(train_state: tuple, env_carry: tuple, key: jax.Array) -> tuple:
     """Collect a batch, and run all epochs of updates on it."""
     key, collection_key, order_key = jax.random.split(key, 3)
@@ -90,25 +92,40 @@ def iterate(train_state: tuple, env_carry: tuple, key: jax.Array) -> tuple:
         return (optax.apply_updates(params, updates), optimizer_state), None
 
     permutations = [
-        jax.random.permutation(k, ENVS * STEPS) for k in jax.random.split(order_key, EPOCHS)
+        jax.random.permutation(k, len(columns[0])) for k in jax.random.split(order_key, EPOCHS)
     ]
     train_state, _ = jax.lax.scan(
-        update, train_state, jnp.stack(permutations).reshape(-1, MINIBATCH)
+        update, train_state, jnp.stack(permutations).reshape(EPOCHS * MINIBATCHES, -1)
     )
     return train_state, env_carry, key
 
 
-def main() -> None:
-    key, reset_key, weights_key = jax.random.split(jax.random.key(0), 3)
-    observations, state = jax.vmap(env.reset)(jax.random.split(reset_key, ENVS))
+def start_run(key: jax.Array, n_envs: int) -> tuple:
+    """Return the arguments of the first call of `iterate`."""
+    key, reset_key, weights_key = jax.random.split(key, 3)
+    observations, state = jax.vmap(env.reset)(jax.random.split(reset_key, n_envs))
     params = network.init(weights_key, stack_agents(observations))
-    run = (params, optimizer.init(params)), (stack_agents(observations), state), key
-    for count in (3, ITERATIONS):  # The first pass is the warm-up, and the second is timed.
+    return (params, optimizer.init(params)), (stack_agents(observations), state), key
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--envs", type=int, default=16, help="environments of each run")
+    parser.add_argument("--seeds", type=int, default=1, help="runs that train under one `vmap`")
+    parser.add_argument("--iterations", type=int, default=100, help="iterations that are timed")
+    args = parser.parse_args()
+    key, start_one = jax.random.key(0), functools.partial(start_run, n_envs=args.envs)
+    if args.seeds == 1:
+        run, step = jax.jit(start_one)(key), jax.jit(iterate)
+    else:
+        run = jax.jit(jax.vmap(start_one))(jax.random.split(key, args.seeds))
+        step = jax.jit(jax.vmap(iterate))
+    for count in (3, args.iterations):  # The first pass is the warm-up, and the second is timed.
         start = time.perf_counter()
         for _ in range(count):
-            run = iterate(*run)
+            run = step(*run)
         jax.block_until_ready(run)
-    print((time.perf_counter() - start) / ITERATIONS)
+    print((time.perf_counter() - start) / args.iterations)
 
 
 if __name__ == "__main__":

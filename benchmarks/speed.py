@@ -6,25 +6,23 @@ Both libraries get the same settings, in alternating processes. Use an idle mach
 """
 
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
 
 from result_files import ResultWriter, make_parser
 from tables import JAX_ROW
-from timing import Timing, ensure_upstream, ensure_venv, time_compiled, time_training
+from timing import (
+    Timing,
+    ensure_jaxmarl,
+    ensure_upstream,
+    time_compiled,
+    time_jax_loop,
+    time_training,
+)
 from workloads import TIMED_ITERATIONS, UPSTREAM_COMMANDS, WORKLOADS
 
 _NO_EARLY_ENDS = "`late`, with no early ends"
-
-
-def time_jax_loop() -> float:
-    """Return the seconds per iteration of our own IPPO loop on JaxMARL's environment."""
-    packages = ["optax", "distrax", "jax==0.10.2", "jaxmarl==0.2.0"]
-    python = ensure_venv(".jaxmarl", "jaxmarl-0.2.0", packages)
-    command = [python, Path(__file__).with_name("jaxmarl_ippo.py")]
-    return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
 def summarize_rounds(upstream: list[Timing], seconds: list[float]) -> dict[str, float]:
@@ -66,7 +64,7 @@ def compare(
             )
             ours.append({label: time_variant(label, iterations) for label in variants})
             if (name, device) == ("small", "cpu"):
-                jax_seconds.append(time_jax_loop())
+                jax_seconds.append(time_jax_loop(ensure_jaxmarl()))
     for label in variants:
         timings = [each[label] for each in ours]
         if label == _NO_EARLY_ENDS:  # This is compared with `late`, and not with upstream.

@@ -22,6 +22,7 @@ UPSTREAM_DEFAULTS = "BenchMARL's defaults"
 UPSTREAM_TUNED = "BenchMARL with the preset's settings, as far as it has them"
 TUNED_COLD, TUNED_WARM = "`preset=tuned`, cold cache", "`preset=tuned`, warm cache"
 JAX_ROW = "`small` in JAX"
+SCALED_DOWN = "scaled down"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end generated -->)", re.DOTALL)
 
 # For each results file: the header of the row labels, and each column's header and template.
@@ -162,6 +163,18 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Speedup": "{speedup:,.1f}",
         },
     ),
+    "gpu": (
+        "Work",
+        {
+            "Ours, frames/s": "{frames_per_second:,.0f}",
+            "Peer": "{peer}",
+            "Peer, frames/s": "{peer_frames_per_second:,.0f}",
+            "Ratio": "{ratio:.3g}",
+            "Target": "{target}",
+            "Tests passed, failed, skipped": "{tests_passed}, {tests_failed}, {tests_skipped}",
+            "Result": "{result}",
+        },
+    ),
     "ties": (
         "Task",
         {"Steps with a tie": "{tie:.2f}%", "Steps that end differently": "{other_outcome:.2f}%"},
@@ -209,6 +222,10 @@ def render_results(name: str) -> str:
     for measurement in read_measurements(name):
         if name == "algorithms":
             measurement = _add_relative_speeds(measurement)
+        elif name == "gpu":  # A trial on smaller sizes says nothing about a GPU's speed.
+            measurement.rows = {k: v for k, v in measurement.rows.items() if SCALED_DOWN not in k}
+            if not measurement.rows:
+                continue
         columns = {label_header: list(measurement.rows)}
         for header, template in templates.items():
             cells = [format_cell(template, figures) for figures in measurement.rows.values()]
@@ -216,7 +233,7 @@ def render_results(name: str) -> str:
                 columns[header] = cells
         rows = [list(columns), *zip(*columns.values(), strict=True)]
         tables.append(f"{format_caption(measurement)}\n\n{format_markdown(rows)}")
-    return "\n\n".join(tables)
+    return "\n\n".join(tables) or "*This has not been measured yet.*"
 
 
 def _add_relative_speeds(measurement: Measurement) -> Measurement:

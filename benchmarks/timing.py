@@ -66,16 +66,46 @@ def ensure_upstream(folder: Path | None = None) -> Path:
     return ensure_venv(name, "benchmarl-1.5.2", dependencies, ["--no-deps", "benchmarl==1.5.2"])
 
 
+def ensure_jaxmarl(folder: str | Path = ".jaxmarl", device: str = "cpu") -> Path:
+    """Return a Python that has JaxMARL. For `cuda`, its JAX has torch's version of CUDA."""
+    jax = "jax"
+    if device == "cuda":
+        import torch
+
+        jax = f"jax[cuda{str(torch.version.cuda).partition('.')[0]}]"
+    packages = ["optax", "distrax", f"{jax}==0.10.2", "jaxmarl==0.2.0"]
+    return ensure_venv(folder, "jaxmarl-0.2.0", packages)
+
+
+def time_jax_loop(python: Path, device: str = "cpu", **sizes: int) -> float:
+    """Return the seconds per iteration of `jaxmarl_ippo.py`, which takes `sizes` as its flags."""
+    command = [python, Path(__file__).with_name("jaxmarl_ippo.py")]
+    command += [f"--{name}={value}" for name, value in sizes.items()]
+    environ = {**os.environ, "JAX_PLATFORMS": device}  # JAX would fall back to the CPU silently.
+    result = subprocess.run(command, env=environ, capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{command} failed:\n{result.stderr}")
+    return float(result.stdout.split()[-1])
+
+
+def make_environment() -> dict[str, str]:
+    """Return the environment variables of a command that is timed."""
+    # Both libraries find the benchmarks' own scenario, and upstream does not find our package.
+    paths = [str(Path(__file__).absolute().parent), *os.environ.get("PYTHONPATH", "").split(":")]
+    paths = [path for path in paths if path and not Path(path, "benchmarl", "run.py").exists()]
+    environ = {**os.environ, "PYTHONPATH": ":".join(paths)}
+    # An installed package has its bytecode. A checkout gets it in its first run.
+    environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    return environ
+
+
 def time_training(
     python: str | Path, overrides: list[str], iterations: int, module: str = "benchmarl.run"
 ) -> Timing:
     """Train in a new process for the warm-up and then `iterations` timed iterations."""
     command = [python, "-m", module, *overrides, *TRAINING_ONLY]
     command.append(f"experiment.max_n_iters={WARM_UP_ITERATIONS + iterations}")
-    # Both libraries find the benchmarks' own scenario, and upstream does not find our package.
-    environ = {**os.environ, "PYTHONPATH": str(Path(__file__).absolute().parent)}
-    # An installed package has its bytecode. A checkout gets it in its first run.
-    environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    environ = make_environment()
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=environ, stdout=log, stderr=log)

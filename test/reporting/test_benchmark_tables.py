@@ -2,18 +2,20 @@
 
 import dataclasses
 import importlib
+import os
 import re
 import runpy
 import sys
+import time
 
 import pytest
 
 from support.helpers import ROOT
 
 FOLDER = ROOT / "benchmarks"
-HELPERS = ("result_files", "tables", "timing", "workloads")
-# Three programs that other scripts run, and a scenario.
-OTHERS = ("jaxmarl_ippo", "jaxmarl_mappo", "upstream_late", "early_ends")
+HELPERS = ("result_files", "tables", "time_limits", "timing", "workloads")
+# Three programs that other scripts run, a scenario, and a callback.
+OTHERS = ("jaxmarl_ippo", "jaxmarl_mappo", "upstream_late", "early_ends", "iteration_clock")
 SCRIPTS = {path.stem for path in FOLDER.glob("*.py")} - {*HELPERS, *OTHERS} | {"tables"}
 
 
@@ -46,7 +48,7 @@ def test_the_docs_show_every_results_file_once_and_are_up_to_date(tables):
     text = "".join((ROOT / page).read_text(encoding="utf-8") for page in tables.PAGES)
     files = [path.stem for path in FOLDER.glob("results/*.json")]
     blocks = re.findall(r"<!-- generated: (\w+) -->", text)
-    assert sorted(blocks) == sorted([*files, "headline", "published", "references"])
+    assert sorted(blocks) == sorted({*files, "gpu", "headline", "published", "references"})
 
 
 @pytest.mark.parametrize("name", sorted(SCRIPTS))
@@ -88,3 +90,28 @@ def test_a_stale_page_fails_the_check_until_it_is_rendered(tables, result_files,
     tables.main(["--check"])
     table = "| Report | Seconds |\n| --- | --- |\n| a | 25 |\n"
     assert page.read_text().endswith(f"{table}\n<!-- end generated -->\nMore.\n")
+
+
+def test_the_gpus_table_shows_problems_but_no_trial_on_smaller_sizes(tables, result_files):
+    writer = result_files.ResultWriter("gpu", save=True)
+    writer.add("a (scaled down, on cpu)", frames_per_second=5.0, result="ran")
+    assert tables.render_results("gpu") == "*This has not been measured yet.*"
+    writer.add("a", frames_per_second=2e6, result="JAX: not run")
+    table = "| Result |\n| --- | --- | --- |\n| a | 2,000,000 | JAX: not run |"
+    assert tables.render_results("gpu").endswith(table)
+
+
+def test_a_group_is_timed_by_its_last_run_and_only_if_it_is_in_lockstep():
+    measure_lockstep = runpy.run_path(str(FOLDER / "gpu.py"))["measure_lockstep"]
+    assert measure_lockstep([[0, 10, 13, 16, 99], [1, 11, 14, 18]], iterations=2) == 3.5
+    with pytest.raises(SystemExit, match="did not train as one group"):
+        measure_lockstep([[0, 1, 2, 3], [4, 5, 6, 7]], iterations=2)
+
+
+@pytest.mark.slow
+def test_a_part_that_fails_or_hangs_is_reported():
+    part = importlib.import_module("time_limits").Part
+    later = time.monotonic() + 60
+    assert part(sys.exit, "KeyError: 'a'\nA hint.").wait(later).problem == "failed (KeyError: 'a')"
+    assert part(os._exit, 1).wait(later).problem == "its process died"
+    assert part(time.sleep, 600).wait(time.monotonic() + 0.5).problem == "out of time"
