@@ -15,7 +15,7 @@ import functools
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -106,8 +106,9 @@ class RandomStream:
     """
 
     def __init__(self, seed: int, *role: object):
+        self._seed = derive_seed(seed, *role) if role else seed % 2**32
         with local_seed():
-            seed_everything(derive_seed(seed, *role) if role else seed % 2**32)
+            seed_everything(self._seed)
             self._state = GlobalRngs().get_state()
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -115,6 +116,14 @@ class RandomStream:
         return swap_rng(GlobalRngs(), self)
 
     def get_state(self) -> dict[str, Any]:
+        import torch
+
+        # CUDA may have started since the stream was made, or have more GPUs than it was saved with.
+        states = self._state.get("torch_cuda", [])
+        generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        if unseeded := generators[len(states) :]:
+            seeded = [torch.Generator(each.device).manual_seed(self._seed) for each in unseeded]
+            self._state = self._state | {"torch_cuda": [*states, *(g.get_state() for g in seeded)]}
         return self._state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -128,14 +137,15 @@ class RandomStream:
 
         # A generator that only one of the two machines has keeps its seeded state.
         self._state = {name: state.get(name, seeded) for name, seeded in self._state.items()}
-        if "torch_cuda" in self._state:
-            self._state["torch_cuda"] = self._state["torch_cuda"][: torch.cuda.device_count()]
+        if "torch_cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # The user's code may draw on a GPU in a run that is on the CPU.
+            self._state["torch_cuda"] = state["torch_cuda"][: torch.cuda.device_count()]
 
 
 class GlobalRngs:
     """The global generators on every device, with a state that a checkpoint can hold.
 
-    The state is that of TorchRL's `GlobalRNGState`. Without an accelerator, the same is read and
+    The state is that of TorchRL's `GlobalRNGState`. For the CPU and CUDA, the same is read and
     written here in a fraction of the time.
     """
 
@@ -145,30 +155,45 @@ class GlobalRngs:
         if not _uses_only_usual_rngs():
             return _make_torchrl_rngs().state_dict()
         key, *position = _get_numpy_state()
-        return {
+        state = {
             "python": random.getstate(),
             "torch_cpu": torch.default_generator.get_state(),
             "numpy": ("MT19937", torch.from_numpy(key), *position),
         }
+        if on_gpus := _get_cuda_states():
+            state["torch_cuda"] = on_gpus
+        return state
 
     def set_state(self, state: dict[str, Any]) -> None:
         import torch
 
-        if "torch_cuda" in state or not _uses_only_usual_rngs():
+        if not _uses_only_usual_rngs():
             _make_torchrl_rngs().load_state_dict(state)
             return
         _, key, *position = state["numpy"]
         random.setstate(state["python"])
         _set_numpy_state(key.numpy(), *position)
         torch.default_generator.set_state(state["torch_cpu"])
+        _set_cuda_states(state.get("torch_cuda", ()))
+
+
+def _get_cuda_states() -> list[Any]:
+    """Return the state of each GPU's default generator, or none if CUDA has not started."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return []
+    return [generator.get_state() for generator in cuda.default_generators]
+
+
+def _set_cuda_states(states: Sequence[Any]) -> None:
+    for index, state in enumerate(states):
+        sys.modules["torch.cuda"].default_generators[index].set_state(state.cpu())
 
 
 def _uses_only_usual_rngs() -> bool:
-    """Return whether no accelerator is in use, and NumPy has its default kind of generator."""
-    import torch
-
-    is_cpu_only = _get_accelerator_type() in (None, "cuda") and not torch.cuda.is_initialized()
-    return is_cpu_only and type(mtrand.get_bit_generator()) is np.random.MT19937
+    """Return whether any accelerator is CUDA's, and NumPy has its default kind of generator."""
+    is_twister = type(mtrand.get_bit_generator()) is np.random.MT19937
+    return is_twister and _get_accelerator_type() in (None, "cuda")
 
 
 @functools.cache
@@ -219,6 +244,7 @@ class CpuRngState(NamedTuple):
     numpy: np.random.BitGenerator
     python: tuple[Any, ...] | None = None
     torch: Any = None
+    cuda: Sequence[Any] = ()
 
 
 class CpuRngs:
@@ -226,6 +252,7 @@ class CpuRngs:
 
     NumPy's bit generator is exchanged as an object, so nothing is copied. A state is therefore no
     snapshot: it advances while it is installed. Torch takes part only if it is already imported.
+    So do its CUDA generators, because `torch.manual_seed` in an environment seeds those too.
 
     Args:
         only_numpy: Leave out Python's and torch's generators, whose states are slow to copy.
@@ -247,7 +274,9 @@ class CpuRngs:
             return CpuRngState(mtrand.get_bit_generator())
         torch = sys.modules.get("torch")
         torch_state = None if torch is None else torch.default_generator.get_state()
-        return CpuRngState(mtrand.get_bit_generator(), random.getstate(), torch_state)
+        return CpuRngState(
+            mtrand.get_bit_generator(), random.getstate(), torch_state, _get_cuda_states()
+        )
 
     def set_state(self, state: CpuRngState) -> None:
         mtrand.set_bit_generator(state.numpy)
@@ -255,3 +284,4 @@ class CpuRngs:
             random.setstate(state.python)
         if state.torch is not None:
             sys.modules["torch"].default_generator.set_state(state.torch)
+            _set_cuda_states(state.cuda)

@@ -52,6 +52,11 @@ def wrap_reset(env: EnvBase, wrap: Callable[[EnvMethod], EnvMethod]) -> None:
     env._reset = wrap(env._reset)
 
 
+def wrap_set_seed(env: EnvBase, wrap: Callable[[Callable], Callable]) -> None:
+    """Replace the `_set_seed` of this one environment by `wrap(_set_seed)`."""
+    env._set_seed = wrap(env._set_seed)
+
+
 @contextlib.contextmanager
 def wrap_reset_temporarily(env: EnvBase, wrap: Callable[[EnvMethod], EnvMethod]) -> Iterator[None]:
     """Do as `wrap_reset` inside the context, and undo it afterwards."""

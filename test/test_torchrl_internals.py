@@ -33,7 +33,10 @@ def test_inner_environments_are_where_we_look_for_them():
     assert [len(internals.list_serial_envs(env)) for env in (make_env(), serial)] == [0, 1]
 
 
-@pytest.mark.parametrize(("wrap", "calls"), [(internals.wrap_step, 3), (internals.wrap_reset, 1)])
+@pytest.mark.parametrize(
+    ("wrap", "calls"),
+    [(internals.wrap_step, 3), (internals.wrap_reset, 1), (internals.wrap_set_seed, 1)],
+)
 def test_a_rollout_calls_the_wrapped_method(wrap, calls):
     env, seen = make_env(), []
 
@@ -41,6 +44,7 @@ def test_a_rollout_calls_the_wrapped_method(wrap, calls):
         return lambda *args, **kwargs: seen.append(1) or method(*args, **kwargs)
 
     wrap(env, count_calls)
+    env.set_seed(0)
     env.rollout(3)
     assert len(seen) == calls
 

@@ -275,7 +275,8 @@ def build_counterfactual_critic(
     """
     context = _StateAndOtherActions(algorithm, group)
     input_spec = get_input_spec(algorithm, group, None, centralised=False)
-    input_spec[group, "others"] = Unbounded((len(algorithm.group_map[group]), context.size))
+    shape = len(algorithm.group_map[group]), context.size
+    input_spec[group, "others"] = Unbounded(shape, device=input_spec[group].device)
     return build_discrete_q_critic(
         algorithm,
         group,

@@ -76,10 +76,11 @@ class EnvBuilder:
                 env.close(raise_if_closed=False)
                 env = (ParallelEnv if self.parallel else SerialEnv)(n_envs, make_env)
                 env.set_seed(derive_seed(self.seed, role))  # Each sub-environment gets its own.
-        if not isinstance(env, TransformedEnv):
-            env = TransformedEnv(env)
-        if isinstance(env.base_env, VmasWrapper):
-            return VmasSimulator(env, vmas_rng)
+            if not isinstance(env, TransformedEnv):
+                env = TransformedEnv(env)
+            if isinstance(env.base_env, VmasWrapper):
+                vmas_rng.extend_to_device(env.base_env)
+                return VmasSimulator(env, vmas_rng)
         if isinstance(env.base_env, VectorEnvWrapper):
             return VectorSimulator(env)
         if isinstance(env.base_env, FunctionalEnvWrapper):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import operator
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout
 from benchmarl.compilation.runtime.routine import ReadRow
+from benchmarl.compilation.trace.random_draws import draw_from
 from benchmarl.rng import RngState, swap_rng
 
 aten = torch.ops.aten
@@ -60,7 +60,8 @@ class Noise:
             )
             self.read_actions += noise.read_actions
         self._streams: set[RngState] = {
-            torch.cuda.default_generators[tensor.device.index]
+            getattr(draw.stream, "on_device", None)
+            or torch.cuda.default_generators[tensor.device.index]
             if tensor.is_cuda
             else draw.stream or torch.default_generator
             for draw, tensor in zip(draws, self.tensors, strict=True)
@@ -69,7 +70,7 @@ class Noise:
     def draw(self) -> None:
         """Fill `tensors` for one call."""
         for stream, noise in self._by_stream.items():
-            with _use_stream(stream):
+            with draw_from(stream):
                 noise.draw()
 
     def draw_ahead(self, first: int, end: int) -> None:
@@ -77,7 +78,7 @@ class Noise:
         start = first % self.capacity
         stop = start + end - first
         for stream, noise in self._by_stream.items():
-            with _use_stream(stream):
+            with draw_from(stream):
                 noise.draw_rows(start, min(stop, self.capacity))
                 if stop > self.capacity:
                     noise.draw_rows(0, stop - self.capacity)
@@ -199,7 +200,3 @@ def _allocate(layout: Layout) -> Tensor:
     shape, stride, dtype, device = layout
     size = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
     return torch.zeros(size, dtype=dtype, device=device)
-
-
-def _use_stream(stream: RngState | None) -> contextlib.AbstractContextManager:
-    return contextlib.nullcontext() if stream is None else swap_rng(torch.default_generator, stream)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from benchmarl.rng import RngState, swap_rng
 
 _SHAPES = Tensor | list | tuple
 
@@ -15,7 +19,50 @@ class NoiseStream(torch.Generator):
     """A generator that its owner swaps in for the global one, and names as the recorder's `stream`.
 
     Its draws are then inputs of the graph, so drawing from it changes no guarded Python value.
+
+    Attributes:
+        on_device: For environments on a GPU, the generator of their draws there.
     """
+
+    on_device: NoiseStream | None = None
+
+
+def make_device_stream(device: torch.device | str) -> NoiseStream | None:
+    """Return the `on_device` of a stream whose owner is on `device`."""
+    if torch.device(device).type != "cuda":
+        return None
+    return NoiseStream(torch.empty(0, device=device).device)  # This starts CUDA, and has an index.
+
+
+def draw_on_device_from(stream: RngState | None) -> contextlib.AbstractContextManager:
+    """Return a context in which draws on a GPU come from `stream.on_device`, if there is one."""
+    if (generator := getattr(stream, "on_device", None)) is None:
+        return contextlib.nullcontext()
+    return swap_rng(torch.cuda.default_generators[generator.device.index], generator)
+
+
+def draw_from(stream: RngState | None) -> contextlib.AbstractContextManager:
+    """Return a context in which torch draws from `stream` on any device. None changes nothing."""
+    if getattr(stream, "on_device", None) is not None:
+        return _draw_on_both_from(stream)
+    return contextlib.nullcontext() if stream is None else swap_rng(torch.default_generator, stream)
+
+
+@contextlib.contextmanager
+def _draw_on_both_from(stream: RngState | None) -> Iterator[None]:
+    with swap_rng(torch.default_generator, stream), draw_on_device_from(stream):
+        yield
+
+
+def save_device_stream(stream: Any) -> dict[str, Tensor]:
+    """Return the entry for `stream.on_device` in a simulator's state, if there is one."""
+    return {} if stream.on_device is None else {"device_random": stream.on_device.get_state()}
+
+
+def load_device_stream(stream: Any, state: dict[str, Any]) -> None:
+    """Load that entry. After a move from the CPU, the generator keeps its seeded state."""
+    if stream.on_device is not None and "device_random" in state:
+        stream.on_device.set_state(state["device_random"].cpu())
 
 
 def describe_distribution(func: Any, args: Any, kwargs: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarl.compilation.trace.object_state import ObjectGraph
+from benchmarl.compilation.trace.random_draws import load_device_stream, save_device_stream
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.functional.torchrl_env import FunctionalEnvWrapper
 from benchmarl.environments.simulator import TensorSimulator, TraceableResets
@@ -33,11 +34,14 @@ class FunctionalSimulator(TensorSimulator):
             wrapper.recorder = None
 
     def _get_extra_state(self) -> dict[str, Any]:
-        return {**super()._get_extra_state(), "random": self.env.base_env.generator.get_state()}
+        generator = self.env.base_env.generator
+        random = {"random": generator.get_state(), **save_device_stream(generator)}
+        return super()._get_extra_state() | random
 
     def _set_extra_state(self, state: dict[str, Any]) -> None:
         super()._set_extra_state(state)
         self.env.base_env.generator.set_state(state["random"].cpu())
+        load_device_stream(self.env.base_env.generator, state)
 
 
 class _FunctionalResets(TraceableResets):

@@ -13,13 +13,13 @@ from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from benchmarl.compilation.trace.random_draws import NoiseStream
+from benchmarl.compilation.trace.random_draws import NoiseStream, draw_from, make_device_stream
 from benchmarl.environments.functional.interface import FunctionalEnv, Observation, State
 from benchmarl.environments.functional.validation import choose_first_actions, describe_paid_dead
 from benchmarl.environments.vector.actions import ActionCodec
 from benchmarl.environments.vector.torchrl_env import infer_spec, make_action_spec
 from benchmarl.errors import SimulatorError
-from benchmarl.rng import derive_seed, swap_rng
+from benchmarl.rng import derive_seed
 from benchmarl.utils import DEVICE_TYPING
 
 
@@ -49,6 +49,7 @@ class FunctionalEnvWrapper(EnvBase):
         }
         # It stays on the CPU, so that a seed or a snapshot gives the same starts on every device.
         self.generator = NoiseStream()
+        self.generator.on_device = make_device_stream(device)
         self.recorder: Any = None
         self.state = self._make_state()
         self._make_specs()
@@ -90,12 +91,14 @@ class FunctionalEnvWrapper(EnvBase):
         else:
             # With the global generator's seed, random actions would correlate with the episodes.
             self.generator.manual_seed(derive_seed(seed, "game"))
+        if self.generator.on_device is not None:
+            self.generator.on_device.manual_seed(derive_seed(self.generator.initial_seed(), "GPU"))
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
         """Make torch draw from `generator`. A trace only records that it has to."""
         if self.recorder is None:
-            with swap_rng(torch.default_generator, self.generator):
+            with draw_from(self.generator):
                 yield
             return
         outer_stream, self.recorder.stream = self.recorder.stream, self.generator

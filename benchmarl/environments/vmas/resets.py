@@ -14,6 +14,7 @@ from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
 from benchmarl.compilation.ir.graph import GraphBreak, PythonStateChange
+from benchmarl.compilation.trace.random_draws import draw_on_device_from
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import TensorSimulator, TraceableResets
 from benchmarl.environments.vmas import row_by_row
@@ -58,7 +59,7 @@ class VmasResets(TraceableResets):
         return contextlib.nullcontext()
 
     def reset_row(self, index: int) -> None:
-        with self.keep_sharing(index):
+        with self.keep_sharing(index), draw_on_device_from(self._rng):
             self._vmas.reset_at(index, return_observations=False)
 
     @contextlib.contextmanager

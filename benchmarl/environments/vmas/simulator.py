@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 from vmas.simulator.environment import Environment
 
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.ir.graph import PythonStateChange
 from benchmarl.compilation.trace.object_state import ObjectGraph
+from benchmarl.compilation.trace.random_draws import (
+    NoiseStream,
+    draw_on_device_from,
+    load_device_stream,
+    make_device_stream,
+    save_device_stream,
+)
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import TensorSimulator
 from benchmarl.environments.vmas.internals import (
@@ -27,7 +34,7 @@ from benchmarl.environments.vmas.physics import CompiledPhysics, TraceableContac
 from benchmarl.environments.vmas.resets import VmasResets
 from benchmarl.provenance import cached_by_class, is_user_code
 from benchmarl.rng import swap_rng
-from benchmarl.torchrl_internals import get_wrapped_env
+from benchmarl.torchrl_internals import get_wrapped_env, wrap_reset, wrap_set_seed, wrap_step
 
 
 class VmasSimulator(TensorSimulator):
@@ -67,13 +74,15 @@ class VmasSimulator(TensorSimulator):
         torch_state, (algorithm, key, *position), python_state = self._rng.states
         # A checkpoint holds tensors, and no NumPy arrays.
         numpy_state = (algorithm, torch.tensor(key, dtype=torch.int64), *position)
-        return {**super()._get_extra_state(), "random": (torch_state, numpy_state, python_state)}
+        random = {"random": (torch_state, numpy_state, python_state)}
+        return super()._get_extra_state() | random | save_device_stream(self._rng)
 
     def _set_extra_state(self, state: dict[str, Any]) -> None:
         super()._set_extra_state(state)
         torch_state, (algorithm, key, *position), python_state = state["random"]
         numpy_state = (algorithm, key.cpu().numpy().astype("uint32"), *position)
         self._rng.states[:] = torch_state.cpu(), numpy_state, python_state
+        load_device_stream(self._rng, state)
 
     @contextlib.contextmanager
     def patch_for_tracing(self, tracer: Tracer) -> Iterator[None]:
@@ -105,11 +114,33 @@ class VmasRng:
     Attributes:
         states: The current states of torch's, NumPy's and Python's generators. While the stream is
             active, this is VMAS's own list.
+        on_device: For environments on a GPU, the generator of their draws there.
     """
 
     def __init__(self) -> None:
         self._inactive = _StateList(list(SHARED_RNG_STATES))
         self.states = self._inactive.states
+        self.on_device: NoiseStream | None = None
+
+    def extend_to_device(self, wrapper: EnvBase) -> None:
+        """Give environments on a GPU a generator there, since VMAS swaps only those of the CPU.
+
+        It goes on from where building `wrapper` has left the GPU's default generator.
+        """
+        self.on_device = make_device_stream(get_wrapped_env(wrapper).device)
+        if self.on_device is None:
+            return
+        self.on_device.set_state(torch.cuda.get_rng_state(self.on_device.device))
+
+        def use_own_generator(method: Callable) -> Callable:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with draw_on_device_from(self):
+                    return method(*args, **kwargs)
+
+            return call
+
+        for wrap in (wrap_step, wrap_reset, wrap_set_seed):
+            wrap(wrapper, use_own_generator)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -42,14 +42,15 @@ def make_environment():
     """Return the environment variables that give a new process the simulated GPU."""
     source, root = HERE / "device.cpp", Path(torch.__file__).parent
 
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
+    libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python", f"-Wl,-rpath,{root}/lib"]
+
     def build(path):
-        flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
-        libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python", f"-Wl,-rpath,{root}/lib"]
         subprocess.run(["g++", *flags, source, "-o", path, *libraries], check=True)
 
     paths = [HERE / "startup", HERE.parents[1], os.environ.get("PYTHONPATH")]
     return {
-        LIBRARY_VARIABLE: load_or_build((source.read_text(), root), build, str),
+        LIBRARY_VARIABLE: load_or_build((source.read_text(), flags), build, str),
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
     }
 
