@@ -23,7 +23,7 @@ class Walk(FunctionalEnv):
         return {"position": torch.randint(self.length, (n_envs, 2))}
 
     def step(self, state, actions):
-        holds = torch.rand(state["position"].shape) >= self.slip
+        holds = torch.rand_like(state["position"].float()) >= self.slip
         position = (state["position"] + (2 * actions["agents"] - 1) * holds).clamp(0, self.length)
         has_arrived = (position == self.length).all(1)
         return Transition({"position": position}, {"agents": has_arrived.float()}, has_arrived)
@@ -68,7 +68,8 @@ class Duel(FunctionalEnv):
         return {"alive": torch.ones(n_envs, 3, dtype=torch.bool), "mood": torch.rand(n_envs, 3)}
 
     def _has_turn(self, state):
-        return (state["step"].unsqueeze(1) % 2 == 0) == torch.tensor([True, True, False])
+        is_red = state["alive"].new_tensor([True, True, False])
+        return (state["step"].unsqueeze(1) % 2 == 0) == is_red
 
     def step(self, state, actions):
         action = torch.cat([actions["red"], actions["blue"]], 1)
@@ -81,7 +82,7 @@ class Duel(FunctionalEnv):
         mood = state["mood"].unsqueeze(-1)
         return Observation(
             by_team(mood + 1),
-            action_mask=by_team(mood > torch.tensor([-1, 0.1, 0.5])),
+            action_mask=by_team(mood > mood.new_tensor([-1, 0.1, 0.5])),
             alive=by_team(state["alive"]),
             acting=by_team(self._has_turn(state)),
             info={"red": {"mood": state["mood"][:, :2]}},

@@ -38,15 +38,15 @@ class Countdown(Reach):
     """Its episodes last 1 to 6 steps, and its agents observe how many of those are left."""
 
     def make_world(self, batch_dim, device, **options):
-        self.left = torch.zeros(batch_dim)
+        self.left = torch.zeros(batch_dim, device=device)
         return super().make_world(batch_dim, device, **options)
 
     def reset_world_at(self, env_index=None):
         super().reset_world_at(env_index)
         if env_index is None:
-            self.left = (6 * torch.rand(self.world.batch_dim)).floor() + 1
+            self.left = (6 * torch.rand_like(self.left)).floor() + 1
         else:
-            self.left[env_index] = (6 * torch.rand(())).floor() + 1
+            self.left[env_index] = (6 * torch.rand((), device=self.left.device)).floor() + 1
 
     def post_step(self):
         self.left = self.left - 1
