@@ -52,9 +52,11 @@ def read_infos(outcome: TensorDictBase) -> dict[str, Tensor]:
 def find_episode_ends(batch: TensorDictBase) -> Tensor:
     """Return the indices, in the flattened `batch`, of the steps that end an episode."""
     done = batch.get(("next", "done"))
+    if not done.is_cpu:
+        return done.flatten().nonzero().squeeze(1)
     # On so few values, NumPy finds the indices several times as fast as torch applies a mask.
-    (positions,) = done.numpy(force=True).ravel().nonzero()
-    return torch.from_numpy(positions).to(done.device)
+    (positions,) = done.numpy().ravel().nonzero()
+    return torch.from_numpy(positions)
 
 
 def average_final_infos(
@@ -69,6 +71,9 @@ def average_final_infos(
         return {}
     infos = read_infos(batch.get("next"))
     metrics = measure({name: rows.index_select(0, ends).float() for name, rows in infos.items()})
+    if metrics and all(values.is_cuda for values in metrics.values()):  # Wait for the GPU once.
+        joined = torch.cat([values.double() for values in metrics.values()]).cpu()
+        metrics = dict(zip(metrics, joined.split([*map(len, metrics.values())]), strict=True))
     lists = {name: list_numbers(values) for name, values in metrics.items()}
     return {f"collection/info/{name}": sum(v) / len(v) for name, v in lists.items() if v}
 

@@ -188,12 +188,18 @@ class Collector:
         starts = np.concatenate(
             [self._is_episode_start[:, None], done.numpy(force=True)[..., 0]], 1
         )
+        self._is_episode_start = starts[:, -1]
+        self.episode_starts = torch.from_numpy(starts[:, :-1].copy())
         # Environment i of n has the episodes i, i + n, i + 2n and so on.
+        if done.is_cuda:  # A batch may have millions of steps, so the GPU numbers them.
+            first = torch.from_numpy(self._episode_ids[:, None]).to(done.device, non_blocking=True)
+            self._episode_ids = self._episode_ids + len(starts) * starts[:, 1:].sum(1)
+            ends = done[..., 0].long()
+            return first + len(starts) * (ends.cumsum(1) - ends)
         ids = len(starts) * starts.astype(np.int64)
         ids[:, 0] = self._episode_ids
         ids = ids.cumsum(1)
-        self._episode_ids, self._is_episode_start = ids[:, -1], starts[:, -1]
-        self.episode_starts = torch.from_numpy(starts[:, :-1].copy())
+        self._episode_ids = ids[:, -1]
         return torch.from_numpy(ids[:, :-1].copy()).to(done.device)
 
     def state_dict(self) -> dict[str, Any]:

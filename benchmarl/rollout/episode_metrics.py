@@ -107,10 +107,17 @@ def measure_rollouts(
 
 def average_metrics(prefix: str, values: TensorDictBase | FlatTensors) -> Metrics:
     """Return the mean of each entry, ignoring NaN, under the name `prefix/key`."""
-    metrics = {}
+    metrics, on_gpu = {}, {}
     for key, value in (values if isinstance(values, dict) else get_tensors(values)).items():
-        name = key if isinstance(key, str) else "/".join(map(str, key))
-        metrics[f"{prefix}/{name}"] = _average_numbers(value.float())
+        name = f"{prefix}/{key if isinstance(key, str) else '/'.join(map(str, key))}"
+        if value.is_cuda:
+            on_gpu[name] = value.float().nanmean()
+        else:
+            metrics[name] = _average_numbers(value.float())
+    if on_gpu:  # Reading them together waits for the GPU only once.
+        device = next(iter(on_gpu.values())).device
+        means = torch.stack([mean.to(device) for mean in on_gpu.values()])
+        metrics.update(zip(on_gpu, means.tolist(), strict=True))
     return metrics
 
 
@@ -127,6 +134,9 @@ def _average_numbers(values: Tensor) -> float:
 
 def _summarize(values: Tensor) -> dict[str, float]:
     low, high = values.aminmax()
+    if values.is_cuda:  # Each read would wait for the GPU.
+        statistics = torch.stack([low, values.mean(), high]).tolist()
+        return dict(zip(("min", "mean", "max"), statistics, strict=True))
     return {"min": low.item(), "mean": values.mean().item(), "max": high.item()}
 
 
