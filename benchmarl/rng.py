@@ -138,8 +138,10 @@ class RandomStream:
         # A generator that only one of the two machines has keeps its seeded state.
         self._state = {name: state.get(name, seeded) for name, seeded in self._state.items()}
         if "torch_cuda" in state and torch.cuda.is_available():
-            torch.cuda.init()  # The user's code may draw on a GPU in a run that is on the CPU.
-            self._state["torch_cuda"] = state["torch_cuda"][: torch.cuda.device_count()]
+            # The user's code may draw on a GPU in a run that is on the CPU, and so start CUDA late.
+            with contextlib.suppress(RuntimeError):  # It cannot start in some forked processes.
+                torch.cuda.init()
+                self._state["torch_cuda"] = state["torch_cuda"][: torch.cuda.device_count()]
 
 
 class GlobalRngs:

@@ -29,7 +29,7 @@ from benchmarl.environments.simulator import Simulator
 from benchmarl.environments.vector.simulator import VectorSimulator
 from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.rng import RandomStream, derive_seed
-from benchmarl.torchrl_internals import get_wrapped_env
+from benchmarl.torchrl_internals import get_wrapped_env, wrap_reset, wrap_step
 
 # `vmas.simulator` is imported where it is used, because a policy must load without any simulator.
 
@@ -131,7 +131,7 @@ class EnvBuilder:
 
     def _get_conforming_factory(self, n_envs: int, role: str) -> EnvFactory:
         make_env = self._get_task_factory(n_envs, role)
-        return functools.partial(_make_conforming_env, make_env, set(self.float_keys))
+        return functools.partial(_make_conforming_env, make_env, set(self.float_keys), self.device)
 
     def _get_task_factory(self, n_envs: int, role: str) -> EnvFactory:
         seed = derive_seed(self.seed, role)
@@ -145,14 +145,20 @@ def _conforms_by_itself(base_env: EnvBase) -> bool:
     return isinstance(base_env, VectorEnvWrapper | FunctionalEnvWrapper)
 
 
-def _make_conforming_env(make_env: EnvFactory, float_keys: Collection[NestedKey]) -> EnvBase:
+def _make_conforming_env(
+    make_env: EnvFactory, float_keys: Collection[NestedKey], device: str
+) -> EnvBase:
     """Make an environment that keeps to its specs' dtypes, and is never done after a reset."""
     env = make_env()
     base_env = getattr(env, "base_env", env)
     if _conforms_by_itself(base_env):
         return env
     is_vmas = isinstance(base_env, VmasWrapper)
-    if is_vmas and base_env.device is None:  # The task did not pass its device on.
+    # The task may not have passed its device on.
+    if torch.device(device).type != "cpu" and (env.device is None or env.device.type == "cpu"):
+        env = env.to(device)
+        _move_results(base_env, device)
+    elif is_vmas and base_env.device is None:
         env = env.to(get_wrapped_env(base_env).device)
     cast_to_specs(base_env, float_keys)
     if env is not base_env:
@@ -160,6 +166,16 @@ def _make_conforming_env(make_env: EnvFactory, float_keys: Collection[NestedKey]
     if not is_vmas:  # VMAS can step an episode that is done, and one-step scenarios rely on that.
         retry_done_resets(base_env)
     return env
+
+
+def _move_results(env: EnvBase, device: str) -> None:
+    """Put the results of steps and resets on `device`, before TorchRL and transforms read them."""
+
+    def add_move(method: Callable) -> Callable:
+        return lambda *args, **kwargs: method(*args, **kwargs).to(device)
+
+    wrap_step(env, add_move)
+    wrap_reset(env, add_move)
 
 
 def _make_transformed_env(

@@ -181,8 +181,7 @@ const Names UNORDERED = {"index_add", "scatter_add", "scatter_reduce", "cumsum",
 // These have no deterministic kernel.
 const Names NEVER_ORDERED = {"_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backward",
                              "avg_pool3d_backward",           "grid_sampler_2d_backward",
-                             "nll_loss2d_forward",            "histc",
-                             "put"};
+                             "histc",                         "put"};
 
 // Gives the CPU's kernel aliases of one call's tensors, and puts its results on the device.
 class Aliases {
