@@ -124,3 +124,20 @@ def disable_distribution_validation() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(previous)
+
+
+def name_arguments(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call under the names that the operator's schema gives them."""
+    names = (argument.name for argument in get_schema(operator).arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def find_out_variant(operator: Any) -> OpOverload | None:
+    """Return the form of a product or a pointwise operator that writes its result into `out`."""
+    if not isinstance(operator, OpOverload) or not hasattr(operator.overloadpacket, "out"):
+        return None
+    is_product = operator.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm")
+    variant = operator.overloadpacket.out
+    ours, its = ([(a.name, a.type) for a in get_schema(x).arguments] for x in (operator, variant))
+    fits = its[:-1] == ours and its[-1][0] == "out" and not get_schema(operator).is_mutable
+    return variant if fits and (is_product or torch.Tag.pointwise in operator.tags) else None

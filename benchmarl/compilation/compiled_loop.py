@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,7 +26,8 @@ from benchmarl.compilation.ir.graph import (
     SideEffect,
     TraceAgain,
 )
-from benchmarl.compilation.runtime.loop import Loop, LoopWiring
+from benchmarl.compilation.runtime.device_loop import make_loop
+from benchmarl.compilation.runtime.loop import Loop, LoopWiring, StopHandler
 from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.program import GraphInterpreter
 from benchmarl.compilation.runtime.verify import NUDGES, MismatchCounter
@@ -92,8 +93,8 @@ class StopHandlers(Protocol):
 
     def make_stop_handler(
         self, loop: Loop, objects: ObjectGraph, signature: str, inputs: FlatTensors, /
-    ) -> Callable[[], bool]:
-        """Return the `handle_stop` of one `Loop.run`, which starts from these objects."""
+    ) -> StopHandler:
+        """Return the `handler` of one `Loop.run`, which starts from these objects."""
 
 
 class CompiledStep(NamedTuple):
@@ -162,6 +163,7 @@ class CompiledLoop:
 
     # Whether a graph may draw more noise than the eager code, and serve several Python states.
     generalizes = True
+    is_reset = False
 
     def __init__(self, target: Steppable, compiler: Compiler):
         self.has_stopped = False
@@ -348,7 +350,7 @@ class CompiledLoop:
             backend = self._compiler.build_backend(graph, changed_value)
             if graph.pads_noise:
                 self._compiler.extra_state["pads_noise"] = True
-            return CompiledStep(Loop(backend, wirings[-1]), guards)
+            return CompiledStep(make_loop(backend, wirings[-1], is_reset=self.is_reset), guards)
 
         try:
             return trace_and_verify(

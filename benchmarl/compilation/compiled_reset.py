@@ -7,6 +7,8 @@ simulator may reset all of its environments differently than some, and each case
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -23,7 +25,7 @@ from benchmarl.compilation.compiled_loop import (
     Steppable,
 )
 from benchmarl.compilation.ir.graph import Graph, GraphBreak, SideEffect, Value
-from benchmarl.compilation.runtime.loop import Loop, LoopWiring
+from benchmarl.compilation.runtime.loop import Loop, LoopWiring, Reset, StopHandler
 from benchmarl.compilation.runtime.padded_noise import replay_noise
 from benchmarl.compilation.runtime.verify import MismatchCounter
 from benchmarl.compilation.trace.object_state import ObjectGraph, find_difference
@@ -93,29 +95,44 @@ class CompiledResets:
 
     def make_stop_handler(
         self, loop: Loop, objects: ObjectGraph, signature: str, inputs: FlatTensors
-    ) -> Callable[[], bool]:
-        """Return a function that makes a reset inside one run of `loop`, if it has a valid graph.
+    ) -> StopHandler:
+        """Return what makes the resets inside one run of `loop`, if they have valid graphs.
 
-        That reset is exactly the one that `run` would make, so it does not matter which does it.
+        Such a reset is exactly the one that `run` would make, so it does not matter which does it.
         """
         running = dict(zip(inputs, loop.program.arguments[len(objects.tensors) :], strict=True))
-        # No Python value changes while the loop runs, so the guards are checked once.
-        loops: dict[_CompiledReset, Loop | None] = {}
 
-        def reset() -> bool:
-            case = self._choose(running)
-            if case not in loops:
-                loops[case] = case.find_valid_loop(objects, signature)
-            if (found := loops[case]) is None or not loop.insert(found):
-                return False
-            case.count_call()
-            return True
+        @functools.cache  # No Python value changes while the loop runs, so guards are checked once.
+        def find_reset(case: _CompiledReset) -> Reset | None:
+            found = case.find_valid_loop(objects, signature)
+            return None if found is None else Reset(found, case.count_call)
 
-        return reset
+        return _ResetsInLoop(
+            loop,
+            running["done"],
+            find_due=lambda: find_reset(self._choose(running)),
+            list_resets=lambda: [find_reset(self._all), find_reset(self._some)],
+        )
 
     def _choose(self, inputs: FlatTensors) -> _CompiledReset:
         is_finished = self._target.find_finished(inputs).numpy(force=True)
         return self._all if all(is_finished) else self._some  # This stops at the first False.
+
+
+@dataclasses.dataclass
+class _ResetsInLoop:
+    """The `StopHandler` for one run of `loop`."""
+
+    loop: Loop
+    done: Tensor
+    find_due: Callable[[], Reset | None]
+    list_resets: Callable[[], list[Reset | None]]
+
+    def __call__(self) -> bool:
+        if (reset := self.find_due()) is None or not self.loop.insert(reset.loop):
+            return False
+        reset.count_call()
+        return True
 
 
 class _CompiledReset(CompiledLoop):
@@ -123,7 +140,7 @@ class _CompiledReset(CompiledLoop):
 
     # The first reset may set an attribute. If the second does too, so will the rest.
     max_signature_changes = 1
-    generalizes = False
+    generalizes, is_reset = False, True
     _target: Resettable
 
     def __init__(self, target: Resettable, compiler: Compiler, *, is_partial: bool):

@@ -51,6 +51,7 @@ class CompiledStep:
         self._is_usual_updater = type(updater) in (SoftUpdate, HardUpdate)
         self._targets = list_updated_tensors(updater) if self._is_usual_updater else []
         self._weights_obstacle = _find_obstacle_in_weights(self._list_parameters())
+        self._device = next((p.device for p in self._list_parameters()), torch.device("cpu"))
         self._learning_rates: list[Tensor] = []  # One for each parameter group.
         self._filled_rates: list[float] = []
         # What the graphs have frozen, and how often that has changed.
@@ -117,10 +118,13 @@ class CompiledStep:
                 # Which gradient and which learning rate belong to a parameter depends on this.
                 settings.append([parameter.requires_grad for parameter in group["params"]])
                 tensors += group["params"]
-            for state in optimizer.state.values():
+            for parameter, state in optimizer.state.items():
+                if not parameter.is_cpu:
+                    _move_counters(state, parameter.device)
                 tensors += state.values()
         if rates != self._filled_rates:
-            self._learning_rates += [torch.zeros(()) for _ in rates[len(self._learning_rates) :]]
+            while len(self._learning_rates) < len(rates):
+                self._learning_rates.append(torch.zeros((), device=self._device))
             for tensor, rate in zip(self._learning_rates, rates, strict=False):
                 tensor.fill_(rate)
             self._filled_rates = rates
@@ -232,9 +236,16 @@ class _KeepTensors(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _move_counters(state: dict[str, Any], device: torch.device) -> None:
+    """Move the step count, which torch keeps on the CPU, to where a graph can advance it."""
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.device != device:
+            state[name] = value.to(device)
+
+
 def _find_obstacle_in_weights(parameters: list[Tensor]) -> str | None:
-    if not all(parameter.is_cpu for parameter in parameters):
-        return "the optimizer step is compiled only on the CPU"
+    if len({parameter.device for parameter in parameters}) > 1:
+        return "its parameters are on several devices"
     if not all(p.dtype == torch.float32 and p.is_contiguous() for p in parameters):
         return "a parameter is not a contiguous float32 tensor"
     if sum(parameter.numel() for parameter in parameters) > MAX_WEIGHTS:

@@ -65,7 +65,8 @@ class _UpdateRoutine:
     ):
         self.capacity = shape[0]
         self._program, result = parts.gradients.program, parts.gradients.result
-        self._rows, self._links = torch.empty(2, *shape, dtype=torch.int64)
+        device = result.is_finite.device
+        self._rows, self._links = torch.empty(2, *shape, dtype=torch.int64, device=device)
         self.values = {
             key: value.new_empty(self.capacity, *value.shape)
             for key, value in result.values.items()
@@ -84,7 +85,7 @@ class _UpdateRoutine:
             if len(steps) == 1:
                 actions += step.routine.actions
             else:
-                flag = torch.zeros((), dtype=torch.bool)
+                flag = torch.zeros((), dtype=torch.bool, device=device)
                 self._is_kind[kind] = flag.new_zeros(self.capacity)
                 actions += ReadRow(flag, self._is_kind[kind]), When(flag, step.routine.actions)
         self._routine = self._program.make_routine(gathers, [*actions, *parts.after_update])

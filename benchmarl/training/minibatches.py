@@ -25,6 +25,7 @@ from torchrl.data import (
 )
 
 from benchmarl.algorithms import Algorithm
+from benchmarl.compilation.runtime.noise import get_default_generator, save_streams
 from benchmarl.data.replay.episodes import EpisodeSampler
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, get_tensors
@@ -98,7 +99,7 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         self._per_block, self._position = per_block, 0  # The position is in the first block.
         self._blocks: list[Tensor] = []
         # The random state before the blocks that `peek` may have to take back, and their start.
-        self._before_peek: tuple[Tensor, int] | None = None
+        self._before_peek: tuple[Callable[[], object], int] | None = None
 
     def peek(self, limit: int, *, may_draw_ahead: bool) -> Upcoming:
         """Return the next minibatch and as many after it as are known, `limit` at most.
@@ -115,7 +116,8 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         if rest or not self._spans_blocks():
             end = min(end, n_whole)
         if may_draw_ahead and self._count_blocks(end - 1) > len(self._blocks):
-            self._before_peek = torch.get_rng_state(), len(self._blocks)
+            generators = torch.default_generator, get_default_generator(self._blocks[0].device)
+            self._before_peek = save_streams({*generators}), len(self._blocks)
             self._draw_for(end - 1)
         end = min(end, len(self._blocks) * self._per_block - self._lead)
         indices = self._blocks[0] if end <= n_whole else torch.cat(self._blocks)
@@ -125,9 +127,9 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         """Go past `count` minibatches, and leave the random state as `next` would have."""
         last = self._position + count - 1
         if self._before_peek is not None:
-            (state, n_blocks), self._before_peek = self._before_peek, None
+            (restore_rng, n_blocks), self._before_peek = self._before_peek, None
             if max(self._count_blocks(last), n_blocks) < len(self._blocks):
-                torch.set_rng_state(state)
+                restore_rng()
                 del self._blocks[n_blocks:]
                 self._draw_for(last)
         n_used, self._position = divmod(last + 1, self._per_block)
@@ -287,7 +289,8 @@ class UniformReplay(PredictableMinibatches):
     def _spans_blocks(self) -> bool:
         storage = self._buffer.storage
         is_plain = type(storage) is TransitionStorage and storage.is_plain
-        return is_plain and self._normalize is None and storage.device.type == "cpu"
+        is_at_hand = storage.device.type == torch.device(self._algorithm.device).type
+        return is_plain and self._normalize is None and is_at_hand
 
     def _locate(self, indices: Tensor) -> Upcoming:
         if self._spans_blocks():  # The items can be gathered straight from the storage.

@@ -58,7 +58,7 @@ def is_standard(optimizer: Optimizer) -> bool:
 class ReplayedStep:
     """Runs a step that changes tensors in place, and later replays its kernels without Python.
 
-    This serves where the step is not compiled, above all on a GPU. A compiled update writes its
+    This serves where the step is not compiled. A compiled update writes its
     gradients to the same buffers each time, so the kernels of an optimizer step are the same from
     one update to the next. Replaying them gives the same bits.
     """

@@ -1,8 +1,9 @@
-"""Fixtures that save time by compiling only the part of a run that a test is about."""
+"""Fixtures that choose which parts of a run are compiled, and with which back end."""
 
 import pytest
 
 from benchmarl.compilation.api import Compiler
+from support.emulated_cuda import emulate_on_cpu
 
 
 def compile_only(monkeypatch, *prefixes):
@@ -22,3 +23,15 @@ def compile_only_steps(monkeypatch):
 @pytest.fixture
 def compile_only_updates(monkeypatch):
     compile_only(monkeypatch, "The update")
+
+
+@pytest.fixture
+def cuda_driver(monkeypatch):
+    """Compile for CUDA, and run the kernels on the CPU."""
+    return emulate_on_cpu(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def each_backend(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda_driver")

@@ -8,10 +8,10 @@ import torch
 from benchmarl.compilation import api
 from benchmarl.compilation.api import RecheckSchedule
 from benchmarl.compilation.compiled_loop import CompiledLoop
-from benchmarl.compilation.runtime import loop as runtime_loop
 from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.python_guards import Guards
 from support.compiling import find_source_line, make_compiler, make_faulty_backend
+from support.emulated_cuda import emulate_on_cpu
 
 SETTINGS = {"bonus": 0.0}
 
@@ -83,9 +83,10 @@ class Branches(Walk):
         return None
 
 
-@pytest.mark.parametrize("asynchronous", [set(), {"cpu"}], ids=["waiting", "running ahead"])
-def test_steps_stop_where_asked_and_where_a_guard_fails(asynchronous, monkeypatch):
-    monkeypatch.setattr(runtime_loop, "ASYNCHRONOUS_DEVICES", asynchronous)
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_steps_stop_where_asked_and_where_a_guard_fails(backend, monkeypatch):
+    if backend == "cuda":
+        emulate_on_cpu(monkeypatch)
     compiler = check_equals_eager(Branches, steps=60, at_stop=lambda walk: walk.position.zero_())
     assert (compiler.calls, compiler.guard_failures) == (40, 20)
     assert "self.clock < 32" in find_source_line(compiler.last_guard_failure)

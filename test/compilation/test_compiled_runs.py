@@ -3,22 +3,17 @@
 import pytest
 import torch
 
-from benchmarl.compilation.runtime import loop as runtime_loop
 from benchmarl.environments import from_vmas
 from benchmarl.models import GruConfig, MlpConfig
 from benchmarl.tensordict_utils import Minibatch
 from support.compiling import (
-    BranchesLate,
     CountsInPython,
-    DrawsWithTorch,
-    EndsUnevenly,
     check_steps_agree,
     find_source_line,
     slow,
 )
 from support.helpers import assert_same, contents, outcome, python, tiny, trained, weights
 from support.restoring import RESUME_ALL
-from support.toys import ScenarioTask
 
 # A batch has twenty steps and an episode thirty. A task's tests share two compiled graphs.
 SIZES = {
@@ -129,19 +124,6 @@ def test_large_layers_agree_too():
     run = tiny("simple_spread", **SIZES, model=MlpConfig([128, 128]), compile="always", lr=0.003)
     run.step()
     check_gradients_agree(run)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("compile_only_steps")
-@pytest.mark.parametrize("scenario", [EndsUnevenly, BranchesLate, DrawsWithTorch])
-def test_running_ahead_as_on_a_gpu_changes_no_bit(scenario, monkeypatch):
-    def run():
-        sizes = {"on_policy_collected_frames_per_batch": 60, "evaluation": False}
-        return trained(ScenarioTask(scenario, max_steps=25), compile="always", **sizes)
-
-    waiting = run()
-    monkeypatch.setattr(runtime_loop, "ASYNCHRONOUS_DEVICES", {"cpu"})
-    assert_same(weights(waiting), weights(run()))
 
 
 @pytest.mark.usefixtures("compile_only_steps")

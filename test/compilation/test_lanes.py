@@ -1,4 +1,4 @@
-"""The vector machine computes what torch computes."""
+"""The vector machine, and the CUDA kernels built as C++, compute what torch computes."""
 
 import itertools
 
@@ -6,17 +6,19 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from benchmarl.compilation.backends.cpu.backend import CpuBackend
+from benchmarl.compilation.backends.selection import select_backend
 from benchmarl.compilation.lanes.decompositions import DECOMPOSITIONS
 from benchmarl.compilation.lanes.elementwise import ELEMENTWISE_OPS
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.runtime.program import GraphInterpreter, Program
 from benchmarl.compilation.trace.tracer import trace
+from support.emulated_cuda import ORDERS
 
+on_both_backends = pytest.mark.usefixtures("each_backend")
 EDGES = torch.tensor([0.0, 1, -1, 0.5, -2.5, 30, -30, 1e-8, torch.inf, -torch.inf, torch.nan])
 
 
-def compile_function(function, arguments, backend=CpuBackend, *, is_mixed_precision=False):
+def compile_function(function, arguments, backend=select_backend, *, is_mixed_precision=False):
     def traced(_, inputs):
         results = function(*inputs)
         return [results] if isinstance(results, torch.Tensor) else results
@@ -27,8 +29,19 @@ def compile_function(function, arguments, backend=CpuBackend, *, is_mixed_precis
 
 
 def run_backend(backend, arguments):
-    program = Program(backend, [argument.contiguous() for argument in arguments])
-    return program.results if program.run() else None
+    """Return the results, or None. CUDA kernels have to give the same bits in any order."""
+
+    def run():
+        program = Program(backend, [argument.contiguous() for argument in arguments])
+        return program.results if program.run() else None
+
+    if not hasattr(backend, "driver"):
+        return run()
+    outcomes = []
+    for backend.driver.order in ORDERS:
+        outcomes.append(run())
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
+    return outcomes[0]
 
 
 def check(function, make, *, torch_fallbacks=(), **tolerances):
@@ -90,10 +103,12 @@ ELEMENTWISE = {
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
+@on_both_backends
 def test_elementwise_operations_match_torch_on_edge_cases(name):
     check(ELEMENTWISE[name], make_pairs)
 
 
+@on_both_backends
 def test_tanh_keeps_its_precision_near_zero():
     check(
         torch.tanh,
@@ -146,6 +161,7 @@ DIFFERENTIABLE = {
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@on_both_backends
 def test_functions_and_their_gradients_match_torch(name):
     check(
         with_gradient(DIFFERENTIABLE[name]),
@@ -155,6 +171,7 @@ def test_functions_and_their_gradients_match_torch(name):
     )
 
 
+@on_both_backends
 def test_argmax_takes_the_first_of_equal_values_or_a_nan():
     def function(x):
         return x.argmax(-1), x.argmin(0), *x.max(1), (x > 1).any(), (x > -1).all(1), (x > 0).sum()
@@ -162,6 +179,7 @@ def test_argmax_takes_the_first_of_equal_values_or_a_nan():
     check(function, lambda: [torch.tensor([0, 1, 1, 2, -1, torch.nan])[torch.randint(6, (50, 4))]])
 
 
+@on_both_backends
 def test_pairwise_distances_match_torch():
     def function(x):
         return torch.cdist(x[..., :2], x[:, :1, 2:4]), torch.cdist(x, x[0], p=1)
@@ -176,6 +194,7 @@ def test_every_rule_is_named_for_an_operator():
         assert getattr(torch.ops.aten, packet).overloads()
 
 
+@on_both_backends
 def test_writes_reach_every_view():
     def function(x):
         y = torch.zeros(len(x), 4)
@@ -191,6 +210,7 @@ def test_writes_reach_every_view():
     check(function, lambda: [torch.randn(9, 4)], torch_fallbacks=["sin"])
 
 
+@on_both_backends
 def test_what_the_machine_lacks_is_left_to_torch():
     def function(x):
         ordered = x.exp().sort(-1).values
@@ -254,6 +274,7 @@ def test_a_layer_takes_over_an_activation_only_if_nothing_else_reads_its_outputs
 
 
 @pytest.mark.parametrize("rows", [128, 129, 293, 1000])
+@on_both_backends
 def test_long_blocks_and_the_short_ones_after_them_match_torch(rows):
     def function(x, n):
         y = (x * n).sin()
@@ -262,6 +283,7 @@ def test_long_blocks_and_the_short_ones_after_them_match_torch(rows):
     check(function, lambda: [torch.randn(rows, 19), torch.randint(5, (rows, 1))])
 
 
+@on_both_backends
 def test_a_large_integer_constant_is_not_rounded():
     x = torch.ones(3, 2, dtype=torch.int64)
     backend = compile_function(lambda x: torch.cat([x, torch.full_like(x, 2**24 + 1)], dim=1), [x])
@@ -297,6 +319,7 @@ def test_bfloat16_products_are_near_the_exact_ones(rows, monkeypatch):
         (lambda n: torch.arange(3.0)[n], 3),
     ],
 )
+@on_both_backends
 def test_an_inexact_integer_or_a_bad_index_fails_the_call(function, bad):
     good = torch.tensor([[1], [2]])
     backend = compile_function(function, [good])
@@ -304,6 +327,7 @@ def test_an_inexact_integer_or_a_bad_index_fails_the_call(function, bad):
     assert run_backend(backend, [torch.tensor([[1], [bad]])]) is None
 
 
+@on_both_backends
 def test_running_sums_within_a_row_are_fused():
     check(lambda x: [x.cumsum(-1), (x > 0).cumsum(1)], lambda: [torch.randn(20, 3, 5)])
 
@@ -326,6 +350,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(40))
+@on_both_backends
 def test_random_programs_match_torch(seed):
     torch.manual_seed(seed)
     rows, choices = [1, 3, 4, 20][seed % 4], torch.randint(1000, (8, 3)).tolist()
@@ -359,6 +384,7 @@ def test_random_programs_match_torch(seed):
         lambda n, x: torch.zeros_like(x) + -x,
     ],
 )
+@on_both_backends
 def test_a_zero_has_the_sign_that_torch_gives_it(zero):
     """Integers have no negative zero, and adding zero makes a float's positive."""
 

@@ -7,7 +7,7 @@ import weakref
 import torch
 
 from benchmarl.compilation.backends.cpu.backend import CpuBackend
-from benchmarl.compilation.backends.cpu.memory import ALIGNMENT, place_buffers
+from benchmarl.compilation.backends.memory import ALIGNMENT, place_buffers
 from benchmarl.compilation.runtime.program import GraphInterpreter, Program
 from benchmarl.compilation.trace.tracer import trace
 from benchmarl.torch_internals import disable_dispatch_modes

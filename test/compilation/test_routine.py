@@ -1,13 +1,15 @@
-"""Routines: what each action does, in torch and in the native library."""
+"""Routines: what each action does, in torch, in the native library and in CUDA kernels."""
 
 import pytest
 import torch
 
 from benchmarl.compilation.backends.cpu.routine import NativeRoutine
+from benchmarl.compilation.backends.cuda.routine import RoutineMaker
 from benchmarl.compilation.lanes.library import library
 from benchmarl.compilation.runtime.routine import (
     Copy,
     Gather,
+    IfAll,
     ReadRow,
     Routine,
     Run,
@@ -17,12 +19,15 @@ from benchmarl.compilation.runtime.routine import (
     When,
     WriteRow,
 )
+from support.emulated_cuda import ORDERS, EmulatedDriver
 
 
-@pytest.fixture(params=["torch", "native"])
+@pytest.fixture(params=["torch", "native", *ORDERS])
 def make_routine(request):
     if request.param == "torch":
         return Routine
+    if request.param in ORDERS:
+        return RoutineMaker(EmulatedDriver(order=request.param))
     return lambda actions: NativeRoutine(actions, library())
 
 
@@ -93,3 +98,25 @@ def test_conditional_actions_run_only_when_a_flag_is_set(make_routine):
     actions = [ReadRow(flags, rows), When(flags, body), WriteRow(after, torch.ones(()))]
     assert make_routine(actions).run(0, 4) == Stop(3, kernel)
     assert (inside.tolist(), after.tolist()) == ([0, 1, 0, 1], [1, 1, 1, 0])
+
+
+def test_one_branch_runs_even_if_it_changes_the_flags(make_routine):
+    rows = torch.tensor([[True, True], [False, True], [True, True], [False, False]])
+    flags, (then, otherwise) = torch.zeros(2, dtype=torch.bool), torch.zeros(2, 4)
+    first = [WriteRow(then, torch.ones(())), Copy(flags, rows[3])]
+    actions = [ReadRow(flags, rows), IfAll(flags, first, [WriteRow(otherwise, torch.ones(()))])]
+    assert make_routine(actions).run(0, 4) is None
+    assert (then.tolist(), otherwise.tolist()) == ([1, 0, 1, 0], [0, 1, 0, 1])
+
+
+def test_each_copy_sees_what_the_earlier_ones_wrote(make_routine):
+    a, b, c = values = torch.arange(3000.0).view(3, 1000)
+    expected = torch.stack([b, a, a])
+    make_routine([Copy(c, a), Copy(a, b), Copy(b, c)]).run(0, 1)
+    assert torch.equal(values, expected)
+
+
+def test_a_gather_reads_rows_that_are_expanded(make_routine):
+    source, target = torch.rand(5, 1, 3).expand(5, 4, 3), torch.zeros(2, 4, 3)
+    make_routine([Gather(target, source, torch.tensor([[4, 1]]))]).run(0, 1)
+    assert torch.equal(target, source[[4, 1]])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,16 @@ class Layout(NamedTuple):
     def zeros(self) -> Tensor:
         """Return zeros of this shape and dtype. They are contiguous, whatever the strides are."""
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+def count_span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Return the number of elements in memory from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+
+
+def view_memory(tensor: Tensor) -> Tensor:
+    """Return the memory from a tensor's first element to its last, in one dimension."""
+    return tensor.as_strided([count_span(tensor.shape, tensor.stride())], [1])
 
 
 class Value(int):
@@ -143,6 +153,25 @@ class Graph:
         return hashlib.sha256(
             repr((parts, self.batch_size, self.is_mixed_precision)).encode()
         ).hexdigest()[:32]
+
+    def to(self, device: torch.device) -> Graph:
+        """Return the graph that does the same, with all of its inputs and values on `device`."""
+
+        def move(argument: Any) -> Any:
+            return device if isinstance(argument, torch.device) else argument
+
+        operations = [
+            Operation(
+                function, [*map(move, args)], {k: move(v) for k, v in kwargs.items()}, results
+            )
+            for function, args, kwargs, results in self.operations
+        ]
+        return dataclasses.replace(
+            self,
+            operations=operations,
+            layouts=[layout._replace(device=device) for layout in self.layouts],
+            constants={value: tensor.to(device) for value, tensor in self.constants.items()},
+        )
 
     def find_last_uses(self) -> list[list[Value]]:
         """Return for each operation the values that are no longer needed after it."""

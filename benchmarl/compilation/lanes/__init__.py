@@ -6,6 +6,9 @@ lanes. Intermediate values therefore stay in the CPU's cache, and nothing is dis
 
 `lowering` translates a graph into the instructions of `ir`, with the rules in `elementwise`,
 `primitives` and `decompositions`, while `indexing` tracks where each element is. `schedule` groups
-the instructions into fused loops, and `dense_layers` simplifies those. `machine.cpp` interprets
-them, with the matrix products in `products.h` and `tiles.h`, and `library` builds and loads it.
+the instructions into fused loops, and `dense_layers` simplifies those. `operations.h` says what
+each instruction computes.
+
+On the CPU, `machine.cpp` interprets them, with the matrix products in `products.h` and `tiles.h`,
+and `library` builds and loads it. For a GPU, `threads` changes the choice of lanes and primitives.
 """

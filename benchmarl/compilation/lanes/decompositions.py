@@ -327,15 +327,6 @@ def _scatter(
     return x
 
 
-def _batched_product(ops: Primitives, a: SymbolicTensor, b: SymbolicTensor) -> SymbolicTensor:
-    if not (ops.has_rows(a) or ops.has_rows(b)):
-        raise Unfusable
-    terms = ops.apply(
-        Slots.__mul__, a.with_ids(a.ids.unsqueeze(3)), b.with_ids(b.ids.unsqueeze(1)), dtype=a.dtype
-    )
-    return ops.reduce("add", terms, 2)
-
-
 _partial = functools.partial
 # The decomposition of each ATen operator, by its name or by `name.overload`.
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -367,5 +358,5 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scatter.src": _scatter,
     "scatter.value": _scatter,
     "scatter_add": _partial(_scatter, adds=True),
-    "bmm": _batched_product,
+    "bmm": lambda ops, a, b: ops.batched_product(a, b),
 }

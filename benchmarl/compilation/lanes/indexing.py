@@ -104,7 +104,7 @@ class ElementTracker:
     """
 
     def __init__(self, program: LaneProgram, n_units: int | None = None):
-        self.program, self._n_units = program, n_units
+        self.program, self.n_units = program, n_units
         self._numbers = [0.0]  # Id 0 means zero, because torch pads the ids with zeros.
         self._number_ids = {0: 0}  # Maps a constant's bits to its id.
         self._stored_lanes: dict[int, int] = {}  # Maps an instruction to its first id in memory.
@@ -162,7 +162,7 @@ class ElementTracker:
         A poor choice costs a trip through memory, but never changes a result.
         """
         rows, size, choice = self.program.batch_size, flat_ids[0].size, None
-        if size % rows or size == 0 or self._n_units:
+        if size % rows or size == 0 or self.n_units:
             return None
         for ids in flat_ids:
             lanes, source = self._find_rows(ids)
@@ -197,8 +197,8 @@ class ElementTracker:
         if choice := self.arrange_by_rows(flat_ids):
             return choice
         lanes = size = flat_ids[0].size
-        if self._n_units and size % self._n_units == 0:
-            return Arrangement.even(self._n_units, size, self._n_units, 1)
+        if self.n_units and size % self.n_units == 0:
+            return Arrangement.even(self.n_units, size, self.n_units, 1)
         if size <= MAX_SINGLE_LANE_SIZE:
             return Arrangement.even(1, size, 1, size)
         # In a stack of weights, give each slot one whole weight, so that its loads are simple.

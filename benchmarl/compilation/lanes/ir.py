@@ -43,6 +43,7 @@ class Instruction:
     result    Stands for one output of the dense layer that is its operand.
     call      Has torch run one operation of the graph.
     gather    Has torch copy scattered elements.
+    fold      Loops over memory in each lane, on a GPU. See `threads.Fold`.
     """
 
     name: str

@@ -17,16 +17,17 @@ from benchmarl.compilation.ir.graph import (
     Layout,
     Operation,
     Value,
+    count_span,
     find_instances,
     replace_instances,
 )
 from benchmarl.compilation.lanes.decompositions import DECOMPOSITIONS
 from benchmarl.compilation.lanes.elementwise import ELEMENTWISE_OPS, Unfusable
-from benchmarl.compilation.lanes.indexing import MAX_SLOTS, ElementTracker, SymbolicTensor
-from benchmarl.compilation.lanes.ir import BufferView, Instruction, LaneProgram
+from benchmarl.compilation.lanes.indexing import SymbolicTensor
+from benchmarl.compilation.lanes.ir import BufferView, Instruction
 from benchmarl.compilation.lanes.primitives import FLOAT, Primitives
 from benchmarl.compilation.runtime.scan_op import ScanOp
-from benchmarl.torch_internals import OpOverload, get_schema
+from benchmarl.torch_internals import OpOverload, get_schema, name_arguments
 
 # These operators only copy elements or pad with zeros. A number gives the position of an index
 # argument, which must be constant.
@@ -45,8 +46,9 @@ _FACTORIES = {
 
 def find_mutated_arguments(function: Any, args: list, kwargs: dict[str, Any]) -> list[Any]:
     """Return the arguments that an operator writes into."""
-    declared = get_schema(function).arguments if isinstance(function, OpOverload) else []
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    if not isinstance(function, OpOverload):
+        return []
+    declared, given = get_schema(function).arguments, name_arguments(function, args, kwargs)
     return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
@@ -55,8 +57,7 @@ class Lowering:
 
     Args:
         graph: The graph to lower.
-        has_bfloat16: Whether the vector machine has fast products in bfloat16.
-        n_units: If given, the lanes are the columns of tensors of this width, and not the rows.
+        primitives: Emits the instructions, in the way that suits the back end.
 
     Attributes:
         program: The resulting instructions.
@@ -64,11 +65,10 @@ class Lowering:
         outputs: The numbers of the buffers that receive the graph's results.
     """
 
-    def __init__(self, graph: Graph, *, has_bfloat16: bool, n_units: int | None = None):
-        self.program = LaneProgram(n_units or graph.batch_size)
-        self._graph = graph
-        self._elements = elements = ElementTracker(self.program, n_units)
-        self._primitives = Primitives(elements, has_bfloat16=has_bfloat16)
+    def __init__(self, graph: Graph, primitives: Primitives):
+        self.program = primitives.program
+        self._graph, self._primitives = graph, primitives
+        self._elements = elements = primitives.elements
         self._symbols: dict[Value, SymbolicTensor] = {}
         self.inputs = [self._allocate(v, has_rows=v not in graph.captured) for v in graph.inputs]
         for value, tensor in graph.constants.items():
@@ -81,7 +81,7 @@ class Lowering:
         for value in graph.results:
             symbol, dtype = self._symbols[value], graph.layouts[value].dtype
             # A recurrent step returns its products' operands and results, which need no copy.
-            buffer = elements.find_whole_buffer(symbol, dtype) if n_units else None
+            buffer = elements.find_whole_buffer(symbol, dtype) if elements.n_units else None
             if buffer is None or buffer in (*self.inputs, *self.outputs, *self.program.contents):
                 buffer = self.program.add_buffer(symbol.ids.numel(), dtype)
                 elements.store(symbol, buffer)
@@ -95,12 +95,7 @@ class Lowering:
     def _allocate(self, value: Value, *, has_rows: bool) -> int:
         """Give `value` a buffer of its own, and return the buffer's number."""
         shape, stride, dtype, _ = self._graph.layouts[value]
-        size = (
-            0
-            if 0 in shape
-            else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
-        )
-        buffer = self.program.add_buffer(size, dtype, has_rows=has_rows)
+        buffer = self.program.add_buffer(count_span(shape, stride), dtype, has_rows=has_rows)
         self._symbols[value] = self._elements.in_memory(buffer, shape, self._dtype(value), stride)
         return buffer
 
@@ -146,7 +141,7 @@ class Lowering:
         operands = find_instances(SymbolicTensor, [args, list(kwargs.values())])
         if {name, overload} & _FACTORIES or all(operand.is_constant for operand in operands):
             return self._fold_constants(operation, is_empty="empty" in name)
-        if math.prod(layout.shape) > MAX_SLOTS * max(self.program.batch_size, 64):
+        if math.prod(layout.shape) > primitives.largest_size:
             raise Unfusable
         if name in ("_to_copy", "copy", "fill"):
             source = primitives.cast(operands[-1], dtype)

@@ -5,6 +5,7 @@
 // register holds one float for each lane of a block. The order of every sum depends only on the
 // plan and the number of threads, so results are deterministic. Subnormal floats count as zero.
 
+#include "operations.h"
 #include "plan.h"
 #include "products.h"
 #include "tiles.h"
@@ -13,53 +14,12 @@ namespace {
 
 constexpr int BROADCAST = -1, CONTIGUOUS = -2;  // Patterns that need no table of offsets.
 
-// Each entry gives an opcode and its formula on the operands a, b and c.
-#define ARITHMETIC(X)                                        \
-  X(add, a + b)                                              \
-  X(sub, a - b)                                              \
-  X(mul, a * b)                                              \
-  X(div, a / b)                                              \
-  X(neg, -a)                                                 \
-  X(abs, (Vector)((Bits)a & 0x7fffffff))                     \
-  X(max, larger(a, b))                                       \
-  X(min, smaller(a, b))                                      \
-  X(lt, to_float(a < b))                                     \
-  X(le, to_float(a <= b))                                    \
-  X(eq, to_float(a == b))                                    \
-  X(ne, to_float(a != b))                                    \
-  X(where, a != 0 ? b : c)                                   \
-  X(unsigned_zero, a == 0 ? Vector{} : a)                    \
-  X(sqrt, by_lane([&](int i) { return sqrtf(a[i]); }))       \
-  X(floor, by_lane([&](int i) { return floorf(a[i]); }))     \
-  X(trunc, by_lane([&](int i) { return truncf(a[i]); }))     \
-  X(round, by_lane([&](int i) { return nearbyintf(a[i]); })) \
-  X(fmod, by_lane([&](int i) { return fmodf(a[i], b[i]); })) \
-  X(exp, SLEEF(exp)(a))                                      \
-  X(expm1, SLEEF(expm1)(a))                                  \
-  X(log, SLEEF(log)(a))                                      \
-  X(log1p, SLEEF(log1p)(a))                                  \
-  X(sin, SLEEF(sin)(a))                                      \
-  X(cos, SLEEF(cos)(a))                                      \
-  X(tan, SLEEF(tan)(a))                                      \
-  X(asin, SLEEF(asin)(a))                                    \
-  X(acos, SLEEF(acos)(a))                                    \
-  X(erf, SLEEF(erf)(a))                                      \
-  X(atan2, SLEEF(atan2)(a, b))                               \
-  X(pow, SLEEF(pow)(a, b))                                   \
-  X(tanh, fast_tanh(a))                                      \
-  X(tanh_backward, a * (1 - b * b))                          \
-  X(sigmoid, 1 / (2 + fast_expm1(-a)))                       \
-  X(sigmoid_backward, a * (1 - b) * b)                       \
-  X(lerp, a + c * (b - a))                                   \
-  X(add_square, a + b * b)                                   \
-  X(pair, pair(a, b))                                        \
-  X(require, (failed |= b == 0, a))
+// The arithmetic of operations.h, and the packing of weights for products in bfloat16.
+#define FORMULAS(X) ARITHMETIC(X) X(pair, pair(a, b))
 #define TYPES(X) X(float32, float) X(bool, bool) X(int32, int32_t) X(int64, int64_t)
-#define REDUCTIONS(X) \
-  X(add, 0, a + b) X(max, -INFINITY, larger(a, b)) X(min, INFINITY, smaller(a, b))
 
 #define OPERATIONS             \
-  ARITHMETIC(ONE_OPERATION)    \
+  FORMULAS(ONE_OPERATION)      \
   TYPES(LOAD_AND_STORE)        \
   REDUCTIONS(REDUCE_AND_TOTAL) \
   OPERATION(load_run)          \
@@ -190,7 +150,7 @@ bool run_block(const Block& block, const FusedLoop& loop) {
     [[maybe_unused]] Vector a = of(at.a)[v], b = of(at.b)[v], c = of(at.c)[v]; \
     of(at.out)[v] = formula;                                                   \
   })
-      ARITHMETIC(X)
+      FORMULAS(X)
 #undef X
 #define X(name, type)                         \
   CASE(load_##name, load<V, type>(block, at)) \

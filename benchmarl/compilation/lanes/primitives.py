@@ -29,9 +29,13 @@ SMALLEST_BFLOAT16_SIDE = 16
 class Primitives:
     """Emits primitives on symbolic tensors. A method that cannot do so raises `Unfusable`."""
 
+    longest_unrolled_run = MAX_SLOTS
+
     def __init__(self, elements: ElementTracker, *, has_bfloat16: bool):
         self.elements, self.program = elements, elements.program
         self._has_bfloat16 = has_bfloat16
+        # An operation whose result has more elements is left to torch.
+        self.largest_size: float = MAX_SLOTS * max(self.program.batch_size, 64)
 
     def number(self, value: float, dtype: torch.dtype = FLOAT) -> SymbolicTensor:
         """Return a constant scalar."""
@@ -100,14 +104,9 @@ class Primitives:
         (count, run), elements, program = x.shape, self.elements, self.program
         if run == 1:
             return x.ids
-        arrangement = (
-            elements.arrange_by_rows([x.flat()]) if count > 1 else elements.arrange([x.flat()])
-        )
-        if arrangement is None or not (
-            arrangement.group_runs(run) or _spans_all_lanes(arrangement, run)
-        ):
-            if run > MAX_SLOTS:
-                raise Unfusable
+        if (arrangement := self._arrange_runs(x)) is None:
+            if run > self.longest_unrolled_run:
+                return self._reduce_long_runs(reduction, x)
             lanes = count if count * run > MAX_SINGLE_LANE_SIZE else 1
             arrangement = Arrangement.even(lanes, count * run, lanes, count * run // lanes)
         numbers = np.array(elements.slots(x, arrangement).numbers)
@@ -123,11 +122,27 @@ class Primitives:
         if runs := arrangement.group_runs(run):
             results = reduce_pairwise(numbers.reshape(-1, run))
             return elements.in_lanes(results, runs, [count], x.dtype).ids
-        # The runs span the lanes, so the lanes' partial results are combined when the loop ends.
-        name, totals = f"reduce_{reduction}", program.add_buffer(count, FLOAT)
-        for offset, number in enumerate(reduce_pairwise(numbers.reshape(count, -1))):
-            program.add(Instruction(name, (number,), arrangement.domain, offset, writes=(totals,)))
-        return elements.in_memory(totals, [count], x.dtype).ids
+        partials = reduce_pairwise(numbers.reshape(count, -1))
+        return self._reduce_lanes(reduction, partials, arrangement.domain, x.dtype)
+
+    def _arrange_runs(self, x: SymbolicTensor) -> Arrangement | None:
+        """Return the arrangement that `x` has, if each run lies in one lane or spans them all."""
+        (count, run), elements = x.shape, self.elements
+        found = elements.arrange_by_rows([x.flat()]) if count > 1 else elements.arrange([x.flat()])
+        return found if found and (found.group_runs(run) or _spans_all_lanes(found, run)) else None
+
+    def _reduce_long_runs(self, reduction: str, x: SymbolicTensor) -> torch.Tensor:
+        """Reduce runs that are too long for an instruction for each element."""
+        raise Unfusable
+
+    def _reduce_lanes(
+        self, reduction: str, numbers: list[int], domain: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Reduce each of these values over the lanes, when the loop ends, and return the ids."""
+        name, totals = f"reduce_{reduction}", self.program.add_buffer(len(numbers), FLOAT)
+        for offset, number in enumerate(numbers):
+            self.program.add(Instruction(name, (number,), domain, offset, writes=(totals,)))
+        return self.elements.in_memory(totals, [len(numbers)], dtype).ids
 
     def product(
         self,
@@ -152,6 +167,13 @@ class Primitives:
         else:
             raise Unfusable
         return result if bias is None else self.apply(Slots.__add__, result, bias)
+
+    def batched_product(self, a: SymbolicTensor, b: SymbolicTensor) -> SymbolicTensor:
+        """Emit `bmm`, with an instruction for each multiplication."""
+        if not (self.has_rows(a) or self.has_rows(b)):
+            raise Unfusable
+        factors = a.with_ids(a.ids.unsqueeze(3)), b.with_ids(b.ids.unsqueeze(1))
+        return self.reduce("add", self.apply(Slots.__mul__, *factors, dtype=a.dtype), 2)
 
     def has_rows(self, x: SymbolicTensor) -> bool:
         """Return whether `x` has a batch dimension that can be mapped to lanes."""

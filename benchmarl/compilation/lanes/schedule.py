@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -55,12 +56,20 @@ class Schedule:
             self._spilled |= {n: (buffer, i, len(numbers)) for i, n in enumerate(numbers)}
 
     def __iter__(self) -> Iterator[FusedLoop | Instruction]:
-        for (_, is_loop, domain), numbers in sorted(self._groups.items()):
+        return (step for stage in self.list_stages() for step in stage)
+
+    def list_stages(self) -> Iterator[list]:
+        """Yield lists of calls to torch, and lists of loops that do not depend on one another."""
+        groups = sorted(self._groups.items())
+        for (_, is_loop), stage in itertools.groupby(groups, key=lambda group: group[0][:2]):
             if is_loop:
-                instructions = simplify_dense_layers(list(self._order(numbers)))
-                yield FusedLoop(self._program.lanes(domain), instructions)
+                yield [self._make_loop(domain, numbers) for (*_, domain), numbers in stage]
             else:
-                yield from (self._program.instructions[number] for number in numbers)
+                yield [self._program.instructions[n] for _, numbers in stage for n in numbers]
+
+    def _make_loop(self, domain: int, numbers: list[int]) -> FusedLoop:
+        instructions = simplify_dense_layers(list(self._order(numbers)))
+        return FusedLoop(self._program.lanes(domain), instructions)
 
     def _order(self, numbers: list[int]) -> Iterator[ScheduledInstruction]:
         """Yield one loop's instructions, with the loads, reloads and spills that they need."""

@@ -26,12 +26,12 @@ typedef uint32_t Unsigned __attribute__((vector_size(4 * WIDTH)));
 // SLEEF, which is part of libtorch, has the functions that torch's own kernels call.
 #define JOIN(name, width) Sleef_##name##f##width##_u10
 #define NAMED(name, width) JOIN(name, width)
-#define SLEEF(name) NAMED(name, WIDTH)
+#define MATH(name) NAMED(name, WIDTH)
 extern "C" {
-Vector SLEEF(exp)(Vector), SLEEF(expm1)(Vector), SLEEF(log)(Vector), SLEEF(log1p)(Vector);
-Vector SLEEF(sin)(Vector), SLEEF(cos)(Vector), SLEEF(tan)(Vector), SLEEF(erf)(Vector);
-Vector SLEEF(asin)(Vector), SLEEF(acos)(Vector);
-Vector SLEEF(atan2)(Vector, Vector), SLEEF(pow)(Vector, Vector);
+Vector MATH(exp)(Vector), MATH(expm1)(Vector), MATH(log)(Vector), MATH(log1p)(Vector);
+Vector MATH(sin)(Vector), MATH(cos)(Vector), MATH(tan)(Vector), MATH(erf)(Vector);
+Vector MATH(asin)(Vector), MATH(acos)(Vector);
+Vector MATH(atan2)(Vector, Vector), MATH(pow)(Vector, Vector);
 }
 
 namespace {
@@ -74,6 +74,7 @@ class FlushSubnormals {
 };
 
 INLINE Vector splat(float value) { return value - Vector{}; }
+INLINE Vector absolute(Vector a) { return (Vector)((Bits)a & 0x7fffffff); }
 INLINE Vector to_float(Bits mask) { return (Vector)(mask & (Bits)splat(1)); }
 INLINE Vector larger(Vector a, Vector b) { return (a > b) | (a != a) ? a : b; }
 INLINE Vector smaller(Vector a, Vector b) { return (a < b) | (a != a) ? a : b; }
@@ -84,6 +85,10 @@ INLINE Vector by_lane(Function function) {
   for (int i = 0; i < WIDTH; i++) result[i] = function(i);
   return result;
 }
+
+#define EXACT(name, ...) \
+  [](auto... x) { return by_lane([&](int i) { return name##f(x[i]...); }); }(__VA_ARGS__)
+#define MULTIPLY_ADD(a, b, c) c + a * b  // The compiler makes one instruction of this.
 
 // Returns a mask of the first `count` lanes.
 INLINE Bits first_lanes(int count) {

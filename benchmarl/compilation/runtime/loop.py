@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import Graph, Layout
+from benchmarl.compilation.ir.graph import Layout
 from benchmarl.compilation.runtime.lockstep import as_this_run
+from benchmarl.compilation.runtime.noise import RandomInputs
 from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
 from benchmarl.compilation.runtime.routine import (
     Action,
@@ -20,12 +20,7 @@ from benchmarl.compilation.runtime.routine import (
     When,
     WriteRow,
 )
-from benchmarl.rng import RngState
 from benchmarl.torch_internals import clone_tensors, copy_tensors
-
-# On these devices, reading a flag stalls the host, so a loop reads it once in `STEPS_AHEAD` steps.
-ASYNCHRONOUS_DEVICES = {"cuda"}
-STEPS_AHEAD = 20
 
 
 class LoopWiring(NamedTuple):
@@ -42,10 +37,33 @@ class LoopWiring(NamedTuple):
     views: list[tuple[int, dict[int, tuple[Layout, int]]]]
 
 
+class Reset(NamedTuple):
+    """A compiled reset that is valid now, and the function that counts one call of it."""
+
+    loop: Loop
+    count_call: Callable[[], None]
+
+
+class StopHandler(Protocol):
+    """Makes the resets within one run of a loop.
+
+    Attributes:
+        done: The loop's own flags, which say for each environment whether it has to be reset.
+    """
+
+    done: Tensor
+
+    def __call__(self) -> bool:
+        """Make the reset that is due, with `Loop.insert`, and return whether that has worked."""
+
+    def list_resets(self) -> Sequence[Reset | None]:
+        """Return the reset of all environments and that of some, for a loop that cannot call."""
+
+
 class _Destination(NamedTuple):
     """The memory for the outputs of a run, with the routine that fills it."""
 
-    key: tuple[int, int]  # The memory's address, and the number of steps that it holds.
+    key: tuple  # The memory's address, the number of steps that it holds, and what follows a stop.
     routine: Routine
     stops: Tensor  # Whether each step has asked to stop.
 
@@ -57,7 +75,7 @@ class Loop:
         has_stopped: Whether the last `run` ended with a request to stop that nothing has handled.
     """
 
-    def __init__(self, backend: Backend, wiring: LoopWiring):
+    def __init__(self, backend: Backend, wiring: LoopWiring, noise: RandomInputs | None = None):
         self.wiring, graph = wiring, backend.graph
         self.has_stopped = False
         *results, stop_flag, _ = (graph.layouts[value] for value in graph.results)
@@ -73,7 +91,7 @@ class Loop:
             for i, value in enumerate(graph.arguments)
         ]
         targets = [*self._after.tensors, *self.outputs.tensors, self._should_stop]
-        self.program = Program(backend, arguments, targets)
+        self.program = Program(backend, arguments, targets, noise)
         self._read = [arguments[i] for i in self.program.reads]
         self._destination: _Destination | None = None
         self._unpacked: tuple[Any, dict[Any, Tensor]] = None, {}
@@ -81,41 +99,37 @@ class Loop:
         self._may_draw_ahead = True
         # The rest belongs to the current run.
         self._start: Sequence[Tensor] = ()
-        self._handle_stop: Callable[[], bool] | None = None
+        self._handler: StopHandler | None = None
         self._is_drawing_ahead = True
         self._applied: list[LoopWiring] = []  # What has changed the state, in order of last use.
 
     def run(
-        self,
-        tensors: Sequence[Tensor],
-        storage: Tensor,
-        handle_stop: Callable[[], bool] | None = None,
+        self, tensors: Sequence[Tensor], storage: Tensor, handler: StopHandler | None = None
     ) -> int:
         """Step from the state `tensors`, and return the number of steps that were completed.
 
         Each step's packed outputs go into one row of `storage`. The loop ends when a guard fails,
-        when `storage` is full, or when a step asks to stop and `handle_stop()` returns False. That
-        function may read the state in `program.arguments`, and change it with `insert`.
+        when `storage` is full, or when a step asks to stop and `handler` cannot reset.
         """
-        program = self.program
-        self._start, self._handle_stop, self._applied = tensors, handle_stop, []
+        self._start, self._handler, self._applied = tensors, handler, []
         if self._read:
-            copy_tensors(self._read, [tensors[i] for i in program.reads])
-        if storage.device.type in ASYNCHRONOUS_DEVICES:
-            self._applied, self.has_stopped = [self.wiring], True
-            return self._run_ahead(storage)
+            copy_tensors(self._read, [tensors[i] for i in self.program.reads])
+        steps, self.has_stopped, stops = self._take_steps(storage)
+        is_insertion_last = self._applied and not self.has_stopped and bool(stops[steps - 1])
+        self._applied.insert(len(self._applied) - bool(is_insertion_last), self.wiring)
+        self._start, self._handler = (), None
+        return steps
+
+    def _take_steps(self, storage: Tensor) -> tuple[int, bool, Tensor]:
+        """Return the number of steps, whether a stop has ended them, and which asked to stop."""
         _, routine, stops = self._get_destination(storage)
         self._is_drawing_ahead = self._may_draw_ahead
         steps, stop, stride = 0, None, len(storage) if self._may_draw_ahead else 1
         for end in range(stride, len(storage) + 1, stride):
-            steps, stop = program.repeat(routine, steps, end)
+            steps, stop = self.program.repeat(routine, steps, end)
             if stop is not None or steps < end:
                 break
-        self.has_stopped = stop is not None
-        is_insertion_last = self._applied and not self.has_stopped and bool(stops[steps - 1])
-        self._applied.insert(len(self._applied) - bool(is_insertion_last), self.wiring)
-        self._start, self._handle_stop = (), None
-        return steps
+        return steps, stop is not None, stops
 
     def insert(self, other: Loop) -> bool:
         """Between two steps, take one step of a loop with the same arguments, such as a reset.
@@ -132,55 +146,44 @@ class Loop:
             if self._is_drawing_ahead:
                 return False
         if not self._applied:
-            held = {*self.program.reads, *self.wiring.changed}
-            if missing := [i for i in range(len(self._start)) if i not in held]:
-                arguments = self.program.arguments
-                copy_tensors([arguments[i] for i in missing], [self._start[i] for i in missing])
+            self._load_whole_state()
         if not insertion.run():
             return False
-        self._applied = [*(w for w in self._applied if w is not other.wiring), other.wiring]
+        self._note_applied(other.wiring)
         return True
 
-    def _try_to_handle_stop(self) -> bool:
-        return self._handle_stop is not None and self._handle_stop()
+    def _load_whole_state(self) -> None:
+        """Fill the arguments that only another loop may read."""
+        held, arguments = {*self.program.reads, *self.wiring.changed}, self.program.arguments
+        if missing := [i for i in range(len(self._start)) if i not in held]:
+            copy_tensors([arguments[i] for i in missing], [self._start[i] for i in missing])
+
+    def _note_applied(self, wiring: LoopWiring) -> None:
+        self._applied = [*(w for w in self._applied if w is not wiring), wiring]
 
     def _get_destination(self, storage: Tensor) -> _Destination:
-        key = storage.data_ptr(), len(storage)
+        key = storage.data_ptr(), len(storage), self._identify_stop_actions()
         if self._destination is None or self._destination.key != key:
             stops = self._should_stop.new_zeros(len(storage))
             after_step: list[Action] = [
                 Copy(self._before.memory, self._after.memory),
                 WriteRow(storage, self.outputs.memory),
                 WriteRow(stops, self._should_stop),
-                When(self._should_stop, [Run(as_this_run(self._try_to_handle_stop))]),
+                *self._make_stop_actions(),
             ]
             self._destination = _Destination(key, self.program.make_routine([], after_step), stops)
         return self._destination
 
-    def _run_ahead(self, storage: Tensor) -> int:
-        """Do what `run` does, but wait for the device rarely. Steps after a stop are masked out."""
-        program, before, after = self.program, self._before.memory, self._after.memory
-        is_running, taken = (
-            torch.ones_like(self._should_stop),
-            storage.new_zeros((), dtype=torch.int64),
-        )
-        for first in range(0, len(storage), STEPS_AHEAD):
-            restore_rng = program.noise.save_rng()
-            for step_outputs in storage[first : first + STEPS_AHEAD]:
-                program.noise.draw()
-                is_running &= program.kernel() & program.guards.all()
-                torch.where(is_running, after, before, out=before)
-                step_outputs.copy_(self.outputs.memory)
-                taken += is_running
-                is_running &= ~self._should_stop
-            if not is_running:
-                restore_rng()
-                for _ in range(first, int(taken)):
-                    program.noise.draw()
-                if not taken:
-                    program.run()  # This fails again, and records why.
-                break
-        return int(taken)
+    def _identify_stop_actions(self) -> object:
+        """Return a value that changes whenever `_make_stop_actions` has to be called again."""
+        return None
+
+    def _make_stop_actions(self) -> list[Action]:
+        """Return the actions that reset after a step if it asks to stop, or else do stop."""
+        return [When(self._should_stop, [Run(as_this_run(self._try_to_handle_stop))])]
+
+    def _try_to_handle_stop(self) -> bool:
+        return self._handler is not None and self._handler()
 
     def read_state(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the state after the last `run`, given the `tensors` that it started from."""
@@ -225,9 +228,7 @@ class _Insertion:
     def __init__(self, loop: Loop, host: Program):
         backend = loop.program.backend
         self._program = program = Program(backend, host.arguments)
-        self.shares_a_stream = not _find_streams(program.graph).isdisjoint(
-            _find_streams(host.graph)
-        )
+        self.shares_a_stream = not program.noise.streams.isdisjoint(host.noise.streams)
         targets = [host.arguments[i] for i in loop.wiring.changed]
         keep = map(Copy, targets, program.results)
         self._routine = backend.make_routine(
@@ -242,7 +243,3 @@ class _Insertion:
             return True
         restore_rng()
         return False
-
-
-def _find_streams(graph: Graph) -> set[RngState | None]:
-    return {draw.stream for draw in graph.random_inputs.values()}

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import Graph, Layout
-from benchmarl.compilation.runtime.routine import ReadRow
+from benchmarl.compilation.ir.graph import Graph, Layout, count_span, view_memory
+from benchmarl.compilation.runtime.routine import Action, ReadRow
 from benchmarl.compilation.trace.random_draws import draw_from
 from benchmarl.rng import RngState, swap_rng
 
 aten = torch.ops.aten
 # Noise is drawn ahead for at most this many calls, and in at most this many bytes.
 MAX_CALLS_AHEAD, MAX_BYTES_AHEAD = 128, 2**20
+# A GPU has no cache to stay in, and the host waits for it each time that the noise runs out.
+MAX_CALLS_AHEAD_ON_GPU, MAX_BYTES_AHEAD_ON_GPU = 512, 2**26
 # The method that fills a tensor in place as a random operator fills its result.
 _FILL_METHODS = {
     **dict.fromkeys([aten.rand, aten.rand_like, aten.uniform_], "uniform_"),
@@ -29,52 +31,72 @@ _FILL_METHODS = {
 Fill = Callable[[Tensor], object]
 
 
-class Noise:
-    """Draws a graph's random inputs, for the next call or for the next passes of a routine.
+class RandomInputs(Protocol):
+    """Fills a graph's random inputs, for the next call or for the next passes of a routine.
 
     Attributes:
         tensors: What the kernel reads, in the order of `graph.random_inputs`.
         capacity: The number of passes whose noise can be held at once.
-        read_actions: Actions that move a pass's noise into `tensors`.
+        read_actions: Actions that put a pass's noise into `tensors`.
+        streams: The random states that drawing advances.
+        is_like_eager: Whether eager code that makes the same calls draws the same numbers.
     """
 
+    tensors: list[Tensor]
+    capacity: int
+    read_actions: Sequence[Action]
+    streams: set[RngState]
+    is_like_eager: bool
+
+    def draw(self) -> None:
+        """Fill `tensors` for one call."""
+
+    def draw_ahead(self, first: int, end: int) -> None:
+        """Draw for the passes from `first` up to `end`, of which there are at most `capacity`."""
+
+    def save_rng(self) -> Callable[[], object]:
+        """Return a function that restores the current state of `streams`."""
+
+
+class Noise:
+    """The `RandomInputs` that torch draws."""
+
+    is_like_eager = True
+
     def __init__(self, graph: Graph):
-        layouts = [graph.layouts[value] for value in graph.random_inputs]
-        memories = [_allocate(layout) for layout in layouts]
+        self.tensors = [allocate_noise(graph.layouts[value]) for value in graph.random_inputs]
+        memories = list(map(view_memory, self.tensors))
         size = max(sum(memory.nbytes for memory in memories), 1)
-        self.capacity = max(min(MAX_BYTES_AHEAD // size, MAX_CALLS_AHEAD), 1)
-        self.tensors = [
-            memory.as_strided(layout.shape, layout.stride)
-            for memory, layout in zip(memories, layouts, strict=True)
-        ]
+        calls, n_bytes = MAX_CALLS_AHEAD_ON_GPU, MAX_BYTES_AHEAD_ON_GPU
+        if graph.layouts[graph.results[-1]].device.type == "cpu":
+            calls, n_bytes = MAX_CALLS_AHEAD, MAX_BYTES_AHEAD
+        self.capacity = max(min(n_bytes // size, calls), 1)
         draws = list(graph.random_inputs.values())
-        self.read_actions: list[ReadRow] = []
+        owners = [draw.stream for draw in draws]
         self._by_stream: dict[RngState | None, _StreamNoise] = {}
-        for stream in dict.fromkeys(draw.stream for draw in draws):
-            indices = [i for i, draw in enumerate(draws) if draw.stream is stream]
-            noise = self._by_stream[stream] = _StreamNoise(
+        for stream in dict.fromkeys(owners):
+            indices = [i for i, owner in enumerate(owners) if owner is stream]
+            self._by_stream[stream] = _StreamNoise(
                 [draws[i].function for i in indices],
                 [self.tensors[i] for i in indices],
                 [memories[i] for i in indices],
                 self.capacity,
             )
-            self.read_actions += noise.read_actions
-        self._streams: set[RngState] = {
-            getattr(draw.stream, "on_device", None)
-            or torch.cuda.default_generators[tensor.device.index]
-            if tensor.is_cuda
-            else draw.stream or torch.default_generator
-            for draw, tensor in zip(draws, self.tensors, strict=True)
+        self.read_actions: Sequence[Action] = [
+            action for noise in self._by_stream.values() for action in noise.read_actions
+        ]
+        self.streams: set[RngState] = {
+            (owner if tensor.is_cpu else getattr(owner, "on_device", None))
+            or get_default_generator(tensor.device)
+            for owner, tensor in zip(owners, self.tensors, strict=True)
         }
 
     def draw(self) -> None:
-        """Fill `tensors` for one call."""
         for stream, noise in self._by_stream.items():
             with draw_from(stream):
                 noise.draw()
 
     def draw_ahead(self, first: int, end: int) -> None:
-        """Draw for the passes from `first` up to `end`, of which there are at most `capacity`."""
         start = first % self.capacity
         stop = start + end - first
         for stream, noise in self._by_stream.items():
@@ -84,9 +106,7 @@ class Noise:
                     noise.draw_rows(0, stop - self.capacity)
 
     def save_rng(self) -> Callable[[], object]:
-        """Return a function that restores the current state of the graph's random streams."""
-        states = [(stream, stream.get_state()) for stream in self._streams]
-        return lambda: [stream.set_state(state) for stream, state in states]
+        return save_streams(self.streams)
 
 
 class _StreamNoise:
@@ -195,8 +215,21 @@ def _have_same_effect(
     return all(map(torch.equal, *outcomes))
 
 
-def _allocate(layout: Layout) -> Tensor:
-    """Return zeros in one dimension, enough for a tensor with this shape and these strides."""
+def allocate_noise(layout: Layout) -> Tensor:
+    """Return zeros with this shape and these strides."""
     shape, stride, dtype, device = layout
-    size = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
-    return torch.zeros(size, dtype=dtype, device=device)
+    memory = torch.zeros(count_span(shape, stride), dtype=dtype, device=device)
+    return memory.as_strided(shape, stride)
+
+
+def get_default_generator(device: torch.device) -> torch.Generator:
+    """Return the generator from which torch draws on `device`."""
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+def save_streams(streams: Iterable[RngState]) -> Callable[[], object]:
+    """Return a function that restores the current state of `streams`."""
+    states = [(stream, stream.get_state()) for stream in streams]
+    return lambda: [stream.set_state(state) for stream, state in states]

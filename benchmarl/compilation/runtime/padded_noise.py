@@ -54,7 +54,8 @@ def replay_noise(
         has_failed: Whether the compiled call has failed, so that the eager call replaces it.
         called_rows: The rows for which the eager code makes a vectorized call, in order.
     """
-    values = _compute_noise(program, arguments, has_failed) if program.graph.pads_noise else None
+    differs = program.graph.pads_noise or not program.noise.is_like_eager
+    values = _compute_noise(program, arguments, has_failed) if differs else None
     draws = [*_list_draws(program.graph.eager_draws, values, called_rows)] if values else []
     with _Replay(draws) if draws else contextlib.nullcontext():
         yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
 from benchmarl.compilation.runtime.lockstep import run_passes
-from benchmarl.compilation.runtime.noise import Noise
+from benchmarl.compilation.runtime.noise import Noise, RandomInputs
 from benchmarl.compilation.runtime.routine import (
     Action,
     Kernel,
@@ -18,6 +18,7 @@ from benchmarl.compilation.runtime.routine import (
     Run,
     StopUnless,
 )
+from benchmarl.gpu_memory import is_out_of_gpu_memory
 
 _KERNEL_FAILURE = "an operation failed, or met an integer of 2**24 or more"
 
@@ -61,7 +62,10 @@ class GraphInterpreter:
     def make_routine(self, actions: Sequence[Action]) -> Routine:
         return Routine(actions)
 
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
+    def bind_raising(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Callable[[], None]:
+        """Return a function that runs the graph, and lets the operations' errors through."""
         graph, last_uses = self.graph, self.graph.find_last_uses()
 
         @torch.no_grad()
@@ -76,10 +80,17 @@ class GraphInterpreter:
             for output, value in zip(outputs, graph.results, strict=True):
                 output.copy_(tensors[value])
 
+        return run
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
+        run = self.bind_raising(inputs, outputs)
+
         def kernel() -> bool:
             try:
                 run()
-            except (IndexError, RuntimeError):
+            except (IndexError, RuntimeError) as error:
+                if is_out_of_gpu_memory(error):
+                    raise
                 # Either a guard has failed earlier, or the eager code will raise this too.
                 return False
             return True
@@ -117,6 +128,7 @@ class Program:
         backend: The compiled graph.
         arguments: Contiguous tensors to read the arguments from. By default they are allocated.
         results: Contiguous tensors to write the results to. By default they are allocated.
+        noise: Fills the random inputs. By default torch draws them.
 
     Attributes:
         reads: The indices of the arguments that the graph reads. The others need not be filled.
@@ -128,6 +140,7 @@ class Program:
         backend: Backend,
         arguments: Sequence[Tensor] | None = None,
         results: Sequence[Tensor] | None = None,
+        noise: RandomInputs | None = None,
     ):
         self.backend = backend
         self.graph = graph = backend.graph
@@ -140,7 +153,7 @@ class Program:
         self.reads = [index for index in backend.reads if index < len(arguments)]
         self.guards = layouts[graph.results[-1]].zeros()
         self.failure = _KERNEL_FAILURE  # The reason for the most recent failure of `run`.
-        self.noise = Noise(graph)
+        self.noise: RandomInputs = noise or Noise(graph)
         self._passes_ahead = self.noise.capacity
         # An alias keeps the memory alive, even if the tensor's `.data` is replaced.
         captured = [tensor.detach() for tensor in graph.captured.values()]

@@ -75,7 +75,15 @@ class When(NamedTuple):
     actions: Sequence[Action]
 
 
-Action = Copy | ReadRow | WriteRow | Gather | Run | StopUnless | StopIf | When
+class IfAll(NamedTuple):
+    """Does `then` if all of the boolean `flags` are true, and else `otherwise`."""
+
+    flags: Tensor
+    then: Sequence[Action]
+    otherwise: Sequence[Action]
+
+
+Action = Copy | ReadRow | WriteRow | Gather | Run | StopUnless | StopIf | When | IfAll
 
 
 class Stop(NamedTuple):
@@ -109,9 +117,8 @@ class Routine:
     def run(self, first: int, end: int) -> Stop | None:
         """Do the passes from `first` up to `end`. Return what stopped them early, if anything."""
         for pass_number in range(first, end):
-            for action in self.actions:
-                if (cause := perform(action, pass_number)) is not None:
-                    return Stop(pass_number, cause)
+            if (cause := _perform_all(self.actions, pass_number)) is not None:
+                return Stop(pass_number, cause)
         return None
 
     @classmethod
@@ -142,5 +149,11 @@ def perform(action: Action, pass_number: int) -> Action | None:
         case StopIf(flags) if flags.any():
             return action
         case When(flags, actions) if flags.any():
-            return next(filter(None, (perform(each, pass_number) for each in actions)), None)
+            return _perform_all(actions, pass_number)
+        case IfAll(flags, then, otherwise):
+            return _perform_all(then if flags.all() else otherwise, pass_number)
     return None
+
+
+def _perform_all(actions: Sequence[Action], pass_number: int) -> Action | None:
+    return next(filter(None, (perform(each, pass_number) for each in actions)), None)

@@ -94,10 +94,11 @@ def repeat_draw(draw: Any, count: int) -> functools.partial:
 
     if draw.func.overloadpacket is torch.ops.aten.randperm:
         options = {name: draw.keywords.get(name) for name in ("dtype", "device")}
-        return functools.partial(_draw_permutations, count, draw.args[0], **options)
+        return functools.partial(draw_permutations, count, draw.args[0], **options)
     return functools.partial(draw.func, *map(add_dimension, draw.args), **draw.keywords)
 
 
-def _draw_permutations(count: int, length: int, dtype: Any, device: Any) -> Tensor:
+def draw_permutations(count: int, length: int, dtype: Any, device: Any) -> Tensor:
+    """Return `count` results of `randperm(length)` as rows."""
     keys = torch.rand(count, length, dtype=torch.float64, device=device)
     return keys.argsort(dim=1).to(dtype or torch.int64)

@@ -225,8 +225,11 @@ def trace(
     try:
         with local_seed(), recorder, Tracer(recorder) as tracer, _discard_if_void(tracer):
             results = function(tracer, [example.clone() for example in examples])
-            guards = [test.reshape(()).to(examples[0].device) for _, test in recorder.guards]
-            guards_held = torch.stack(guards or [examples[0].new_ones((), dtype=torch.bool)])
+            devices = (each.device for each in recorder.layouts if each.device.type != "cpu")
+            device = next(devices, examples[0].device)
+            guards = [test.reshape(()).to(device) for _, test in recorder.guards]
+            guards = guards or [examples[0].new_ones((), dtype=torch.bool, device=device)]
+            guards_held = torch.stack(guards)
             if rng_states != _serialize_python_rngs():
                 raise PythonStateChange("it draws from Python's or NumPy's random stream")
         outputs = [recorder.value_of(tensor) for tensor in (*results, guards_held)]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,25 +14,19 @@ from benchmarl.compilation.backends.cpu.encode import CpuPlan, make_plan
 from benchmarl.compilation.backends.cpu.kernels import CpuKernel, LoopRange
 from benchmarl.compilation.backends.cpu.product import bind_row_product
 from benchmarl.compilation.backends.cpu.routine import NativeRoutine
-from benchmarl.compilation.cache import load_or_build
-from benchmarl.compilation.ir.graph import Graph, Operation, Value, find_instances
-from benchmarl.compilation.lanes.ir import BufferView
+from benchmarl.compilation.backends.plans import allocate_buffers, load_or_make_plan, view_buffers
+from benchmarl.compilation.backends.torch_calls import bind_torch_call, gather, has_traced_dtypes
+from benchmarl.compilation.ir.graph import Graph, Operation
+from benchmarl.compilation.lanes.indexing import ElementTracker
+from benchmarl.compilation.lanes.ir import BufferView, LaneProgram
 from benchmarl.compilation.lanes.library import library
-from benchmarl.compilation.lanes.lowering import Lowering, find_mutated_arguments
+from benchmarl.compilation.lanes.lowering import Lowering
 from benchmarl.compilation.lanes.overwrites import is_safe_to_overwrite
+from benchmarl.compilation.lanes.primitives import Primitives
 from benchmarl.compilation.runtime.routine import Action, Kernel, Routine
 from benchmarl.compilation.runtime.scan_op import ScanOp
-from benchmarl.provenance import PACKAGE
 
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
-
-
-@functools.cache
-def _hash_planner_source() -> str:
-    """Hash the code that makes and reads plans, so that editing it invalidates the cache."""
-    folders = [Path(__file__).parent, PACKAGE / "compilation" / "lanes"]
-    files = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 class CpuBackend:
@@ -50,18 +42,13 @@ class CpuBackend:
         self.graph, self._is_recurrent_step = graph, n_units is not None
         self._library = machine = library()
 
-        def write(path: Path) -> None:
-            with torch.no_grad():
-                lowering = Lowering(graph, has_bfloat16=machine.has_bfloat16, n_units=n_units)
-                plan = make_plan(lowering, machine)
-            with path.open("wb") as file:
-                torch.save(plan, file)
+        def make() -> CpuPlan:
+            elements = ElementTracker(LaneProgram(n_units or graph.batch_size), n_units)
+            primitives = Primitives(elements, has_bfloat16=machine.has_bfloat16)
+            return make_plan(Lowering(graph, primitives), machine)
 
-        source = _hash_planner_source()
-        identity = graph.digest, n_units, source, machine.width, machine.has_bfloat16
-        self._plan: CpuPlan = load_or_build(
-            identity, write, functools.partial(torch.load, weights_only=True)
-        )
+        identity = graph.digest, n_units, machine.width, machine.has_bfloat16
+        self._plan: CpuPlan = load_or_make_plan("cpu", identity, make)
         self.reads: Collection[int] = list(self._plan["inputs"])
         self._last_scratch = torch.zeros(0)
 
@@ -86,13 +73,7 @@ class CpuBackend:
         plan, threads = self._plan, 1 if self._is_recurrent_step else torch.get_num_threads()
         bound = {buffer: inputs[index] for index, buffer in plan["inputs"].items()}
         bound |= dict(zip(plan["outputs"], outputs, strict=True)) | plan["contents"]
-        shared = torch.zeros(plan["shared_bytes"], dtype=torch.uint8)
-        buffers = [
-            bound[i].as_strided([size], [1])
-            if i in bound
-            else shared[plan["offsets"][i] :][: size * dtype.itemsize].view(dtype)
-            for i, (size, dtype) in enumerate(plan["buffers"])
-        ]
+        buffers = allocate_buffers(plan, bound, torch.device("cpu"))
         scratch = self._get_scratch(threads)
         addresses = torch.tensor([buffer.data_ptr() for buffer in buffers])
         parts = plan["loops"], plan["code"], plan["tables"], addresses, scratch
@@ -102,7 +83,7 @@ class CpuBackend:
             if name == "loops":
                 steps.append(LoopRange(self._library, header, *detail))
             elif name == "gather":
-                steps.append(functools.partial(_gather, *(buffers[i] for i in detail)))
+                steps.append(functools.partial(gather, *(buffers[i] for i in detail)))
             else:
                 index, *sides = detail
                 views = ([BufferView(*view) for view in side] for side in sides)
@@ -128,54 +109,13 @@ class CpuBackend:
         result_views: list[BufferView],
     ) -> Sequence[Callable[[], object]]:
         """Return the steps of an operation that is not part of a fused loop."""
-        operands, results = (
-            [_make_view(buffers, *view) for view in side] for side in (operand_views, result_views)
-        )
-        function, dtypes = operation.function, [each.dtype for each in (*operands, *results)]
-        if isinstance(function, ScanOp):
-            values = *operation.operands, *operation.results
-            if dtypes == [self.graph.layouts[value].dtype for value in values]:
-                return [function.bind(operands, results)]
+        operands, results = (view_buffers(buffers, side) for side in (operand_views, result_views))
+        function, tensors = operation.function, [*operands, *results]
+        if isinstance(function, ScanOp) and has_traced_dtypes(self.graph, operation, tensors):
+            return [function.bind(operands, results)]
+        dtypes = [each.dtype for each in tensors]
         is_product = function in _PRODUCTS and not operation.kwargs and {*dtypes} == {torch.float32}
         steps = None
         if self._is_recurrent_step and is_product and results[0].is_contiguous():
             steps = bind_row_product(addresses, operand_views, result_views[0])
-        return steps or [self._bind_torch_call(operation, operands, results)]
-
-    def _bind_torch_call(
-        self, operation: Operation, operands: list[Tensor], results: list[Tensor]
-    ) -> Callable[[], None]:
-        """Return a step that runs `operation` in torch and copies its outputs to `results`."""
-        layouts = self.graph.layouts
-        written = find_instances(
-            Value, find_mutated_arguments(operation.function, operation.args, operation.kwargs)
-        )
-        bound = dict(zip(operation.operands, operands, strict=True))
-        # Copy the operands that the operator mutates, and those that are stored as another dtype.
-        copies = {
-            value: layouts[value].zeros()
-            for value, tensor in bound.items()
-            if value in written or tensor.dtype != layouts[value].dtype
-        }
-        args, kwargs = operation.substitute((bound | copies).__getitem__)
-
-        def call() -> None:
-            for value, copy in copies.items():
-                copy.copy_(bound[value])
-            returned = find_instances(Tensor, operation.function(*args, **kwargs))
-            for result, tensor in zip(
-                results, [copies[v] for v in written] or returned, strict=True
-            ):
-                result.copy_(tensor)
-
-        return call
-
-
-def _gather(source: Tensor, offsets: Tensor, places: Tensor, target: Tensor) -> None:
-    target.index_copy_(0, places, source.index_select(0, offsets).to(target.dtype))
-
-
-def _make_view(
-    buffers: list[Tensor], number: int, shape: tuple, stride: tuple, offset: int
-) -> Tensor:
-    return buffers[number].as_strided(shape, stride, buffers[number].storage_offset() + offset)
+        return steps or [bind_torch_call(self.graph, operation, operands, results)]

@@ -6,12 +6,13 @@ import collections
 import heapq
 import math
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarl.compilation.backends.cpu.memory import find_lifetimes, place_buffers
+from benchmarl.compilation.backends.memory import find_lifetimes
+from benchmarl.compilation.backends.plans import Plan, PlanBuilder
 from benchmarl.compilation.lanes.dense_layers import ACTIVATIONS
 from benchmarl.compilation.lanes.ir import Instruction, ScheduledInstruction
 from benchmarl.compilation.lanes.library import Library
@@ -30,91 +31,48 @@ MIN_PARALLEL_COST = 12_000
 MIN_PARALLEL_PRODUCT_COST = 60_000
 
 
-class CpuPlan(TypedDict):
-    """A compiled graph as serializable data, which is what the cache stores.
+class CpuPlan(Plan):
+    """A plan for the vector machine, whose step ("loops", first, end) runs those fused loops."""
 
-    Each of `steps` is one of these:
-
-    ("loops", first, end)                 Run a range of fused loops.
-    ("call", index, operands, results)    Have torch run that operation of the graph.
-    ("gather", *buffers)                  Have torch copy scattered elements.
-    """
-
-    steps: list[tuple]
     loops: Tensor  # One row for each `FusedLoop` struct of plan.h.
     code: Tensor  # One row for each instruction: its opcode and four arguments.
     tables: Tensor  # Offsets of lanes, and arguments that do not fit in an instruction.
-    buffers: list[tuple[int, torch.dtype]]
-    # The temporary buffers share one block of memory, in which each starts at this byte.
-    offsets: dict[int, int]
-    shared_bytes: int
-    contents: dict[int, Tensor]  # The values of the constant buffers.
-    inputs: dict[int, int]  # Maps the index of each input that is read to its buffer.
-    outputs: list[int]
     accesses: tuple[dict[int, Access], dict[int, Access]]  # See `find_accesses`.
     scratch: list[int]  # The sizes of the accumulators, workspace and registers, in vectors.
 
 
 def make_plan(lowering: Lowering, library: Library) -> CpuPlan:
     """Schedule and encode a lowered graph for the vector width and opcodes of `library`."""
-    encoder, program = _PlanEncoder(library), lowering.program
-    encoder.tables += program.tables
+    encoder, program = _PlanEncoder(lowering, library), lowering.program
     steps = list(Schedule(program, lowering.outputs, library.width))
     for step in steps:
         if isinstance(step, FusedLoop):
             encoder.add_loop(step)
         else:
             encoder.add_torch_call(step)
-    outputs = list(map(encoder.buffer, lowering.outputs))
-    used = encoder.buffers
-    temporary = used.keys() - {*lowering.inputs, *lowering.outputs, *program.contents}
-    sizes = {
-        n: program.instructions[n].detail[0] * program.dtype(n).itemsize for n in sorted(temporary)
-    }
-    places = place_buffers(sizes, find_lifetimes(steps))
     return CpuPlan(
-        steps=encoder.steps,
+        **encoder.finish(find_lifetimes(steps)),
         loops=torch.tensor(encoder.loops, dtype=torch.int32),
         code=torch.tensor(encoder.code, dtype=torch.int32),
         tables=torch.tensor(encoder.tables, dtype=torch.int32),
-        buffers=[program.instructions[number].detail for number in used],
-        offsets={used[n]: place.start for n, place in places.items()},
-        shared_bytes=max((place.stop for place in places.values()), default=0),
-        contents={used[n]: content for n, content in program.contents.items() if n in used},
-        inputs={place: used[n] for place, n in enumerate(lowering.inputs) if n in used},
-        outputs=outputs,
         accesses=find_accesses(steps, lowering.inputs, lowering.outputs),
         scratch=encoder.scratch,
     )
 
 
-class _PlanEncoder:
+class _PlanEncoder(PlanBuilder):
     """Accumulates the parts of a `CpuPlan`."""
 
-    def __init__(self, library: Library):
+    def __init__(self, lowering: Lowering, library: Library):
+        super().__init__(lowering)
         self.library = library
-        self.steps: list[tuple] = []
         self.loops: list[list[int]] = []
         self.code: list[list[int]] = []
-        self.tables: list[int] = []
-        self.buffers: dict[int, int] = {}  # Renumbers the buffers that are used.
+        self.tables = list(lowering.program.tables)
         self.scratch = [0, 0, 1]
         # The reductions of the loop that is being encoded.
         self._totals: dict[Any, list[int]] = {}
         self._sums = 0
-
-    def buffer(self, number: int) -> int:
-        """Return the plan's number for a buffer of the lane program."""
-        return self.buffers.setdefault(number, len(self.buffers))
-
-    def add_torch_call(self, instruction: Instruction) -> None:
-        if instruction.name == "gather":
-            buffers = map(self.buffer, (*instruction.reads, *instruction.writes))
-            self.steps.append(("gather", *buffers))
-        else:
-            place, *sides = instruction.detail
-            views = ([(self.buffer(number), *rest) for number, *rest in side] for side in sides)
-            self.steps.append((instruction.name, place, *views))
 
     def add_loop(self, loop: FusedLoop) -> None:
         """Encode a fused loop. Consecutive loops form one step, and so one call of the machine."""
