@@ -114,6 +114,20 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
         "Sweep",
         {"Rounds": "{rounds}", "Speedup with 2 workers": "{speedup_min:.2f} to {speedup_max:.2f}"},
     ),
+    "together": (
+        "Runs",
+        {
+            "Separate, s": "{separate_seconds:.0f}",
+            "Together, s": "{seconds:.0f}",
+            "Relative time": "{relative_time:.2f}",
+            "Separate, CPU s": "{separate_cpu_seconds:.0f}",
+            "Together, CPU s": "{cpu_seconds:.0f}",
+            "Relative CPU time": "{relative_cpu_time:.2f}",
+            "Separate, MB": "{separate_megabytes:,.0f}",
+            "Together, MB": "{megabytes:,.0f}",
+            "Relative memory": "{relative_memory:.2f}",
+        },
+    ),
     "report": ("Report", {"Seconds": "{seconds:.0f}", "Peak memory, MB": "{megabytes:.0f}"}),
     "memory": ("Workload and iteration", {"Resident memory, MB": "{megabytes:.0f}"}),
     "replay": (

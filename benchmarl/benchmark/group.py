@@ -12,8 +12,9 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -27,6 +28,9 @@ from benchmarl.compilation.runtime.lockstep import Abandoned, Lockstep, end_iter
 from benchmarl.data.replay.free_memory import get_free_memory, record_estimates
 from benchmarl.formatting import log_message
 from benchmarl.gpu_memory import is_out_of_gpu_memory
+
+# From this many runs on, it pays to hide their objects from the garbage collector.
+MIN_RUNS_TO_FREEZE = 4
 
 
 @dataclasses.dataclass
@@ -95,11 +99,13 @@ class _GroupTrainer:
         self._lockstep = Lockstep(ProcessState(), self._may_switch)
         self._default_device = torch.get_default_device()
         self._n_built = 0
+        self._freezes = len(group.attempts) >= MIN_RUNS_TO_FREEZE
         self._room: int | None = None  # How many runs fit, once the first has been built.
 
     def run(self) -> list[AttemptResult]:
         attempts = self._group.attempts
         outcomes = self._lockstep.run([functools.partial(self._attempt, a) for a in attempts])
+        self._free_ended_runs()
         return [
             dataclasses.replace(self._to_result(each), needs_new_worker=worker.needs_new_worker())
             for each in outcomes
@@ -130,7 +136,7 @@ class _GroupTrainer:
             if result.state == "failed":  # The sweep hears of it only when the whole group ends.
                 worker.record_failure(attempt.folder, result.error)
             return result
-        gc.collect()
+        self._free_ended_runs()
         raise reason
 
     def _train(self, attempt: Attempt) -> Literal["finished", "stopped"]:
@@ -140,7 +146,8 @@ class _GroupTrainer:
             self._n_built += 1
             if self._room is None and self._group.memory_shares is not None:
                 self._room = _count_room(estimates, self._group.memory_shares)
-            return worker.train_experiment(experiment, attempt, after_iteration=end_iteration)
+            after_iteration = functools.partial(self._end_iteration, itertools.count())
+            return worker.train_experiment(experiment, attempt, after_iteration)
         except Exception as error:
             if isinstance(error, MemoryError) or is_out_of_gpu_memory(error):
                 raise Abandoned("memory ran out") from error
@@ -153,6 +160,21 @@ class _GroupTrainer:
                 self._lockstep.abandon_others(
                     f"another run has changed {changed}, which cannot be reset"
                 )
+
+    def _end_iteration(self, iterations: Iterator[int]) -> None:
+        if next(iterations) == 0 and self._freezes:
+            # What a run has built and traced by now stays, and would be scanned again and again.
+            gc.collect()
+            gc.freeze()
+        end_iteration()
+
+    def _free_ended_runs(self) -> None:
+        """Release their memory now. Python's collector does not know how full a GPU is."""
+        if self._freezes:
+            gc.unfreeze()
+        gc.collect()
+        if self._freezes:
+            gc.freeze()
 
     def _may_switch(self) -> bool:
         if changed := [*self._shared.find_changes(), *self._find_library_sessions()]:

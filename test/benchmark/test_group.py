@@ -347,9 +347,10 @@ def test_a_seed_in_a_group_of_8_that_parks_equals_that_seed_alone(algorithm, lau
 def test_runs_whose_episodes_end_and_guards_fail_at_other_times_keep_their_bits(launches):
     class Branches(Countdown):
         def reward(self, agent):
-            return super().reward(agent) * (2 if int(self.left.sum()) == 3 else 1)
+            is_rare = (self.left == 5).all()
+            return super().reward(agent) * (2 if is_rare else 1)
 
-    fields = {"compile": "always", "max_n_iters": 6}
+    fields = {"compile": "always", "max_n_iters": 12}
     jobs = [make_job(seed, task=from_vmas(Branches, 8), **fields) for seed in range(3)]
     runs, _ = train(jobs, 3)
     assert {2, 3} <= set(launches)
