@@ -29,11 +29,13 @@ from benchmarl.models import MlpConfig
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import Status, SweepPlan
 from support.helpers import TINY, assert_same, outcome
+from support.simulated_gpu import needs_gpu, run_tests_on_simulated_gpu
 from support.sweeps import TOY, InProcessPool, held_workers, start, wait_for
 from support.toys import Countdown, Reach
 
 # What the runs do is noted in a file, since a global list would make them train alone.
 EVENTS = Path("events")
+COMPILED = [*TOY, "task.max_steps=8", "experiment.compile=always"]
 
 
 @pytest.fixture(autouse=True)
@@ -359,9 +361,6 @@ def test_runs_whose_episodes_end_and_guards_fail_at_other_times_keep_their_bits(
     assert_equal_alone(jobs, runs)
 
 
-COMPILED = [*TOY, "task.max_steps=8", "experiment.compile=always"]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["mappo", "masac"])
 def test_a_group_of_8_that_is_killed_and_interrupted_ends_with_the_same_bits(algorithm):
@@ -400,3 +399,18 @@ def test_a_run_that_kills_its_worker_fails_alone():
     assert "in my callback" in statuses[0].error
     assert "died 5 times" in statuses[1].error
     assert (statuses[2].error, statuses[2].is_concluded) == (None, True)
+
+
+@pytest.mark.slow
+@needs_gpu
+def test_on_a_gpu_runs_form_a_group_by_default_and_keep_their_bits():
+    fields = {"device": "cuda", "compile": "always", "max_n_iters": 3}
+    jobs = [make_job(seed, lr=0.01 * (seed + 1), **fields) for seed in range(3)]
+    runs, order = train(jobs, None)
+    assert order == "012" * 3
+    assert_equal_alone(jobs[::2], runs[::2])
+
+
+@pytest.mark.slow
+def test_groups_work_on_the_simulated_device():
+    run_tests_on_simulated_gpu(__file__, "-m", "slow", "-k", "on_a_gpu")
