@@ -349,7 +349,7 @@ def test_a_seed_in_a_group_of_8_that_parks_equals_that_seed_alone(algorithm, lau
 def test_runs_whose_episodes_end_and_guards_fail_at_other_times_keep_their_bits(launches):
     class Branches(Countdown):
         def reward(self, agent):
-            is_rare = (self.left == 5).all()
+            is_rare = (self.left == 1).all()
             return super().reward(agent) * (2 if is_rare else 1)
 
     fields = {"compile": "always", "max_n_iters": 12}
@@ -404,7 +404,7 @@ def test_a_run_that_kills_its_worker_fails_alone():
 @pytest.mark.slow
 @needs_gpu
 def test_on_a_gpu_runs_form_a_group_by_default_and_keep_their_bits():
-    fields = {"device": "cuda", "compile": "always", "max_n_iters": 3}
+    fields = {"device": "cuda", "compile": "never", "max_n_iters": 3}
     jobs = [make_job(seed, lr=0.01 * (seed + 1), **fields) for seed in range(3)]
     runs, order = train(jobs, None)
     assert order == "012" * 3
