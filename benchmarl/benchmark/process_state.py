@@ -79,6 +79,13 @@ _NUMERIC_SETTINGS = (
     _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     *(_attribute(_backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
     *(_attribute(_backends.mkldnn, name) for name in ("enabled", "deterministic")),
+    *(
+        _Setting(
+            getattr(_backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(_backends.cuda, f"enable_{kernel}_sdp"),
+        )
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    ),
     _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
 )
 _SETTINGS = (

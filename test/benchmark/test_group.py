@@ -12,7 +12,7 @@ import cloudpickle
 import pytest
 import torch
 
-from benchmarl.algorithms import IppoConfig
+from benchmarl.algorithms import IppoConfig, IqlConfig
 from benchmarl.benchmark import Benchmark, group, worker
 from benchmarl.benchmark.group_size import count_runs_that_fit
 from benchmarl.benchmark.jobs import Job
@@ -20,7 +20,8 @@ from benchmarl.benchmark.process_state import ProcessState
 from benchmarl.benchmark.sweep import sweep
 from benchmarl.cli.commands import main
 from benchmarl.compilation.backends.cpu.routine import NativeRoutine
-from benchmarl.cuda_flags import use_tf32
+from benchmarl.compilation.backends.cuda.routine import CudaRoutine
+from benchmarl.cuda_flags import use_cuda_flags, use_tf32
 from benchmarl.environments import GamesTask, from_vmas
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, ExperimentConfig
@@ -28,6 +29,7 @@ from benchmarl.hydra_config import compose_jobs
 from benchmarl.models import MlpConfig
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import Status, SweepPlan
+from support.emulated_cuda import emulate_on_cpu
 from support.helpers import TINY, assert_same, outcome
 from support.simulated_gpu import needs_gpu, run_tests_on_simulated_gpu
 from support.sweeps import TOY, InProcessPool, held_workers, start, wait_for
@@ -260,18 +262,18 @@ def test_the_state_of_the_process_is_put_back_whole():
     def read():
         flags = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
         modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+        modes += torch.backends.cuda.flash_sdp_enabled(), torch.backends.cudnn.deterministic
         return torch.rand(()).item(), flags, modes, os.getcwd(), sys.stdout, [*warnings.filters]
 
     state = ProcessState()
     saved, modes, before = state.get_state(), state.get_numeric_modes(), read()
     try:
-        with use_tf32(True):
-            in_tf32 = state.get_state()
-        state.set_state(in_tf32)
-        assert read()[1] == ("tf32", "tf32")
+        with use_cuda_flags(["cuda"]), use_tf32(True):
+            on_gpu, expected = state.get_state(), read()
+        state.set_state(on_gpu)
+        assert read() == expected != before
         assert state.get_numeric_modes() != modes
         torch.set_default_dtype(torch.float64)
-        torch.set_deterministic_debug_mode("warn")
         warnings.simplefilter("error")
         os.chdir("..")
         sys.stdout = None
@@ -399,6 +401,28 @@ def test_a_run_that_kills_its_worker_fails_alone():
     assert "in my callback" in statuses[0].error
     assert "died 5 times" in statuses[1].error
     assert (statuses[2].error, statuses[2].is_concluded) == (None, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [IppoConfig, IqlConfig])
+def test_with_the_cuda_back_end_a_group_shares_its_launches(algorithm, monkeypatch):
+    driver, sizes, run_together = emulate_on_cpu(monkeypatch), [], CudaRoutine.run_together
+
+    def count_and_run(work):
+        if max(end - first for _, first, end in work) > 1:
+            sizes.append(len(work))
+        return run_together(work)
+
+    monkeypatch.setattr(CudaRoutine, "run_together", staticmethod(count_and_run))
+    fields = {"task": from_vmas(Countdown, 8), "compile": "always", "max_n_iters": 5}
+    jobs = [
+        make_job(seed, algorithm=algorithm(), lr=0.01 * (seed + 1), gamma=0.9 - seed / 10, **fields)
+        for seed in range(3)
+    ]
+    runs, _ = train(jobs, 3)
+    assert driver.most_replicas == 3
+    assert sizes.count(3) >= 6  # At least three rollouts, and three iterations' updates.
+    assert_equal_alone(jobs[1:], runs[1:])
 
 
 @pytest.mark.slow
