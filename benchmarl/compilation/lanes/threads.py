@@ -54,9 +54,18 @@ class ThreadElements(ElementTracker):
 
     def arrange_by_rows(self, flat_ids: Sequence[np.ndarray]) -> Arrangement | None:
         per_row = flat_ids[0].size // self.program.batch_size
-        if per_row > WIDE or (per_row > NARROW and any(map(_is_in_one_piece, flat_ids))):
-            return None
-        return super().arrange_by_rows(flat_ids)
+        if per_row > NARROW and not any(map(self._is_computed_by_rows, flat_ids)):
+            return None if any(map(_is_in_one_piece, flat_ids)) else self.force_rows(flat_ids)
+        return self.force_rows(flat_ids)
+
+    def force_rows(self, flat_ids: Sequence[np.ndarray]) -> Arrangement | None:
+        """Arrange by rows wherever the operands are, unless the tensors are too wide."""
+        is_wide = flat_ids[0].size // self.program.batch_size > WIDE
+        return None if is_wide else super().arrange_by_rows(flat_ids)
+
+    def _is_computed_by_rows(self, ids: np.ndarray) -> bool:
+        sources = (self.program.instructions[n] for n in np.unique(ids[:WIDE] >> 32).tolist() if n)
+        return any(each.name != "buffer" and each.domain == BATCH for each in sources)
 
     def arrange(self, flat_ids: Sequence[np.ndarray]) -> Arrangement:
         size = flat_ids[0].size
@@ -160,6 +169,14 @@ class ThreadPrimitives(Primitives):
             "add",
             left._replace(shape=shape, stride=(of_left, of_row, 0, along_left)),
             right._replace(shape=shape, stride=(of_right, 0, of_column, along_right)),
+        )
+
+    def _arrange_runs(self, x: SymbolicTensor) -> Arrangement | None:
+        # A softmax has several short reductions, which by rows need no launch of their own.
+        rows = self.elements.force_rows([x.flat()])
+        is_short = x.shape[1] <= self.longest_unrolled_run
+        return (
+            rows if is_short and rows and rows.group_runs(x.shape[1]) else super()._arrange_runs(x)
         )
 
     def _reduce_long_runs(self, reduction: str, x: SymbolicTensor) -> torch.Tensor:
