@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -105,11 +106,8 @@ class NvidiaDriver:
                 queue_work()
                 with _forbid_waits():
                     queue_work()
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
+                with _capture_into(graph):
                     queue_work()
-                finally:
-                    graph.capture_end()
         except (IndexError, RuntimeError) as error:
             if is_out_of_gpu_memory(error):
                 raise
@@ -180,3 +178,15 @@ def _forbid_waits() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _capture_into(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """Do what `torch.cuda.graph` does, without emptying the allocator's cache."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # Freeing an old graph would invalidate the capture.
+            gc.disable()
+            stack.callback(gc.enable)
+        graph.capture_begin(capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        yield
