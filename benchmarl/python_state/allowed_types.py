@@ -110,7 +110,9 @@ def is_process_wide(value: Any) -> bool:
     shared = (sys.path, sys.modules, sys.argv, os.environ, torch.default_generator)
     generators = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
     is_namespace = type(value) is dict and ("__builtins__" in value or "__spec__" in value)
-    return is_namespace or any(value is each for each in (*shared, *generators))
+    return is_namespace or any(
+        value is each for each in (*shared, *generators, *torch.cuda.default_generators)
+    )
 
 
 def is_library_global(name: str, value: Any) -> bool:
