@@ -86,6 +86,14 @@ def local_seed() -> Iterator[None]:
         yield
 
 
+def load_generator_state(generator: Any, state: Any) -> None:
+    """Set the state of a `torch.Generator`. The state of another kind of device seeds it."""
+    if len(state) == len(generator.get_state()):
+        generator.set_state(state)
+    else:
+        generator.manual_seed(derive_seed(0, state.numpy().tobytes()))
+
+
 def derive_seed(seed: int, *role: object) -> int:
     """Return a 31-bit seed for one role, independent of other roles and of nearby seeds."""
     return int.from_bytes(hashlib.sha256(repr((seed, *role)).encode()).digest()[:4], "big") >> 1

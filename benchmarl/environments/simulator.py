@@ -16,6 +16,7 @@ from torchrl.envs import Compose, TransformedEnv
 
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.trace.object_state import ObjectGraph
+from benchmarl.compilation.trace.random_draws import DEVICE_STREAM
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.errors import CheckpointError
 from benchmarl.torchrl_internals import list_serial_envs
@@ -188,8 +189,10 @@ class TensorSimulator(Simulator):
                 copy.deepcopy(state["tensors"]), state["on_device"], strict=True
             )
         ]
+        # A run on the CPU could not tell which tensors the code keeps there, whatever the device.
+        is_moved_to_gpu = self.env.device.type == "cuda" and DEVICE_STREAM not in state
         try:
-            self.objects().load(state["objects"], tensors)
+            self.objects().load(state["objects"], tensors, keep_devices=is_moved_to_gpu)
         except (AttributeError, KeyError, ValueError) as error:
             raise CheckpointError(
                 f"The saved simulator does not fit this scenario's code ({error}). "

@@ -158,7 +158,8 @@ class RunState:
         Returns:
             The paths of the saved values that could not be restored.
         """
-        tracker, device = self._tracker, self._spec.config.train_device
+        tracker, config = self._tracker, self._spec.config
+        device = config.sampling_device if config.train_device == "cpu" else config.train_device
 
         def is_wanted(write: Write) -> bool:
             section = _find_section(write.record)

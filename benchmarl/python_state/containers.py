@@ -37,6 +37,7 @@ from torch import Tensor
 from benchmarl.provenance import IMMUTABLE_TYPE, cached_by_class
 from benchmarl.python_state.allowed_types import SEQUENCE_ITERATORS
 from benchmarl.python_state.constants import parse_torch_dtype
+from benchmarl.rng import load_generator_state
 from benchmarl.storage.checkpoint import compute_digest
 from benchmarl.torch_internals import (
     MODULE_HOOK_TABLES,
@@ -506,7 +507,7 @@ def _set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         random.Random.setstate(generator, state)
     elif isinstance(generator, torch.Generator):
-        generator.set_state(_bytes_to_tensor(state[1]))
+        load_generator_state(generator, _bytes_to_tensor(state[1]))
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(json.loads(state))
     else:

@@ -131,8 +131,3 @@ def emulate_on_cpu(monkeypatch, order="forward"):
     driver = EmulatedDriver(order=order)
     monkeypatch.setattr(selection, "select_driver", unobserved(lambda devices: driver))
     return driver
-
-
-def emulate_on_simulated_gpu():
-    """Give every CUDA device, whose memory has to be the host's, an emulated driver."""
-    selection.find_driver = functools.cache(EmulatedDriver)

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.python_state.allowed_types import is_resource
+from benchmarl.rng import load_generator_state
 from benchmarl.utils import deserialize_array, serialize_array
 
 _PRIMITIVES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.Size}
@@ -153,16 +154,19 @@ class ObjectGraph:
         self.rebind(tensors)
         self.tensors, self._entries = list(tensors), list(self._read_entries())
 
-    def load(self, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> None:
+    def load(
+        self, nodes: Sequence[Node], tensors: Sequence[Tensor], *, keep_devices: bool = False
+    ) -> None:
         """Restore the objects to what another graph of the same program described.
 
         Only attributes are set, and only classes that the objects already use are instantiated.
         Tensors are filled in place where possible, because a callback may hold them. An attribute
-        that the description lacks is kept, because newer code may have added it.
+        that the description lacks is kept, because newer code may have added it. With
+        `keep_devices`, a tensor goes to the device of the one that it replaces.
         """
         shared = find_aliased(self.tensors)
         fillable = {id(tensor) for i, tensor in enumerate(self.tensors) if i not in shared}
-        self._load(nodes, tensors, fillable, keep_new=True)
+        self._load(nodes, tensors, fillable, keep_new=True, keep_devices=keep_devices)
 
     @contextlib.contextmanager
     def rollback_on_exit(self) -> Iterator[None]:
@@ -198,11 +202,13 @@ class ObjectGraph:
         fillable: set[int],
         *,
         keep_new: bool,
+        keep_devices: bool = False,
     ) -> None:
         """Write a description into the objects. `fillable` has the ids of tensors to copy into."""
         classes = {cls.__qualname__: cls for cls in {*map(type, self.objects), *self._enums}}
         known = self.objects if nodes is self.nodes else self.objects[: len(self.roots)]
         decoder = _GraphDecoder(nodes, tensors, dict(enumerate(known)), classes, fillable)
+        decoder.keeps_devices = keep_devices
         for index, (kind, _, entries) in enumerate(nodes):
             target = decoder.bound[index]
             if kind in _SEQUENCES:
@@ -344,6 +350,8 @@ def _sort_if_set(items: Any) -> Any:
 class _GraphDecoder:
     """Turns codes back into values, reusing the `current` value of each place where possible."""
 
+    keeps_devices = False
+
     def __init__(
         self,
         nodes: Sequence[Node],
@@ -394,11 +402,13 @@ class _GraphDecoder:
             case ("python_generator", state):
                 current.setstate(self.value(state, None))
             case ("torch_generator", state):
-                current.set_state(torch.from_numpy(self.value(state, None)))
+                load_generator_state(current, torch.from_numpy(self.value(state, None)))
         return current
 
     def _tensor(self, index: int, current: Any) -> Tensor:
         saved = self.tensors[index]
+        if self.keeps_devices and isinstance(current, Tensor):
+            saved = self.tensors[index] = saved.to(current.device)
         if index not in self._placed and id(current) in self._fillable:
             layouts = {(t.shape, t.stride(), t.dtype, t.device) for t in (saved, current)}
             if len(layouts) == 1 and 0 not in saved.stride() and not current.requires_grad:

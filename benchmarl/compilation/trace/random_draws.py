@@ -12,6 +12,8 @@ from torch import Tensor
 
 from benchmarl.rng import RngState, swap_rng
 
+# The entry of a simulator's state that holds its generator on a GPU.
+DEVICE_STREAM = "device_random"
 _SHAPES = Tensor | list | tuple
 
 
@@ -56,13 +58,13 @@ def _draw_on_both_from(stream: RngState | None) -> Iterator[None]:
 
 def save_device_stream(stream: Any) -> dict[str, Tensor]:
     """Return the entry for `stream.on_device` in a simulator's state, if there is one."""
-    return {} if stream.on_device is None else {"device_random": stream.on_device.get_state()}
+    return {} if stream.on_device is None else {DEVICE_STREAM: stream.on_device.get_state()}
 
 
 def load_device_stream(stream: Any, state: dict[str, Any]) -> None:
     """Load that entry. After a move from the CPU, the generator keeps its seeded state."""
-    if stream.on_device is not None and "device_random" in state:
-        stream.on_device.set_state(state["device_random"].cpu())
+    if stream.on_device is not None and DEVICE_STREAM in state:
+        stream.on_device.set_state(state[DEVICE_STREAM].cpu())
 
 
 def describe_distribution(func: Any, args: Any, kwargs: dict[str, Any]) -> str:

@@ -10,8 +10,9 @@ is as strict as a GPU where our code could be wrong:
 - A non-blocking copy to the host is garbage until the next wait.
 - CUDA starts lazily, and cannot be used in a fork of a process that has started it.
 
-It has no CUDA graphs, no cuDNN, and none of a GPU's rounding or speed. It cannot be unloaded, so
-it is for new processes, and reaches their children too. From the repository's root:
+It has no CUDA graphs, no cuDNN, and none of a GPU's rounding or speed. Our compiler's kernels run
+on it through `support.emulated_cuda`. It cannot be unloaded, so it is for new processes, and
+reaches their children too. From the repository's root:
 
     PYTHONPATH=test python -m support.simulated_gpu python benchmarl/run.py ...
 """

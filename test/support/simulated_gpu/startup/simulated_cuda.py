@@ -17,19 +17,15 @@ for _getter in (library.get_allocated, library.get_peak, library.get_capacity):
     _getter.restype = ctypes.c_int64
 library.register_kernels()
 
-_owner = None  # The process that started CUDA.
+_n_devices = int(os.environ.get("CUDA_VISIBLE_DEVICES", "0") not in ("", "-1"))
+_forks = []  # It has an entry in a fork of a process that has started CUDA.
 _gates = torch.library.Library("aten", "IMPL", "AutogradCUDA")
 
 
-def _count_devices():
-    return int(os.environ.get("CUDA_VISIBLE_DEVICES", "0") not in ("", "-1"))
-
-
 def _start():
-    global _owner
-    if not _count_devices():
+    if not _n_devices:
         raise RuntimeError("No CUDA GPUs are available")
-    _owner = os.getpid()
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
     torch.cuda.default_generators = (library.wrap_default_generator(),)
 
 
@@ -91,10 +87,11 @@ def _apply_lstm_gates(from_input, from_hidden, cell, input_bias=None, hidden_bia
     return read.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
+# What a traced call may reach is built in, as in torch. The tracer would observe a Python function.
 vars(torch._C).update(
     _cuda_init=_start,
-    _cuda_getDeviceCount=_count_devices,
-    _cuda_getDevice=lambda: 0,
+    _cuda_getDeviceCount=_n_devices.__int__,
+    _cuda_getDevice=(0).__int__,
     _cuda_setDevice=lambda index: None,
     _cuda_synchronize=lambda: library.synchronize(),
     _cuda_emptyCache=lambda: None,
@@ -103,11 +100,11 @@ vars(torch._C).update(
 )
 vars(torch.cuda).update(
     _cudart=types.ModuleType("cudart"),
-    _is_in_bad_fork=lambda: _owner not in (None, os.getpid()),
+    _is_in_bad_fork=_forks.__len__,
     _exchange_device=lambda index: min(index, 0),
     _maybe_exchange_device=lambda index: min(index, 0),
     _get_device_properties=_get_properties,
-    is_current_stream_capturing=lambda: False,
+    is_current_stream_capturing=False.__bool__,
     mem_get_info=_get_memory,
     memory_allocated=lambda device=None: library.get_allocated(),
     memory_reserved=lambda device=None: library.get_allocated(),
