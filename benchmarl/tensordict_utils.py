@@ -28,7 +28,12 @@ class Minibatch(NamedTuple):
     rows: torch.Tensor
 
     def gather(self) -> TensorDictBase:
-        return self.data[self.rows]
+        return self.data[move_rows(self.rows, self.data.device or self.rows.device)]
+
+
+def move_rows(rows: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return indices on `device`. On the way to a GPU, the host does not wait for it."""
+    return rows.to(device, non_blocking=rows.is_cpu)
 
 
 class Column(NamedTuple):

@@ -21,7 +21,13 @@ from benchmarl.compilation.trace_and_verify import (
     eager_dry_run,
     trace_and_verify,
 )
-from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, replace_tensors
+from benchmarl.tensordict_utils import (
+    Column,
+    Minibatch,
+    flatten_tensors,
+    move_rows,
+    replace_tensors,
+)
 from benchmarl.torch_internals import copy_tensors, pytree
 
 # The largest error of a compiled result, relative to its norm. Rounding alone gives about 1e-6, but
@@ -59,7 +65,8 @@ class Specialization(NamedTuple):
         """Return the result for these rows of the data, or None if a guard fails."""
         for index in self.program.reads:
             column, argument = columns[index], self.program.arguments[index]
-            torch.index_select(column, 0, rows.to(column.device), out=argument)
+            rows = move_rows(rows, column.device)
+            torch.index_select(column, 0, rows, out=argument)
         return self.result if self.program.run() else None
 
     def run_on_all_rows(self, columns: list[Tensor]) -> Any:
@@ -139,9 +146,10 @@ class CompiledFunction:
         return any(result is compiled.result for compiled in self._specializations.values())
 
     @property
-    def draws_noise(self) -> bool:
-        """Whether any of the compiled code has random inputs."""
-        return any(each.program.graph.random_inputs for each in self._specializations.values())
+    def draws_on_cpu(self) -> bool:
+        """Whether any of the compiled code has random inputs that the CPU draws."""
+        programs = (each.program for each in self._specializations.values())
+        return any(noise.is_cpu for program in programs for noise in program.noise.tensors)
 
     def match(
         self, compiled: Specialization, columns: dict[NestedKey, Column]

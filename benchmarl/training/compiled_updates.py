@@ -119,9 +119,9 @@ class CompiledUpdates:
             The gradients of that update, if they have been computed already.
         """
         update = self._update
-        # The indices are drawn in turn with the loss's noise, if it has any. And one interruption
-        # may be followed by more, each of which would waste what was drawn ahead.
-        may_draw_ahead = log.count == 0 and not update.compute_gradients.draws_noise
+        # The indices are drawn in turn with the loss's noise, if that is the CPU's. And one
+        # interruption may be followed by more, each of which would waste what was drawn ahead.
+        may_draw_ahead = log.count == 0 and not update.compute_gradients.draws_on_cpu
         found: dict[int, _Parts | None] = {}
         while log.count < log.n_updates and update.can_repeat():
             upcoming = minibatches.peek(log.n_updates - log.count, may_draw_ahead=may_draw_ahead)

@@ -8,6 +8,7 @@ same random numbers in the same order.
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from benchmarl.algorithms import Algorithm
 from benchmarl.compilation.runtime.noise import get_default_generator, save_streams
 from benchmarl.data.replay.episodes import EpisodeSampler
 from benchmarl.data.replay.storage import TransitionStorage
+from benchmarl.rng import swap_rng
 from benchmarl.tensordict_utils import Column, Minibatch, flatten_tensors, get_tensors
 from benchmarl.torchrl_internals import get_stored_data, has_own_generator
 
@@ -105,7 +107,7 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         """Return the next minibatch and as many after it as are known, `limit` at most.
 
         Call `advance` before anything else. Set `may_draw_ahead` only if nothing is drawn from the
-        global generator until then.
+        CPU's global generator until then.
         """
         self._draw_for(self._position)
         size, first = self._size, self._position
@@ -116,8 +118,7 @@ class PredictableMinibatches(Minibatches, abc.ABC):
         if rest or not self._spans_blocks():
             end = min(end, n_whole)
         if may_draw_ahead and self._count_blocks(end - 1) > len(self._blocks):
-            generators = torch.default_generator, get_default_generator(self._blocks[0].device)
-            self._before_peek = save_streams({*generators}), len(self._blocks)
+            self._before_peek = save_streams([torch.default_generator]), len(self._blocks)
             self._draw_for(end - 1)
         end = min(end, len(self._blocks) * self._per_block - self._lead)
         indices = self._blocks[0] if end <= n_whole else torch.cat(self._blocks)
@@ -149,7 +150,8 @@ class PredictableMinibatches(Minibatches, abc.ABC):
 
     def _draw_for(self, number: int) -> None:
         while len(self._blocks) < self._count_blocks(number):
-            self._blocks.append(self._draw_block())
+            with _seed_from_cpu(getattr(self._buffer.storage, "device", "cpu")):
+                self._blocks.append(self._draw_block())
 
     def _keep_columns(
         self, sources: list[Tensor], make: Callable[[], dict[NestedKey, Column]]
@@ -177,7 +179,7 @@ class PredictableMinibatches(Minibatches, abc.ABC):
 class Epochs(PredictableMinibatches):
     """Passes over an on-policy batch, each in a new order. A pass's last minibatch may be smaller.
 
-    The random numbers are those of TorchRL's `SamplerWithoutReplacement`, and so BenchMARL's.
+    On a CPU, the numbers are those of TorchRL's `SamplerWithoutReplacement`, and so BenchMARL's.
     """
 
     _lead = 1
@@ -327,6 +329,17 @@ def choose_minibatches(
     if issubclass(kind, UniformReplay | EpisodeReplay):
         return kind(group, buffer, algorithm, normalize)
     return kind(buffer, algorithm, normalize)
+
+
+def _seed_from_cpu(device: torch.device | str) -> contextlib.AbstractContextManager:
+    """Return a context in which a GPU draws from a seed that the CPU's generator gives.
+
+    Indices then do not depend on what a loss draws on the GPU, and so can be drawn ahead of it.
+    """
+    if not str(device).startswith("cuda"):
+        return contextlib.nullcontext()
+    seeded = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+    return swap_rng(get_default_generator(torch.empty(0, device=device).device), seeded)
 
 
 def _list_columns(data: TensorDictBase) -> dict[NestedKey, Column]:

@@ -288,7 +288,7 @@ def list_tensors(run):
 
 
 @needs_gpu
-@pytest.mark.parametrize("compile", ["never"])
+@pytest.mark.parametrize("compile", ["never", "always"])
 @pytest.mark.parametrize(("first", "second"), [(GPU, CPU), (CPU, GPU)], ids=["to cpu", "to gpu"])
 @pytest.mark.parametrize(
     "make_settings",
@@ -349,7 +349,7 @@ NOISY_TASKS = pytest.mark.parametrize(
     [lambda: ScenarioTask(Windy), lambda: from_functional(Lottery)],
     ids=["vmas", "functional"],
 )
-BOTH_WAYS = pytest.mark.parametrize("compile", ["never"])
+BOTH_WAYS = pytest.mark.parametrize("compile", ["never", "always"])
 
 
 @needs_gpu

@@ -61,7 +61,7 @@ class DeviceLoop(Loop):
         noise = next(filter(None, (_get_keyed_noise(reset.loop) for reset in resets)), None)
         if noise is not None:
             restore_rng = noise.save_rng()
-            records.keys[: len(storage)] = noise.draw_keys(len(storage))
+            records.keys[: len(storage)].copy_(noise.draw_keys(len(storage)), non_blocking=True)
             restore_rng()
 
         outcome = super()._take_steps(storage)

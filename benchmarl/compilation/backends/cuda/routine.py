@@ -77,8 +77,8 @@ class CudaRoutine(Routine):
         for frame, routine, (_, first, end) in zip(frames, routines, work, strict=True):
             check_passes(first, end, routine._max_passes)
             frame[: len(Header._fields)] = Header(first < end, first, end)
-            for upload in routine.encoding.uploads:
-                perform(upload, first)
+            for target, source in routine.encoding.uploads:
+                target.copy_(source, non_blocking=True)
         count = max(end - first for _, first, end in work)
         headers = routines[0]._maker.find_pass(routines).repeat(frames, count)
         return list(map(CudaRoutine._read_stop, routines, headers))
@@ -139,7 +139,7 @@ class _Pass:
 
     def repeat(self, frames: np.ndarray, count: int) -> list[Header]:
         """Do `count` passes from these frames, and return what has become of their headers."""
-        self._frames.copy_(torch.from_numpy(frames))
+        self._frames.copy_(torch.from_numpy(frames), non_blocking=True)
         with self._driver.activate():
             for _ in range(count):
                 (self._replay or self._queue)()
