@@ -1,15 +1,20 @@
 """Runs that use a GPU. Without one, they run on the simulated GPU, in a process of their own."""
 
+import collections
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
 import benchmarl
 from benchmarl.algorithms import algorithm_config_registry
+from benchmarl.benchmark import Benchmark
 from benchmarl.callbacks import Callback
+from benchmarl.compilation.backends.cuda.routine import CudaRoutine, RoutineMaker
 from benchmarl.environments import from_functional, from_pettingzoo, task_config_registry
-from benchmarl.experiment import Experiment
-from benchmarl.models import GruConfig, TransformerConfig
+from benchmarl.experiment import Experiment, ExperimentConfig
+from benchmarl.models import GruConfig, MlpConfig, TransformerConfig
 from benchmarl.rng import CpuRngs, swap_rng
 from benchmarl.rollout import episode_metrics
 from support.env_toys import ComeAndGo
@@ -17,6 +22,7 @@ from support.functional_toys import Duel, Glide, Walk
 from support.helpers import (
     LEARNERS,
     ROOT,
+    TINY,
     assert_differ,
     assert_same,
     outcome,
@@ -29,10 +35,15 @@ from support.restore_cases import MODELS, TASKS, WHOLE_EPISODES, stateful_settin
 from support.restoring import check_split_equals_straight, train_and_restore
 from support.simulated_gpu import (
     IS_SIMULATED,
+    count_waits,
     needs_gpu,
+    needs_simulated_gpu,
     run_tests_on_simulated_gpu,
 )
+from support.sweeps import InProcessPool
 from support.toys import Countdown, DoorsTask, Reach, ScenarioTask
+
+from .conftest import compile_only
 
 # The package's own operations all have deterministic kernels.
 pytestmark = pytest.mark.filterwarnings("error:.*does not have a deterministic implementation")
@@ -234,6 +245,97 @@ def test_a_trained_policy_is_evaluated_loaded_and_exported():
     assert all(tensor.is_cpu for tensor in model.state_dict.values())
 
 
+# Compiled runs.
+
+
+COMPILED = [
+    ("mappo", "mlp", GPU),
+    pytest.param("qmix", "gru", GPU, marks=costly),
+    ("masac", "mlp", GPU | {"sampling_device": "cpu", "buffer_device": "cpu"}),
+    pytest.param("masac", "gru", GPU, marks=costly),
+    pytest.param("matd3", "cnn", GPU, marks=costly),
+    pytest.param("mappo", "lstm", GPU | {"train_device": "cpu"}, marks=costly),
+]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("algorithm", "model", "devices"), COMPILED)
+def test_a_compiled_run_needs_no_host_and_restores(algorithm, model, devices, monkeypatch):
+    make, routines = RoutineMaker.__call__, []
+    monkeypatch.setattr(
+        RoutineMaker, "__call__", lambda *args: routines.append(make(*args)) or routines[-1]
+    )
+    run = check_restores(**stateful_settings(algorithm, model, 0) | devices, compile="always")
+    assert "eager" not in run.compile_report()
+    assert routines and all(type(routine) is CudaRoutine for routine in routines)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [("mappo", "mlp"), ("qmix", "gru"), pytest.param("masac", "mlp", marks=costly)],
+)
+def test_compiled_steps_and_updates_draw_and_learn_as_eager_ones_do(algorithm, model, monkeypatch):
+    # A compiled reset draws other samples than an eager one.
+    compile_only(monkeypatch, "Collection", "The update")
+    settings = {"task": ScenarioTask(Windy), "algorithm": algorithm, "evaluation": False, **GPU}
+    settings["model"] = MODELS[model][1]()  # The GRU has dropout.
+    compiled, eager = (trained(**settings, lr=1e-3, compile=each) for each in ("always", "never"))
+    assert compiled.collector.compiler.active
+    assert "in one call, with the optimizer" in compiled.compile_report()
+    torch.testing.assert_close(weights(compiled), weights(eager), rtol=1e-3, atol=1e-5)
+
+
+@needs_simulated_gpu
+def test_the_waits_of_a_compiled_iteration_do_not_grow_with_its_steps_or_updates():
+    sizes = {"on_policy_collected_frames_per_batch": 48, "on_policy_minibatch_size": 16}
+    run = tiny(
+        **sizes,
+        **GPU,
+        max_n_iters=9,
+        on_policy_n_minibatch_iters=5,
+        compile="always",
+        evaluation=False,
+    )
+    for _ in range(3):
+        run.step()
+    with count_waits() as waits:
+        run.step()
+    by_file = collections.Counter()
+    for place, count in waits.items():
+        by_file[place.rpartition(" at ")[2].partition(":")[0]] += count
+    assert by_file == {
+        # One after the rollout, one after the critic's pass, and one after all updates.
+        "compilation/backends/cuda/routine.py": 3,
+        # The others read small results while the GPU has next to nothing left to do.
+        "compilation/runtime/device_loop.py": 1,
+        "compilation/runtime/loop.py": 1,
+        "compilation/runtime/program.py": 1,
+        "rollout/collector.py": 1,
+        "rollout/episode_metrics.py": 4,
+        "environments/infos.py": 3,
+    }
+
+
+@needs_gpu
+def test_a_run_in_a_group_has_the_bits_that_it_has_alone(monkeypatch):
+    monkeypatch.setattr("benchmarl.benchmark.sweep.LocalPool", InProcessPool)
+    monkeypatch.setattr("benchmarl.benchmark.sweep._write_report", lambda path: None)
+
+    def train(folder, seeds):
+        config = ExperimentConfig(**TINY | GPU, compile="always")
+        task, algorithm = from_functional(Walk), algorithm_config_registry["mappo"]()
+        benchmark = Benchmark([algorithm], MlpConfig([8]), [task], seeds, config)
+        benchmark.run(folder=folder, together=len(seeds))
+        return {
+            path.parent.name: outcome(path.parent) for path in Path(folder).rglob("checkpoints")
+        }
+
+    together, ((name, alone),) = train("together", [0, 1, 2]), train("alone", [1]).items()
+    assert len(together) == 3
+    assert_same(together[name], alone)
+
+
 # Checkpoints move between devices.
 
 
@@ -313,10 +415,62 @@ def test_a_run_moves_to_another_device_with_all_of_its_state(make_settings, firs
     assert next(moved.policy.parameters()).device.type == second["train_device"]
 
 
+class KeepsTensors(Callback):
+    """Keeps a generator and the rewards on the sampling device."""
+
+    def on_setup(self):
+        self.generator = torch.Generator(self.experiment.config.sampling_device).manual_seed(0)
+        self.kept = []
+
+    def on_batch_collected(self, batch):
+        self.kept.append(torch.rand_like(batch["next", "agents", "reward"]))
+        self.kept[-1].uniform_(generator=self.generator)
+
+
+class StartsFromATable(Walk):
+    """Its reset reads a tensor that has to stay on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.starts = torch.tensor([[0, 1]])
+
+    def reset(self, n_envs):
+        return {"position": self.starts * super().reset(n_envs)["position"]}
+
+
 @needs_gpu
-@pytest.mark.parametrize("n_kills", [2, pytest.param(10, marks=costly)])
-def test_a_run_that_is_killed_again_and_again_ends_in_the_same_bits(n_kills):
-    settings = {"max_n_iters": 3 * n_kills + 3, "checkpoint_interval": 12, **GPU}
+def test_a_callbacks_tensors_return_to_the_gpu():
+    half = trained(
+        "games/memory", callbacks=[KeepsTensors()], sampling_device="cuda", max_n_iters=2
+    )
+    rest = Experiment.reload_from_file(half.folder_name, {"max_n_iters": 4}, [KeepsTensors()])
+    rest.run()
+    straight = trained("games/memory", callbacks=[KeepsTensors()], sampling_device="cuda")
+    assert_same(rest.callbacks[0].kept, straight.callbacks[0].kept)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("first", "second"), [(GPU, CPU), (CPU, GPU)], ids=["to cpu", "to gpu"])
+def test_the_users_own_tensors_and_generators_do_not_hinder_a_move(first, second):
+    task = from_functional(StartsFromATable)
+    half = trained(task, callbacks=[KeepsTensors()], max_n_iters=2, **first)
+    moved = trained(task, callbacks=[KeepsTensors()], restore_file=half.folder_name, **second)
+    assert moved.collector.env.base_env.rules.starts.is_cpu
+    assert len({tensor.sum().item() for tensor in moved.callbacks[0].kept}) == 4
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("n_kills", "compile"),
+    [(2, "never"), *(pytest.param(10, each, marks=costly) for each in ("never", "always"))],
+)
+def test_a_run_that_is_killed_again_and_again_ends_in_the_same_bits(n_kills, compile):
+    settings = {
+        "max_n_iters": 3 * n_kills + 3,
+        "checkpoint_interval": 12,
+        "compile": compile,
+        **GPU,
+    }
     straight = trained(**settings)
     # This way of looking for a GPU leaves it usable in the forked attempts.
     environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

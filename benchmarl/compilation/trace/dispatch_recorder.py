@@ -54,7 +54,7 @@ _ALLOWED_ARGUMENT = (
 )
 # These random operators use only the shape of their first argument.
 _FILLS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_"}
-_LIKES = {"rand_like", "randn_like", "randint_like"}
+_LIKES = {"rand_like", "randn_like", "randint_like", "dropout_mask_like"}
 # The results of these depend on how a tensor is laid out in memory.
 _LAYOUT_DEPENDENT = {aten.view.dtype, aten.as_strided.default, aten.as_strided_.default}
 
@@ -355,7 +355,19 @@ class DispatchRecorder(FastDispatchMode):
         return noise
 
 
-def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], Tensor] | None:
+# On a GPU, dropout is one kernel that draws and multiplies. This operator is only its draw.
+_LIBRARY = torch.library.Library("benchmarl", "FRAGMENT")
+_LIBRARY.define(
+    "dropout_mask_like(Tensor like, float p) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+)
+_LIBRARY.impl(
+    "dropout_mask_like",
+    lambda like, p: torch.native_dropout(like, p, True)[1],
+    "CompositeExplicitAutograd",
+)
+
+
+def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
     """Return a draw that depends on tensors as plain noise followed by arithmetic, if possible.
 
     The function consumes random numbers exactly as torch's own kernel does.
@@ -371,8 +383,14 @@ def rewrite_random_operator(func: Any, args: Any, kwargs: Any) -> Callable[[], T
     def draw_bernoulli() -> Tensor:
         return (args[0].new_empty(args[0].shape).uniform_() < args[0]).to(args[0].dtype)
 
+    def draw_dropout() -> tuple[Tensor, Tensor]:
+        is_kept = torch.ops.benchmarl.dropout_mask_like(*args[:2])
+        return args[0] * is_kept * (1 / (1 - args[1])), is_kept
+
     if kwargs.get("generator") is not None:
         return None
+    if func is aten.native_dropout.default and args[1] < 1 and args[2]:
+        return draw_dropout
     if func is aten.bernoulli.default and args[0].is_cpu and args[0].dtype == torch.float32:
         return draw_bernoulli
     if func is aten.multinomial.default and args[1] == 1:

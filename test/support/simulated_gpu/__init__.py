@@ -93,13 +93,13 @@ def count_waits():
 @contextlib.contextmanager
 def limit_memory(free_bytes):
     """Shrink the simulated GPU, so that it has room for only `free_bytes` more."""
-    library = _get_library()
-    capacity = library.get_capacity()
-    library.set_capacity(library.get_allocated() + free_bytes)
+    set_capacity = sys.modules["simulated_cuda"].set_capacity
+    _, capacity = torch.cuda.mem_get_info()
+    set_capacity(torch.cuda.memory_allocated() + free_bytes)
     try:
         yield
     finally:
-        library.set_capacity(capacity)
+        set_capacity(capacity)
 
 
 def _get_library():

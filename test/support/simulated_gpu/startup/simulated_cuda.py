@@ -19,6 +19,13 @@ library.register_kernels()
 
 _n_devices = int(os.environ.get("CUDA_VISIBLE_DEVICES", "0") not in ("", "-1"))
 _forks = []  # It has an entry in a fork of a process that has started CUDA.
+_properties = types.SimpleNamespace(
+    name="Simulated GPU",
+    major=8,
+    minor=0,
+    total_memory=library.get_capacity(),
+    multi_processor_count=108,
+)
 _gates = torch.library.Library("aten", "IMPL", "AutogradCUDA")
 
 
@@ -29,14 +36,9 @@ def _start():
     torch.cuda.default_generators = (library.wrap_default_generator(),)
 
 
-def _get_properties(index):
-    return types.SimpleNamespace(
-        name="Simulated GPU",
-        major=8,
-        minor=0,
-        total_memory=library.get_capacity(),
-        multi_processor_count=108,
-    )
+def set_capacity(n_bytes):
+    _properties.total_memory = n_bytes
+    library.set_capacity(n_bytes)
 
 
 def _get_memory(device=None):
@@ -103,7 +105,7 @@ vars(torch.cuda).update(
     _is_in_bad_fork=_forks.__len__,
     _exchange_device=lambda index: min(index, 0),
     _maybe_exchange_device=lambda index: min(index, 0),
-    _get_device_properties=_get_properties,
+    _get_device_properties=[_properties].__getitem__,
     is_current_stream_capturing=False.__bool__,
     mem_get_info=_get_memory,
     memory_allocated=lambda device=None: library.get_allocated(),
