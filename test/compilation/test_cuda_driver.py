@@ -16,15 +16,17 @@ static int get_device(int* device, int index) { return *device = index, 0; }
 static int retain(long* context, int device) { return *context = 100 + device, 0; }
 static int push(long context) { return printf("push %ld\n", context), 0; }
 static int pop(long* context) { return puts("pop"), 0; }
-static int load(long* module, const char* code) { return *module = 7, printf("%.3s\n", code + 1), 0; }
+static int load(long* module, const char* code) {
+  return *module = 7, printf("%.3s\n", code + 1), 0;
+}
 static int find(long* kernel, long module, const char* name) {
   return *kernel = module * 10, strcmp(name, "move") ? 500 : 0;
 }
 static int launch(long kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned one,
-                  unsigned other, unsigned shared, long stream, long long** arguments, void* extra) {
-  printf("%ld: %u %u %u, %u %u %u, %u %ld %d:", kernel, x, y, z, threads, one, other, shared, stream,
-         extra != 0);
-  for (int i = 0; i < 5; i++) printf(" %lld", *arguments[i]);
+                  unsigned other, unsigned shared, long stream, long** arguments, void* extra) {
+  printf("%ld: %u %u %u, %u %u %u, %u %ld %d:", kernel, x, y, z, threads, one, other, shared,
+         stream, extra != 0);
+  for (int i = 0; i < 5; i++) printf(" %ld", *arguments[i]);
   return puts(""), 0;
 }
 
