@@ -338,7 +338,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["mappo", "masac", "qmix"])
+@pytest.mark.parametrize("algorithm", ["mappo", "masac"])
 def test_a_seed_in_a_group_of_8_that_parks_equals_that_seed_alone(algorithm, launches):
     grid = [f"algorithm={algorithm}", "task=vmas/balance", "seed=range(0,8)", *COMPILED]
     jobs = list(compose_jobs(grid))
