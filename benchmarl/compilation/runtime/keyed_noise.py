@@ -49,7 +49,10 @@ class KeyedNoise:
         graph: Graph = backend.graph
         if not graph.random_inputs:
             return None
-        tensors = [allocate_noise(graph.layouts[value]) for value in graph.random_inputs]
+        # The code may draw on the CPU, as a functional environment's reset does.
+        device = graph.layouts[graph.results[-1]].device
+        layouts = (graph.layouts[value]._replace(device=device) for value in graph.random_inputs)
+        tensors = list(map(allocate_noise, layouts))
         key = tensors[0].new_zeros((), dtype=torch.int64)
         fill = backend.bind_noise(key, tensors)
         return fill and cls(key, tensors, fill, next(iter(graph.random_inputs.values())).stream)

@@ -81,7 +81,9 @@ def _compute_noise(
     inputs = [*(tensor.contiguous() for tensor in arguments), *graph.captured.values()]
     restore_rng = program.noise.save_rng()
     program.noise.draw()
-    if not interpreter.bind([*inputs, *program.noise.tensors], list(values.values()))():
+    for value, noise in zip(graph.random_inputs, program.noise.tensors, strict=True):
+        inputs.append(noise.to(graph.layouts[value].device))  # A GPU may draw for the CPU.
+    if not interpreter.bind(inputs, list(values.values()))():
         restore_rng()
         return None
     return values

@@ -205,7 +205,8 @@ class ChoiceGraph(ObjectGraph):
             return get_choice(value)[0].index
         position = next(i for i, candidate in enumerate(candidates) if candidate is value)
         devices = {tensor.device for tensor in self.plain.tensors}
-        return torch.tensor(position, device=max(devices, key=lambda d: d.type != "cpu"))
+        device = max(devices, key=lambda d: d.type != "cpu")
+        return torch.tensor(position).to(device, non_blocking=True)
 
 
 def _can_omit(value: Any, roots: list[Any]) -> bool:

@@ -307,7 +307,7 @@ class TransitionStorage(Storage):
         return slots
 
     def _to_tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def _copy_loaded_state(self) -> None:
         """Copy a loaded state into columns of full capacity, which this storage may write to."""

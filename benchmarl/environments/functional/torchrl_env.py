@@ -47,7 +47,7 @@ class FunctionalEnvWrapper(EnvBase):
             name: [f"{'agent' if len(self._groups) == 1 else name}_{i}" for i in range(n_agents)]
             for name, (n_agents, _) in self._groups.items()
         }
-        # It stays on the CPU, so that a seed or a snapshot gives the same starts on every device.
+        # A reset draws on the CPU, so that an eager one gives the same starts on every device.
         self.generator = NoiseStream()
         self.generator.on_device = make_device_stream(device)
         self.recorder: Any = None
