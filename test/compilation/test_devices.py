@@ -54,6 +54,7 @@ costly = [exhaustive] if IS_SIMULATED else []
 GPU = {"sampling_device": "cuda", "train_device": "cuda", "buffer_device": "cuda"}
 EAGER_GPU = GPU | {"compile": "never"}
 CPU = dict.fromkeys(GPU, "cpu")
+BOTH_WAYS = pytest.mark.parametrize("compile", ["never", "always"])
 
 
 @pytest.mark.parametrize(
@@ -287,9 +288,13 @@ def test_compiled_steps_and_updates_draw_and_learn_as_eager_ones_do(algorithm, m
 
 
 @needs_simulated_gpu
-def test_the_waits_of_a_compiled_iteration_do_not_grow_with_its_steps_or_updates():
+@pytest.mark.parametrize(
+    "make_task", [lambda: "balance", lambda: from_functional(Walk)], ids=["vmas", "functional"]
+)
+def test_a_compiled_iteration_waits_14_times_whatever_its_steps_resets_and_updates(make_task):
     sizes = {"on_policy_collected_frames_per_batch": 48, "on_policy_minibatch_size": 16}
     run = tiny(
+        make_task(),
         **sizes,
         **GPU,
         max_n_iters=9,
@@ -379,28 +384,28 @@ def test_a_run_restores_exactly_on_its_devices_and_continues_without_them(
 
 
 def list_tensors(run):
-    """Return the weights, the optimizers' states and the stored rewards."""
+    """Return the weights, the optimizers' states and the stored observations."""
     optimizers = [each for group in run.optimizers.values() for each in group.values()]
     stored = [] if run.on_policy else run.replay_buffers.items()
     return [
         weights(run),
         [optimizer.state_dict()["state"] for optimizer in optimizers],
-        [buffer[:]["next", group, "reward"] for group, buffer in stored],
+        [buffer[:]["next", group, "observation"] for group, buffer in stored],
     ]
 
 
 @needs_gpu
-@pytest.mark.parametrize("compile", ["never", "always"])
+@BOTH_WAYS
 @pytest.mark.parametrize(("first", "second"), [(GPU, CPU), (CPU, GPU)], ids=["to cpu", "to gpu"])
 @pytest.mark.parametrize(
     "make_settings",
     [
-        lambda: stateful_settings("masac", "mlp", 0),
+        pytest.param(lambda: stateful_settings("masac", "mlp", 0), marks=costly),
         lambda: (
-            stateful_settings("mappo", "mlp", 0) | {"task": "games/memory", "model": small_gru()}
+            stateful_settings("qmix", "mlp", 0) | {"task": "games/memory", "model": small_gru()}
         ),
     ],
-    ids=["masac", "mappo"],
+    ids=["masac", "qmix"],
 )
 def test_a_run_moves_to_another_device_with_all_of_its_state(make_settings, first, second, compile):
     settings = {"compile": compile, "evaluation": False}
@@ -503,7 +508,6 @@ NOISY_TASKS = pytest.mark.parametrize(
     [lambda: ScenarioTask(Windy), lambda: from_functional(Lottery)],
     ids=["vmas", "functional"],
 )
-BOTH_WAYS = pytest.mark.parametrize("compile", ["never", "always"])
 
 
 @needs_gpu
