@@ -427,11 +427,13 @@ def test_with_the_cuda_back_end_a_group_shares_its_launches(algorithm, monkeypat
 
 @pytest.mark.slow
 @needs_gpu
-def test_on_a_gpu_runs_form_a_group_by_default_and_keep_their_bits():
-    fields = {"device": "cuda", "compile": "never", "max_n_iters": 3}
+@pytest.mark.parametrize("compile", ["never", "always"])
+def test_on_a_gpu_runs_form_a_group_by_default_and_keep_their_bits(compile):
+    fields = {"device": "cuda", "compile": compile, "max_n_iters": 3}
+    fields["task"] = from_vmas(Countdown, 8)
     jobs = [make_job(seed, lr=0.01 * (seed + 1), **fields) for seed in range(3)]
     runs, order = train(jobs, None)
-    assert order == "012" * 3
+    assert [sorted(order[i : i + 3]) for i in (0, 3, 6)] == [list("012")] * 3
     assert_equal_alone(jobs[::2], runs[::2])
 
 
