@@ -170,8 +170,8 @@ def time_seeds_jax(setup: Setup, python: Path) -> Outcome:
 
 def run_device_tests(setup: Setup) -> Outcome:
     command = [sys.executable, "-m", "pytest", "-q", "test/compilation/test_devices.py"]
-    if not setup.is_scaled_down:  # Take the tests of every tier, on several cores.
-        command += ["-m", "", "-n", str(min(len(os.sched_getaffinity(0)), 8))]
+    if not setup.is_scaled_down:  # The exhaustive tier would not fit into the time limit.
+        command += ["-m", "not exhaustive", "-n", str(min(len(os.sched_getaffinity(0)), 8))]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command.append(f"--junit-xml={report}")

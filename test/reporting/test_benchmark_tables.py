@@ -7,6 +7,7 @@ import re
 import runpy
 import sys
 import time
+import types
 
 import pytest
 
@@ -115,3 +116,13 @@ def test_a_part_that_fails_or_hangs_is_reported():
     assert part(sys.exit, "KeyError: 'a'\nA hint.").wait(later).problem == "failed (KeyError: 'a')"
     assert part(os._exit, 1).wait(later).problem == "its process died"
     assert part(time.sleep, 600).wait(time.monotonic() + 0.5).problem == "out of time"
+
+
+def test_a_row_whose_peer_is_missing_still_has_our_figure_and_says_why(monkeypatch):
+    gpu = importlib.import_module("gpu")
+    measured = gpu.Outcome({"frames_per_second": 3.0})
+    monkeypatch.setattr(gpu, "Part", lambda *_: types.SimpleNamespace(wait=lambda _: measured))
+    setup, missing = gpu.Setup("cuda", FOLDER, FOLDER), gpu.Outcome(problem="failed (no network)")
+    figures = gpu.run_race(gpu.RACES["wide"], setup, missing, gpu.Schedule(1))
+    assert figures["frames_per_second"] == 3
+    assert figures["result"] == "JAX: not run, since its installation failed (no network)"
