@@ -11,6 +11,7 @@ from benchmarl.environments.functional.simulator import FunctionalSimulator
 from benchmarl.environments.games.common import RULES
 from benchmarl.errors import ConfigError
 from support.helpers import assert_same
+from support.simulated_gpu import needs_gpu, run_tests_on_simulated_gpu
 
 ACTION, OBSERVATION = ("agents", "action"), ("agents", "observation")
 SUCCESS = "collection/info/success"
@@ -151,11 +152,16 @@ def test_a_snapshot_continues_with_the_same_bits(name, tmp_path):
 
 
 @every_game
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_a_gpu_plays_the_same_episodes(name):
     on_cpu, on_gpu = (make(name, 3, device=device)[1] for device in ("cpu", "cuda"))
     assert_same(on_cpu.reset().to_dict(), on_gpu.reset().cpu().to_dict())
     check_env_specs(on_gpu)
+
+
+@pytest.mark.slow
+def test_the_games_pass_on_the_simulated_gpu():
+    run_tests_on_simulated_gpu(__file__, "-k", "a_gpu_plays")
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class FunctionalEnvWrapper(EnvBase):
         }
         # A reset draws on the CPU, so that an eager one gives the same starts on every device.
         self.generator = NoiseStream()
-        self.generator.on_device = make_device_stream(device)
+        self.generator.on_device = make_device_stream(self.device)
         self.recorder: Any = None
         self.state = self._make_state()
         self._make_specs()
