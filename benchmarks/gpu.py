@@ -10,6 +10,7 @@ With `--device cpu`, the same code runs on smaller sizes. That tries the script,
 """
 
 import dataclasses
+import math
 import multiprocessing
 import os
 import random
@@ -57,13 +58,15 @@ class Setup:
     preset_overrides: tuple[str, ...] = ()
     envs: int = 4096
     seeds: int = 256
+    # Each run has its own trace and its own Python, for which one core would take too long.
+    groups: int = min(len(os.sched_getaffinity(0)), 8)
     kills: int = 10
     iterations: int = 40
 
     def scale_down(self) -> "Setup":
         """Return a setup that takes a few minutes on one core."""
         overrides = tuple(make_size_overrides(envs=20, frames=2000, epochs=2, minibatch=500))
-        sizes = {"envs": 64, "seeds": 4, "kills": 2, "iterations": 5}
+        sizes = {"envs": 64, "seeds": 4, "groups": 1, "kills": 2, "iterations": 5}
         return dataclasses.replace(self, is_scaled_down=True, preset_overrides=overrides, **sizes)
 
 
@@ -122,45 +125,46 @@ def time_wide_jax(setup: Setup, python: Path) -> Outcome:
 
 
 def time_seeds(setup: Setup) -> Outcome:
-    """Time one group by the wall clock, and end the sweep once it has been timed."""
+    """Time the seeds by the wall clock while all of them train, and then end the sweep."""
     from iteration_clock import CLOCK_FILE  # This imports torch.
 
-    iterations = min(setup.iterations, 10)
-    needed = WARM_UP_ITERATIONS + iterations
     command = [sys.executable, "-m", "benchmarl", "sweep", *WORKLOADS["small"], COMPILED]
     command += [*TRAINING_ONLY, f"experiment.device={setup.device}", f"seed=range({setup.seeds})"]
-    command += [
-        f"experiment.max_n_iters={needed + 50}",
-        "callbacks=[iteration_clock.IterationClock]",
-    ]
-    command += ["--folder", "runs", "--workers", "1", "--together", str(setup.seeds)]
+    command += ["experiment.max_n_iters=100000", "experiment.num_threads=1"]
+    command += ["callbacks=[iteration_clock.IterationClock]", "--folder", "runs"]
+    size = math.ceil(setup.seeds / setup.groups)
+    command += ["--workers", str(setup.groups), "--together", str(size)]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
         sweep = subprocess.Popen(
             command, cwd=folder, env=make_environment(), stdout=log, stderr=log
         )
-        clocks: list[list[str]] = []
-        while len(clocks) < setup.seeds or min(map(len, clocks)) < needed:
-            has_ended = sweep.poll() is not None
+        rate = None
+        while rate is None:
+            if sweep.poll() is not None:
+                sys.exit(Path(log.name).read_text(encoding="utf-8", errors="replace"))
             time.sleep(1)
             files = Path(folder).glob(f"runs/*/{CLOCK_FILE}")
-            clocks = [file.read_text(encoding="utf-8").split("\n")[:-1] for file in files]
-            if has_ended and (len(clocks) < setup.seeds or min(map(len, clocks)) < needed):
-                sys.exit(Path(log.name).read_text(encoding="utf-8", errors="replace"))
+            lines = (file.read_text(encoding="utf-8").split("\n")[:-1] for file in files)
+            if len(clocks := [list(map(float, each)) for each in lines]) == setup.seeds:
+                rate = measure_shared_rate(clocks, min(setup.iterations, 10))
         kill_with_children(sweep.pid)
         sweep.wait()
         logs = (file.read_text("utf-8", "replace") for file in Path(folder).glob("runs/*/log.txt"))
         problem = _report_eager("\n".join(logs))
-    seconds = measure_lockstep([list(map(float, clock)) for clock in clocks], iterations)
-    return Outcome({"frames_per_second": setup.seeds * SMALL_ENVS * STEPS / seconds}, problem)
+    return Outcome({"frames_per_second": rate * SMALL_ENVS * STEPS}, problem)
 
 
-def measure_lockstep(clocks: list[list[float]], iterations: int) -> float:
-    """Return the seconds in which all runs take one iteration, from when each iteration ended."""
-    starts = [clock[WARM_UP_ITERATIONS - 1] for clock in clocks]
-    ends = [clock[WARM_UP_ITERATIONS - 1 + iterations] for clock in clocks]
-    if max(starts) > min(clock[WARM_UP_ITERATIONS + 1] for clock in clocks):
-        sys.exit("The runs did not train as one group.")
-    return (max(ends) - max(starts)) / iterations
+def measure_shared_rate(clocks: list[list[float]], iterations: int) -> float | None:
+    """Return the iterations per second of all runs, from when each iteration ended.
+
+    Only the time counts in which all runs are training. Each needs `iterations` in that time.
+    """
+    if min(map(len, clocks)) < WARM_UP_ITERATIONS:
+        return None
+    start = max(clock[WARM_UP_ITERATIONS - 1] for clock in clocks)
+    end = min(clock[-1] for clock in clocks)
+    counts = [sum(start < moment <= end for moment in clock) for clock in clocks]
+    return sum(counts) / (end - start) if min(counts) >= iterations else None
 
 
 def time_seeds_jax(setup: Setup, python: Path) -> Outcome:
@@ -273,7 +277,9 @@ RACES = {
         70,
     ),
     "wide": Race("`small` with {envs:,} environments", 1, time_wide, 50, "JAX", time_wide_jax, 35),
-    "seeds": Race("`small`, {seeds} seeds together", 1, time_seeds, 140, "JAX", time_seeds_jax, 35),
+    "seeds": Race(
+        "`small`, {seeds} seeds in {groups} group(s)", 1, time_seeds, 140, "JAX", time_seeds_jax, 35
+    ),
 }
 EXACT, EXACT_LIMIT = "exact", 180
 

@@ -87,12 +87,6 @@ _NUMERIC_SETTINGS = (
         for kernel in ("flash", "mem_efficient", "math", "cudnn")
     ),
     _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
-    *(
-        _Setting(
-            getattr(_backends.cuda, f"{name}_enabled"), getattr(_backends.cuda, f"enable_{name}")
-        )
-        for name in ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
-    ),
 )
 _SETTINGS = (
     *_NUMERIC_SETTINGS,

@@ -102,11 +102,11 @@ def test_the_gpus_table_shows_problems_but_no_trial_on_smaller_sizes(tables, res
     assert tables.render_results("gpu").endswith(table)
 
 
-def test_a_group_is_timed_by_its_last_run_and_only_if_it_is_in_lockstep():
-    measure_lockstep = runpy.run_path(str(FOLDER / "gpu.py"))["measure_lockstep"]
-    assert measure_lockstep([[0, 10, 13, 16, 99], [1, 11, 14, 18]], iterations=2) == 3.5
-    with pytest.raises(SystemExit, match="did not train as one group"):
-        measure_lockstep([[0, 1, 2, 3], [4, 5, 6, 7]], iterations=2)
+def test_seeds_are_timed_only_while_all_of_them_train():
+    measure = runpy.run_path(str(FOLDER / "gpu.py"))["measure_shared_rate"]
+    assert measure([[0, 10, 13, 16, 99], [1, 11, 14, 18]], iterations=2) == 4 / 7
+    assert measure([[0, 1, 2, 3], [4, 5, 6, 7]], iterations=2) is None
+    assert measure([[0, 1, 2, 3], [0]], iterations=2) is None
 
 
 @pytest.mark.slow
