@@ -175,6 +175,7 @@ def time_seeds_jax(setup: Setup, python: Path) -> Outcome:
 def run_device_tests(setup: Setup) -> Outcome:
     command = [sys.executable, "-m", "pytest", "-q", "test/compilation/test_devices.py"]
     if not setup.is_scaled_down:  # The exhaustive tier would not fit into the time limit.
+        command.append("test/compilation/test_lanes.py")
         command += ["-m", "not exhaustive", "-n", str(min(len(os.sched_getaffinity(0)), 8))]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")

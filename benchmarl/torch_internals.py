@@ -141,3 +141,8 @@ def find_out_variant(operator: Any) -> OpOverload | None:
     ours, its = ([(a.name, a.type) for a in get_schema(x).arguments] for x in (operator, variant))
     fits = its[:-1] == ours and its[-1][0] == "out" and not get_schema(operator).is_mutable
     return variant if fits and (is_product or torch.Tag.pointwise in operator.tags) else None
+
+
+def clear_cublas_workspaces() -> None:
+    """Make cuBLAS allocate its workspace anew. Only a CUDA build of torch has this."""
+    torch._C._cuda_clearCublasWorkspaces()

@@ -31,6 +31,7 @@ from benchmarl.gpu_memory import is_out_of_gpu_memory
 
 # From this many runs on, it pays to hide their objects from the garbage collector.
 MIN_RUNS_TO_FREEZE = 4
+_GPU_FAULT = "a kernel of one of the runs has failed on the GPU"
 
 
 @dataclasses.dataclass
@@ -132,6 +133,8 @@ class _GroupTrainer:
             result = worker.run_attempt(attempt, self._train)
         except Abandoned as error:
             reason = type(error)(*error.args)  # Its traceback would keep the run's tensors alive.
+            if worker.note_gpu_fault(error):
+                self._lockstep.abandon_others(_GPU_FAULT)
         else:
             if result.state == "failed":  # The sweep hears of it only when the whole group ends.
                 worker.record_failure(attempt.folder, result.error)
@@ -151,6 +154,8 @@ class _GroupTrainer:
         except Exception as error:
             if isinstance(error, MemoryError) or is_out_of_gpu_memory(error):
                 raise Abandoned("memory ran out") from error
+            if worker.note_gpu_fault(error):  # It shows in whichever run waits for the GPU next.
+                raise Abandoned(_GPU_FAULT) from error
             if "main thread" in str(error):  # As Python says when a signal's handler is set.
                 raise _NeedsOwnProcess("it needs the main thread") from error
             raise

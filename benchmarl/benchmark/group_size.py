@@ -8,8 +8,9 @@ from collections.abc import Mapping
 MAX_DEFAULT_SIZE = 256
 # The estimates are lower bounds. They leave out temporary tensors, and what the allocator caches.
 ESTIMATE_FACTOR = 2
-# What a run needs whatever its sizes: Python objects and traces, or compiled code and its buffers.
-BYTES_PER_RUN = {"cpu": 50e6, "cuda": 32e6}
+# What a run needs whatever its sizes: Python objects and traces, or compiled code, its noise, and
+# the cuBLAS workspace of its thread.
+BYTES_PER_RUN = {"cpu": 50e6, "cuda": 150e6}
 # What a worker needs without any run: the libraries, or CUDA's context.
 BYTES_PER_WORKER = {"cpu": 2e9, "cuda": 1e9}
 

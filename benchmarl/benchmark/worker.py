@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import platform
+import re
 import threading
 import traceback
 from collections.abc import Callable
@@ -17,11 +18,14 @@ from typing import Literal, TextIO, cast
 from benchmarl.benchmark.isolation import InitialState
 from benchmarl.errors import BenchmarlError, FolderInUseError, one_line_warnings
 from benchmarl.experiment import Experiment
+from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import PLAN, Status
 
 LOG = "log.txt"
 _MAX_MESSAGES = 10
+_GPU_FAULT = re.compile(r"CUDA error: |CUDA_ERROR_|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED")
+_GPU_STATE = "the state of the GPU"
 # Messages that are normal in a sweep, and so go only to the run's log.
 _ROUTINE_PREFIXES = ("Restored ", "The folder held")
 
@@ -116,6 +120,15 @@ def restore_process(initial_state: InitialState) -> list[str]:
     return unrestorable
 
 
+def note_gpu_fault(error: BaseException) -> bool:
+    """Return whether a kernel has failed. CUDA then refuses all work, so a new worker is needed."""
+    text = "".join(traceback.format_exception(error))
+    is_fault = bool(_GPU_FAULT.search(text)) and not is_out_of_gpu_memory(error)
+    if is_fault and _GPU_STATE not in _unrestorable_changes:
+        _unrestorable_changes.append(_GPU_STATE)
+    return is_fault
+
+
 def record_failure(path: Path, error: str) -> None:
     """Write the error to the run's status file, for `benchmarl status` and the report."""
     folder = RunFolder(path)
@@ -155,6 +168,7 @@ def _train_with_log(attempt: Attempt, train: Train) -> AttemptResult:
             raise
         except Exception as error:
             traceback.print_exc(file=log)
+            note_gpu_fault(error)
             kind = "" if isinstance(error, BenchmarlError) else f"{type(error).__name__}: "
             return AttemptResult("failed", f"{kind}{error}", messages.lines)
 

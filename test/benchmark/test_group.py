@@ -239,7 +239,7 @@ def test_a_run_that_runs_out_of_memory_is_sent_back_and_has_not_failed():
 @pytest.mark.parametrize(
     ("estimates", "capacities", "count"),
     [
-        ({"cuda": 484e6}, {"cuda": 24e9, "cpu": 64e9}, 23),  # (24 - 1) / (2 * 0.484 + 0.032)
+        ({"cuda": 484e6}, {"cuda": 24e9, "cpu": 64e9}, 20),  # (24 - 1) / (2 * 0.484 + 0.15)
         ({"cuda": 484e6, "cpu": 2975e6}, {"cuda": 24e9, "cpu": 64e9}, 10),  # (64 - 2) / 6
         ({"cuda": 1e6}, {"cuda": 80e9, "cpu": 64e9}, 256),
         ({"cuda": 20e9}, {"cuda": 24e9, "cpu": 64e9}, 1),
@@ -435,6 +435,17 @@ def test_on_a_gpu_runs_form_a_group_by_default_and_keep_their_bits(compile):
     runs, order = train(jobs, None)
     assert [sorted(order[i : i + 3]) for i in (0, 3, 6)] == [list("012")] * 3
     assert_equal_alone(jobs[::2], runs[::2])
+
+
+@pytest.mark.slow
+@needs_gpu
+def test_on_a_gpu_a_run_whose_kernel_asserts_fails_alone():
+    grid = ["algorithm=ippo", "task=games/bandit", "seed=0,1,2", *TOY, "experiment.device=cuda"]
+    trouble = "callbacks=[support.sweep_callbacks.IndexesOutOfRange]"
+    assert start(*grid, trouble, "--folder=out", "--workers=1").wait() == 1
+    statuses = [Status.read(folder) for folder in sorted(Path("out").glob("*_seed?"))]
+    assert "device-side assert" in statuses[1].error
+    assert [(each.error, each.is_concluded) for each in statuses[::2]] == [(None, True)] * 2
 
 
 @pytest.mark.slow

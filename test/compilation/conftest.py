@@ -1,8 +1,10 @@
 """Fixtures that choose which parts of a run are compiled, and with which back end."""
 
 import pytest
+import torch
 
 from benchmarl.compilation.api import Compiler
+from benchmarl.compilation.backends import selection
 from support.emulated_cuda import emulate_on_cpu
 
 
@@ -31,7 +33,14 @@ def cuda_driver(monkeypatch):
     return emulate_on_cpu(monkeypatch)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
-def each_backend(request):
+BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(params=[*BACKENDS, "gpu"] if torch.cuda.is_available() else BACKENDS)
+def each_backend(request, monkeypatch):
+    """On a GPU, the back end copies the test's tensors to the device and back."""
+    if request.param == "gpu":
+        driver = selection.find_driver(torch.empty(0, device="cuda").device)
+        monkeypatch.setattr(selection, "select_driver", lambda _: driver)
     if request.param == "cuda":
         request.getfixturevalue("cuda_driver")

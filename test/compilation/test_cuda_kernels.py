@@ -163,19 +163,19 @@ def test_torch_never_gets_an_index_out_of_range(name, is_fused, cuda_driver, mon
     assert all(cuda_driver.captures)
 
 
-def test_an_operator_whose_indices_cannot_be_checked_is_not_compiled():
-    def function(x, i):
-        return F.max_unpool1d(x, i, 2)
-
-    with pytest.raises(GraphBreak, match=r"max_unpool.*cannot be checked"):
+@pytest.mark.parametrize(
+    "function", [lambda x, i: F.max_unpool1d(x, i, 2), lambda x, i: x.masked_scatter(i > 3, x[0])]
+)
+def test_an_operator_whose_arguments_cannot_be_checked_is_not_compiled(function):
+    with pytest.raises(GraphBreak, match="cannot be checked on a GPU"):
         compile_function(function, [torch.randn(2, 3), torch.tensor([[0, 2, 4]] * 2)])
 
 
-def test_a_graph_that_has_to_wait_runs_without_being_captured(cuda_driver):
+def test_a_graph_that_has_to_wait_runs_without_being_captured(cuda_driver, capsys):
     backend = check(
         torch.linalg.inv, lambda: [torch.randn(4, 3, 3)], torch_fallbacks=None, rtol=1e-3
     )
-    assert not cuda_driver.captures[-1]
+    assert not cuda_driver.captures[-1] and "not as a CUDA graph" in capsys.readouterr().err
     assert run_backend(backend, [torch.zeros(4, 3, 3)]) is None
 
 

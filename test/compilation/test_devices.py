@@ -1,6 +1,7 @@
 """Runs that use a GPU. Without one, they run on the simulated GPU, in a process of their own."""
 
 import collections
+import gc
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,9 @@ from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.benchmark import Benchmark
 from benchmarl.callbacks import Callback
 from benchmarl.compilation.backends.cuda.routine import CudaRoutine, RoutineMaker
+from benchmarl.compilation.backends.selection import select_backend
+from benchmarl.compilation.runtime.program import Program
+from benchmarl.compilation.trace.tracer import trace
 from benchmarl.environments import from_functional, from_pettingzoo, task_config_registry
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.models import GruConfig, MlpConfig, TransformerConfig
@@ -586,6 +590,93 @@ def test_a_stream_that_is_older_than_cudas_start_is_seeded_saved_and_restored_th
     first, second, seeded = new_process("-c", STARTS_CUDA_LATE, "start").stdout.split()
     assert first == seeded != second
     assert new_process("-c", STARTS_CUDA_LATE, "resume").stdout.split() == [second, seeded]
+
+
+# Compiled code on the device.
+
+
+class ClimbsLevels(Reach):
+    """A scenario whose reset has an `if` that protects an index."""
+
+    def make_world(self, batch_dim, device):
+        self.level = torch.zeros(batch_dim, dtype=torch.long, device=device)
+        self.table, self.bonus = torch.arange(7.0, device=device), self.level.float()
+        return super().make_world(batch_dim, device)
+
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.level = self.level + 1
+        if (self.level < 7).all():
+            self.bonus = self.table[self.level]
+        else:
+            self.bonus = self.bonus * 0
+
+    def reward(self, agent):
+        return super().reward(agent) + self.bonus
+
+
+@needs_gpu
+def test_an_if_protects_an_index_after_a_failed_guard_and_after_a_restore():
+    def train(**settings):
+        task = ScenarioTask(ClimbsLevels, max_steps=4)
+        return trained(task, **GPU, compile="always", evaluation=False, **settings)
+
+    straight, half = train(max_n_iters=6), train(max_n_iters=4)
+    assert "compiled (1 graph(s), 4 calls). 5 more ran eagerly" in straight.compile_report()
+    assert_same(weights(straight), weights(train(max_n_iters=6, restore_file=half.folder_name)))
+
+
+class CountsOnTheCpu(Reach):
+    def make_world(self, batch_dim, device):
+        self.clock = torch.zeros(batch_dim)
+        return super().make_world(batch_dim, device)
+
+    def post_step(self):
+        self.clock = self.clock + 1
+
+
+@needs_gpu
+def test_a_step_that_changes_a_tensor_on_the_cpu_runs_eagerly():
+    run = tiny(ScenarioTask(CountsOnTheCpu, max_steps=9), **GPU, compile="always", evaluation=False)
+    run.step()
+    assert "Collection: eager, because it changes a tensor that is not on" in run.compile_report()
+    clock = run.collector._simulator._vmas.scenario.clock
+    assert (clock.is_cpu, clock.tolist()) == (True, [6, 6])
+
+
+@needs_gpu
+def test_a_graph_with_large_products_outlives_another(capsys):
+    """Deleting a graph frees cuBLAS's workspace, which another graph must not be using."""
+
+    def compile_product(size):
+        arguments = list(torch.randn(2, size, size, device="cuda"))
+        graph = trace(lambda _, x: [(x[0] @ x[1]).tanh().sum(0)], arguments, {}, size)
+        program = Program(select_backend(graph), arguments)
+        assert program.backend.torch_fallbacks == ["aten.mm.default"] and program.run()
+        return program
+
+    kept, dropped = compile_product(300), compile_product(320)
+    first = kept.results[0].clone()
+    del dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystander = torch.ones(2**23, device="cuda")
+    assert kept.run() and torch.equal(kept.results[0], first) and bystander.eq(1).all()
+    torch.testing.assert_close(first, torch.mm(*kept.arguments).tanh().sum(0), rtol=0, atol=1e-2)
+    assert "not as a CUDA graph" not in capsys.readouterr().err
+
+
+@needs_gpu
+def test_inputs_and_results_on_the_cpu_are_copied():
+    def function(_, inputs):
+        return [(inputs[0] * inputs[1].to("cuda")).sum(1).cpu()]
+
+    arguments = [torch.rand(5, 3, device="cuda"), torch.rand(3)]
+    program = Program(select_backend(trace(function, arguments, {}, 5)), arguments)
+    for _ in range(2):
+        arguments[1] += 1
+        assert program.run()
+        torch.testing.assert_close(program.results, function(None, arguments))
 
 
 # Sums have a fixed order.

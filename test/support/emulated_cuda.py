@@ -60,17 +60,16 @@ class EmulatedDriver:
         run = functools.partial(self._run, kernel, blocks, replicas, tuple(arguments))
         run() if self._capture is None else self._capture.work.append(run)
 
-    def capture(self, queue_work):
+    def capture(self, queue_work, *, calls_torch):
         """Record launches and torch's operations. As on a GPU, a replay runs none of the Python."""
         capture = self._capture = _Capture()
+        self.captures.append(False)
         try:
             with disable_dispatch_modes(), capture:
                 queue_work()
-        except (IndexError, RuntimeError):
-            capture = None
         finally:
             self._capture = None
-        self.captures.append(capture is not None)
+        self.captures[-1] = True
         return capture
 
     def _run(self, kernel, blocks, replicas, arguments):

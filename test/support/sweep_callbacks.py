@@ -41,3 +41,11 @@ class ParkingGate(Gate):
 
     def on_setup(self):
         NativeRoutine.signature = "any"
+
+
+class IndexesOutOfRange(Callback):
+    """Makes a kernel of seed 1 fail its assertion on the GPU."""
+
+    def on_batch_collected(self, batch):
+        if self.experiment.seed == 1:
+            torch.ones(2, device="cuda")[torch.tensor([5], device="cuda")].item()

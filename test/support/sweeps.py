@@ -53,10 +53,11 @@ class InProcessPool:
 
 def start(*arguments, log="sweep.log"):
     """Start `benchmarl sweep` in a process group of its own, as a terminal does."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TEST)]))
     with open(log, "a") as file:
         return subprocess.Popen(
             [sys.executable, "-m", "benchmarl", "sweep", *arguments],
-            env={**os.environ, "PYTHONPATH": str(TEST)},
+            env={**os.environ, "PYTHONPATH": paths},
             stdout=file,
             stderr=file,
             start_new_session=True,

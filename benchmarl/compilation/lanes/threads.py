@@ -173,11 +173,12 @@ class ThreadPrimitives(Primitives):
 
     def _arrange_runs(self, x: SymbolicTensor) -> Arrangement | None:
         # A softmax has several short reductions, which by rows need no launch of their own.
-        rows = self.elements.force_rows([x.flat()])
-        is_short = x.shape[1] <= self.longest_unrolled_run
-        return (
-            rows if is_short and rows and rows.group_runs(x.shape[1]) else super()._arrange_runs(x)
-        )
+        run = x.shape[1]
+        if run <= self.longest_unrolled_run and self.program.batch_size > 1:
+            rows = self.elements.force_rows([x.flat()])
+            if rows and rows.group_runs(run):
+                return rows
+        return super()._arrange_runs(x)
 
     def _reduce_long_runs(self, reduction: str, x: SymbolicTensor) -> torch.Tensor:
         if x.dtype not in TYPES:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from benchmarl.compilation.ir.graph import Layout
+from benchmarl.compilation.ir.graph import GraphBreak, Layout
 from benchmarl.compilation.runtime.lockstep import as_this_run
 from benchmarl.compilation.runtime.noise import RandomInputs
 from benchmarl.compilation.runtime.program import Backend, PackedTensors, Program
@@ -79,6 +79,8 @@ class Loop:
         self.wiring, graph = wiring, backend.graph
         self.has_stopped = False
         *results, stop_flag, _ = (graph.layouts[value] for value in graph.results)
+        if any(layout.device != stop_flag.device for layout in results):
+            raise GraphBreak(f"it changes a tensor that is not on {stop_flag.device}")
         n_changed = len(wiring.changed)
         self._before, self._after = (
             PackedTensors(results[:n_changed], stop_flag.device) for _ in range(2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, Layout, find_instances
+from benchmarl.compilation.ir.indices import require_valid_arguments
 from benchmarl.compilation.runtime.lockstep import run_passes
 from benchmarl.compilation.runtime.noise import Noise, RandomInputs
 from benchmarl.compilation.runtime.routine import (
@@ -67,12 +68,15 @@ class GraphInterpreter:
     ) -> Callable[[], None]:
         """Return a function that runs the graph, and lets the operations' errors through."""
         graph, last_uses = self.graph, self.graph.find_last_uses()
+        is_on_gpu = any(layout.device.type != "cpu" for layout in graph.layouts)
 
         @torch.no_grad()
         def run() -> None:
             tensors = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
             for operation, unneeded in zip(graph.operations, last_uses, strict=True):
                 args, kwargs = operation.substitute(tensors.__getitem__)
+                if is_on_gpu:
+                    require_valid_arguments(operation.function, args, kwargs)
                 results = find_instances(Tensor, operation.function(*args, **kwargs))
                 tensors.update(zip(operation.results, results, strict=True))
                 for value in unneeded:

@@ -28,6 +28,7 @@ from benchmarl.compilation.ir.graph import (
     find_instances,
     replace_instances,
 )
+from benchmarl.compilation.ir.indices import require_valid_arguments
 from benchmarl.compilation.trace.random_draws import describe_distribution, widen_draw
 from benchmarl.compilation.trace.source_lines import locate_caller
 from benchmarl.compilation.trace.unobserved import unobserved
@@ -190,6 +191,7 @@ class DispatchRecorder(FastDispatchMode):
         for item in _flatten([operands, keywords]):
             if not isinstance(item, _ALLOWED_ARGUMENT):
                 raise GraphBreak(f"{locate_caller()} passes a {type(item).__name__} to torch")
+        require_valid_arguments(function, args, kwargs)
         result = function(*args, **kwargs)
         results = [self._assign_value(tensor) for tensor in find_instances(Tensor, result)]
         named = dict(zip(kwargs, keywords, strict=True))

@@ -7,6 +7,7 @@ is as strict as a GPU where our code could be wrong:
 - It has its own generator, whose state is a seed and an offset.
 - Sums that a GPU takes with atomics vary in their last bits, unless deterministic algorithms are
   on. Some operations that have no deterministic kernel then raise.
+- An index that is out of range makes all later operations fail.
 - A non-blocking copy to the host is garbage until the next wait.
 - CUDA starts lazily, and cannot be used in a fork of a process that has started it.
 

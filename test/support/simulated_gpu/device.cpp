@@ -290,12 +290,23 @@ void check_indices(c10::ArrayRef<c10::IValue> arguments) {
   }
 }
 
+// After a kernel has failed an assertion, CUDA refuses all further work in the process.
+bool has_asserted = false;
+const char* ASSERTED = "CUDA error: device-side assert triggered";
+
+bool would_assert(const std::string& name, const std::string& message) {
+  if (name == "_assert_async" || name == "multinomial" || name == "masked_scatter") return true;
+  return message.find("is out of bounds") != std::string::npos ||
+         message.find("index out of range") != std::string::npos;
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   std::string name = schema.name().substr(std::strlen("aten::"));
   if (name.back() == '_') name.pop_back();
   if (VIEWS.count(name)) return op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 
+  TORCH_CHECK(!has_asserted, ASSERTED);
   size_t count = schema.arguments().size(), start = stack->size() - count;
   bool is_indexing = name == "index" || name == "_index_put_impl", has_device = false;
   if (is_indexing) check_indices(torch::jit::last(*stack, count));
@@ -339,6 +350,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } catch (const c10::Error& error) {
     TORCH_CHECK_WITH(OutOfMemoryError, !std::strstr(error.what(), "DefaultCPUAllocator"),
                      "CUDA out of memory.");
+    has_asserted = would_assert(name, error.msg());
+    TORCH_CHECK(!has_asserted, ASSERTED);
     throw;
   }
 

@@ -12,12 +12,12 @@ from benchmarl.compilation.backends.cuda.driver import Driver
 from benchmarl.compilation.backends.cuda.noise import bind_noise
 from benchmarl.compilation.backends.cuda.render import CudaPlan, make_plan
 from benchmarl.compilation.backends.cuda.routine import CudaKernel, RoutineMaker
-from benchmarl.compilation.backends.cuda.safe_calls import check_calls, make_safe
 from benchmarl.compilation.backends.cuda.self_test import require_working_routines
 from benchmarl.compilation.backends.cuda.steps import BoundSteps, Launch, Step, TorchCall
 from benchmarl.compilation.backends.plans import allocate_buffers, load_or_make_plan, view_buffers
 from benchmarl.compilation.backends.torch_calls import bind_torch_call, gather, has_traced_dtypes
 from benchmarl.compilation.ir.graph import Graph, Layout, Operation, view_memory
+from benchmarl.compilation.ir.indices import check_calls, make_safe
 from benchmarl.compilation.lanes.lowering import Lowering
 from benchmarl.compilation.lanes.threads import ThreadPrimitives
 from benchmarl.compilation.runtime.program import GraphInterpreter, PackedTensors

@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +22,7 @@ from benchmarl.compilation.backends.cuda.source import BLOCK_SIZE, add_headers
 from benchmarl.compilation.cache import load_or_build
 from benchmarl.compilation.ir.graph import BackendUnavailable
 from benchmarl.gpu_memory import is_out_of_gpu_memory
+from benchmarl.torch_internals import clear_cublas_workspaces
 
 # Torch rounds after each operation, so a product is not merged into the sum that follows it.
 NVRTC_OPTIONS = ["--std=c++17", "--fmad=false"]
@@ -40,10 +42,11 @@ class Driver(Hashable, Protocol):
     def launch(self, kernel: Any, blocks: int, replicas: int, arguments: Sequence[int]) -> None:
         """Queue a kernel with a grid of `blocks` by `replicas`. Its arguments have 64 bits each."""
 
-    def capture(self, queue_work: Callable[[], None]) -> Callable[[], None] | None:
-        """Return a function that queues the same work again, or None if the work has to wait.
+    def capture(self, queue_work: Callable[[], None], *, calls_torch: bool) -> Callable[[], None]:
+        """Return a function that queues the same work again. This may run the work, too.
 
-        This may run the work, too.
+        Raises:
+            RuntimeError: If the work cannot be captured, as when it waits for the device.
         """
 
 
@@ -63,7 +66,7 @@ class NvidiaDriver:
         self._architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self._modules: dict[str, Any] = {}
         self._kernels: dict[tuple[str, str], int] = {}
-        self._capture_stream: torch.cuda.Stream | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         with _explain_failure("the CUDA driver does not start"):
             _check(self._cuda.cuInit(0))
             handle = _check(self._cuda.cuDeviceGet(device.index))
@@ -94,27 +97,32 @@ class NvidiaDriver:
         grid, block = (blocks, replicas, 1), (BLOCK_SIZE, 1, 1)
         _check(self._cuda.cuLaunchKernel(kernel, *grid, *block, 0, stream, typed, 0))
 
-    def capture(self, queue_work: Callable[[], None]) -> Callable[[], None] | None:
-        # cuBLAS keeps a workspace for each stream, so all captures share one.
-        stream = self._capture_stream = self._capture_stream or torch.cuda.Stream(self.device)
+    def capture(self, queue_work: Callable[[], None], *, calls_torch: bool) -> Callable[[], None]:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        stream.wait_stream(current)
-        try:
-            with torch.cuda.stream(stream):
+        with contextlib.ExitStack() as stack:
+            if calls_torch:
                 # Libraries set themselves up in their first call, which a capture forbids. And a
                 # capture that fails is hard to recover from, so waits are looked for beforehand.
                 queue_work()
                 with _forbid_waits():
                     queue_work()
-                with _capture_into(graph):
-                    queue_work()
-        except (IndexError, RuntimeError) as error:
-            if is_out_of_gpu_memory(error):
-                raise
-            return None
-        finally:
-            current.wait_stream(stream)
+                # A graph needs a workspace in its own pool: torch frees any other that it has used
+                # as soon as some graph of the same stream is deleted.
+                clear_cublas_workspaces()
+                stack.callback(clear_cublas_workspaces)
+                torch.cuda.empty_cache()  # A capture can neither use nor release cached memory.
+            self._capture_stream.wait_stream(current)
+            stack.callback(current.wait_stream, self._capture_stream)
+            # Graphs run one at a time, and keep nothing in their pool, so they can all share it.
+            other = next(iter(self._graphs), None)
+            with torch.cuda.stream(self._capture_stream), _capture_into(graph, other):
+                queue_work()
+        self._graphs.add(graph)
         return graph.replay
+
+    @functools.cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
 
 def compile_source(source: str, architecture: str) -> bytes:
@@ -181,12 +189,14 @@ def _forbid_waits() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _capture_into(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """Do what `torch.cuda.graph` does, without emptying the allocator's cache."""
+def _capture_into(
+    graph: torch.cuda.CUDAGraph, other: torch.cuda.CUDAGraph | None
+) -> Iterator[None]:
+    """Capture the block's work, in the memory pool of `other` if there is one."""
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # Freeing an old graph would invalidate the capture.
             gc.disable()
             stack.callback(gc.enable)
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
         stack.callback(graph.capture_end)
         yield

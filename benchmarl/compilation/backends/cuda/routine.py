@@ -21,10 +21,13 @@ from benchmarl.compilation.runtime.routine import (
     Stop,
     perform,
 )
+from benchmarl.formatting import log_message
 from benchmarl.gpu_memory import is_out_of_gpu_memory
 
 # A graph's back end keeps this many captured passes, of the routines that it has made.
 MAX_CAPTURED_PASSES = 8
+
+_log_once = functools.cache(log_message)
 
 
 class RoutineMaker:
@@ -134,8 +137,19 @@ class _Pass:
         if captures:
             frames = [[*Header(0, 0, 0), *each.frame[len(Header._fields) :]] for each in encodings]
             self._frames.copy_(torch.tensor(frames))
-            with driver.activate():
-                self._replay = driver.capture(functools.partial(self._queue, may_raise=True))
+            self._replay = self._capture()
+
+    def _capture(self) -> Callable[[], None] | None:
+        queue = functools.partial(self._queue, may_raise=True)
+        try:
+            with self._driver.activate():
+                return self._driver.capture(queue, calls_torch=bool(self._torch_calls))
+        except (IndexError, RuntimeError) as error:
+            if is_out_of_gpu_memory(error):
+                raise
+            reason = str(error).partition("\n")[0]
+            _log_once(f"A compiled part is launched from Python, not as a CUDA graph: {reason}")
+            return None
 
     def repeat(self, frames: np.ndarray, count: int) -> list[Header]:
         """Do `count` passes from these frames, and return what has become of their headers."""

@@ -1,8 +1,8 @@
-"""Making torch's operators harmless on any data.
+"""Checking the arguments that a GPU's kernels would assert, above all indices.
 
-On a GPU, an index that is out of range ends the whole process. A graph runs on past a failed guard,
-and torch's part of it even past the end of a routine. So each index is checked on the device first,
-and a bad one is replaced by 0 and makes the call fail.
+On a GPU, an index that is out of range ends the whole process, where the CPU raises an error. And
+the compiler runs operations that the eager code would not: a graph goes on past a failed guard, and
+a trace may follow a branch that the data does not take. So each index is checked before its use.
 """
 
 from __future__ import annotations
@@ -15,7 +15,12 @@ import torch
 from torch import Tensor
 
 from benchmarl.compilation.ir.graph import Graph, GraphBreak, Operation, Value, find_instances
-from benchmarl.torch_internals import OpOverload, name_arguments
+from benchmarl.torch_internals import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    OpOverload,
+    name_arguments,
+)
 
 Arguments = dict[str, Any]  # An operator's arguments, by the names in its schema.
 
@@ -54,8 +59,9 @@ _ADVANCED_INDEXING = {"index", "index_put", "_index_put_impl", "_unsafe_index", 
 _DATA = {"self", "other", "input", "tensors", "src", "source", "value", "values", "min", "max"}
 _DATA |= {"exponent", "mat2", "sorted_sequence", "boundaries", "elements", "test_elements"}
 _DATA |= {"info", "out"}
-# The kernels of these assert something about floats.
-_ASSERTING = {"binary_cross_entropy"}
+# The kernels of these assert something other than an index.
+_ASSERTING = {"binary_cross_entropy", "masked_scatter"}
+_CHECKED = {*_INDICES, *_ADVANCED_INDEXING, "_assert_async"}
 
 
 def check_calls(graph: Graph, operations: list[Operation]) -> None:
@@ -72,39 +78,63 @@ def check_calls(graph: Graph, operations: list[Operation]) -> None:
             for value in find_instances(Value, argument)
         }
         if name in _ASSERTING or dtypes & {torch.int32, torch.int64}:
-            raise GraphBreak(f"it calls {function}, whose arguments cannot be checked on a GPU")
+            raise _make_graph_break(function)
 
 
 def make_safe(function: Any, failed: Tensor) -> Callable:
-    """Return an equivalent of an operator that sets `failed` where the operator would assert."""
+    """Return an equivalent of an operator that sets `failed` where the operator would assert.
+
+    It does not wait for the device, and goes on with 0 in place of a bad index.
+    """
+    if not isinstance(function, OpOverload) or _get_name(function) not in _CHECKED:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        named = _replace_invalid(function, name_arguments(function, args, kwargs), failed)
+        return function(*[*named.values()][: len(args)], **{key: named[key] for key in kwargs})
+
+    return call
+
+
+def require_valid_arguments(function: Any, args: Any, kwargs: Arguments) -> None:
+    """Raise an error, as the CPU would, if a GPU would assert in this call. This waits for it."""
     name = _get_name(function) if isinstance(function, OpOverload) else None
+    if name not in _CHECKED and name not in _ASSERTING:
+        return
+    with DisableTorchDispatch(), DisableTorchFunction():
+        if (first := next((x for x in find_instances(Tensor, args) if x.is_cuda), None)) is None:
+            return
+        if name in _ASSERTING:
+            raise _make_graph_break(function)
+        failed = torch.zeros((), dtype=torch.bool, device=first.device)
+        _replace_invalid(function, name_arguments(function, args, kwargs), failed)
+        if failed:
+            raise IndexError(f"an argument of {function} is out of range")
+
+
+def _replace_invalid(function: OpOverload, named: Arguments, failed: Tensor) -> Arguments:
+    """Return arguments that pass the kernel's assertion, and set `failed` if they are others."""
 
     def check(index: Tensor, valid: range, ignored: int | None = None) -> Tensor:
         is_valid = (index >= valid.start) & (index < valid.stop)
         if ignored is not None:
             is_valid |= index == ignored
-        failed.logical_or_(~is_valid.all())
+        failed.logical_or_(~is_valid.all().to(failed.device))
         return index * is_valid
 
-    def call_with_valid_indices(*args: Any, **kwargs: Any) -> Any:
-        named = name_arguments(function, args, kwargs)
-        if name in _INDICES:
-            key, find_range = _INDICES[name]
-            named[key] = check(named[key], find_range(named), named.get("ignore_index"))
-        else:
-            named["indices"] = [
-                index if index is None else check(index, _from_either_end(size))
-                for index, size in zip(named["indices"], named["self"].shape, strict=False)
-            ]
-        values = list(named.values())
-        return function(*values[: len(args)], **{key: named[key] for key in kwargs})
+    if (name := _get_name(function)) in _INDICES:
+        key, find_range = _INDICES[name]
+        return named | {key: check(named[key], find_range(named), named.get("ignore_index"))}
+    if name in _ADVANCED_INDEXING:
+        pairs = zip(named["indices"], named["self"].shape, strict=False)
+        indices = [i if i is None else check(i, _from_either_end(size)) for i, size in pairs]
+        return named | {"indices": indices}
+    failed.logical_or_(~named["self"].all())
+    return named | {"self": torch.ones_like(named["self"])}
 
-    def set_flag(condition: Tensor, *_: object) -> None:
-        failed.logical_or_(~condition.all())
 
-    if name == "_assert_async":
-        return set_flag
-    return call_with_valid_indices if name in (*_INDICES, *_ADVANCED_INDEXING) else function
+def _make_graph_break(function: OpOverload) -> GraphBreak:
+    return GraphBreak(f"it calls {function}, whose arguments cannot be checked on a GPU")
 
 
 def _get_name(function: OpOverload) -> str:
