@@ -60,7 +60,8 @@ class ThreadElements(ElementTracker):
 
     def force_rows(self, flat_ids: Sequence[np.ndarray]) -> Arrangement | None:
         """Arrange by rows wherever the operands are, unless the tensors are too wide."""
-        is_wide = flat_ids[0].size // self.program.batch_size > WIDE
+        rows = self.program.batch_size  # With one row, even a weight would seem to belong to it.
+        is_wide = flat_ids[0].size // rows > (WIDE if rows > 1 else MAX_SINGLE_LANE_SIZE)
         return None if is_wide else super().arrange_by_rows(flat_ids)
 
     def _is_computed_by_rows(self, ids: np.ndarray) -> bool:
@@ -174,7 +175,7 @@ class ThreadPrimitives(Primitives):
     def _arrange_runs(self, x: SymbolicTensor) -> Arrangement | None:
         # A softmax has several short reductions, which by rows need no launch of their own.
         run = x.shape[1]
-        if run <= self.longest_unrolled_run and self.program.batch_size > 1:
+        if run <= self.longest_unrolled_run:
             rows = self.elements.force_rows([x.flat()])
             if rows and rows.group_runs(run):
                 return rows
