@@ -166,6 +166,12 @@ def _train_with_log(attempt: Attempt, train: Train) -> AttemptResult:
             return AttemptResult(train(attempt), messages=messages.lines)
         except FolderInUseError:
             raise
+        except SystemExit as error:
+            if attempt.is_stopped:
+                raise
+            return AttemptResult(
+                "failed", f"Its code called sys.exit({error.code!r}).", messages.lines
+            )
         except Exception as error:
             traceback.print_exc(file=log)
             note_gpu_fault(error)

@@ -188,7 +188,9 @@ def _export(parsed: Namespace) -> None:
 
 
 def _explain(parsed: Namespace) -> None:
-    with contextlib.closing(_reload_experiment(parsed, loggers=[], evaluation=False)) as experiment:
+    # The report is in the checkpoint, so a run of a GPU needs none here.
+    defaults = {"loggers": [], "evaluation": False, "device": "cpu"}
+    with contextlib.closing(_reload_experiment(parsed, **defaults)) as experiment:
         print(experiment.compile_report())
 
 

@@ -1002,7 +1002,13 @@ def check_device(name: str, device: str, hint: str = "") -> None:
                 f"{name} is {device!r}, which has no free memory. See nvidia-smi for what holds "
                 "it, or choose another device."
             ) from error
-        hint = " A GPU is named cuda, or by its number, as in cuda:1." if "gpu" in device else hint
+        if "gpu" in device:
+            raise ConfigError(
+                f"{name} is {device!r}. A GPU is named cuda, or by its number, as in cuda:1. "
+                f"Set {name}=cpu to use none."
+            ) from error
+        if device.startswith("cuda") and (count := torch.cuda.device_count()):
+            hint = f" The GPUs are numbered from cuda:0 to cuda:{count - 1}.{hint}"
         raise ConfigError(
             f"{name} is {device!r}, and this machine has no such device "
             f"({str(error).splitlines()[0].partition('. ')[0]}). Set {name}=cpu"

@@ -229,6 +229,19 @@ class FillsGpu(Callback):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
+class Exits(Callback):
+    def on_batch_collected(self, batch):
+        if self.experiment.seed == 0:
+            sys.exit(0)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_run_that_calls_sys_exit_fails_and_says_so(size):
+    first, *others = attempt_together([make_job(i, Exits, max_n_iters=1) for i in range(size)])
+    assert (first.state, first.error) == ("failed", "Its code called sys.exit(0).")
+    assert all(each.state == "finished" for each in others)
+
+
 def test_a_run_that_runs_out_of_memory_is_sent_back_and_has_not_failed():
     jobs = [make_job(seed, FillsGpu, max_n_iters=1) for seed in range(3)]
     results = [(each.state, each.max_group_size) for each in attempt_together(jobs)]

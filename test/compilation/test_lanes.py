@@ -328,6 +328,16 @@ def test_an_inexact_integer_or_a_bad_index_fails_the_call(function, bad):
 
 
 @on_both_backends
+def test_a_cast_is_no_view_where_autograd_is_skipped():
+    def function(x):
+        with torch.inference_mode():
+            casts = [(x > 0).to(torch.float32), x.to(torch.int64), x.type_as(x > 0), x.to(x.dtype)]
+        return [torch.bernoulli((x > 0).float()), *casts]
+
+    check(function, lambda: [torch.randn(20, 3) * 3])
+
+
+@on_both_backends
 def test_running_sums_within_a_row_are_fused():
     check(lambda x: [x.cumsum(-1), (x > 0).cumsum(1)], lambda: [torch.randn(20, 3, 5)])
 

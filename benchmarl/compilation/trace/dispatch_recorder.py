@@ -153,6 +153,10 @@ class DispatchRecorder(FastDispatchMode):
             return self._specialize(args[0])
         if func is aten.lift_fresh.default:
             return self._record_literal(args[0])
+        if func.overloadpacket in (aten.to, aten.type_as):
+            # These arrive whole where autograd is skipped. They may copy, and would pass for views.
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
