@@ -197,6 +197,7 @@ def _capture_into(
         if gc.isenabled():  # Freeing an old graph would invalidate the capture.
             gc.disable()
             stack.callback(gc.enable)
-        graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+        pool = None if other is None else other.pool()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         stack.callback(graph.capture_end)
         yield
