@@ -64,7 +64,8 @@ def test_vmas_steps_agree_with_eager_ones(task, cuda_driver):
     is_continuous = task != "simple_spread"
     settings = {"prefer_continuous_actions": is_continuous, "max_n_iters": 2}
     run = train_in_both_orders(cuda_driver, get_task(f"vmas/{task}"), **settings)
-    check_steps_agree(run, 25)
+    # Just after a reset, the joints magnify rounding to 2e-5, on the CPU's back end too.
+    check_steps_agree(run, 25, is_stiff=task == "joint_passage")
 
 
 @pytest.mark.slow
