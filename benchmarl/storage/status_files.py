@@ -27,6 +27,7 @@ STATUS = "status.yaml"
 SECONDS = "evaluation_seconds.csv"  # The training time at each evaluation.
 CURVE = "learning_curve.png"
 CURVE_SIGNATURE = "benchmarl learning curve"  # In the PNG's metadata, to tell it from a user's.
+DIAGNOSTICS = "diagnostics.html"
 # The file of a sweep's folder that lists its runs.
 PLAN = "sweep.yaml"
 
@@ -38,11 +39,28 @@ PLAN_VERSION = 1
 ACCEPTED = "accepted_changes"  # The key in CONFIG of the list of {frames, changes}.
 
 Key = TypeVar("Key")
-Record = TypeVar("Record", "Status", "PlannedRun", "SweepPlan")
+Record = TypeVar("Record", "Status", "Finding", "PlannedRun", "SweepPlan")
 
 
 class NewerFormatError(RecordError):
     """A file was written by a newer release, in a format that this one cannot read."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A sign that a run is sick, which one of its health checks has found.
+
+    Attributes:
+        check: The name of the check, such as "exploding_kl".
+        group: The group of agents that it concerns, or "" for the whole run.
+        frames: The frame count at which it was found.
+        text: One line with what was seen, the likely cause, and the setting to change.
+    """
+
+    check: str
+    group: str
+    frames: int
+    text: str
 
 
 @dataclass
@@ -66,6 +84,7 @@ class Status:
         unlike_fresh: The schedules that were derived from `first_budget`, and so would differ in a
             new run with the current budget.
         doubt: A description of a disagreement between compiled and eager code, if one was found.
+        findings: What the run's health checks have found, oldest first.
     """
 
     frames: int = 0
@@ -83,6 +102,7 @@ class Status:
     first_budget: int = 0
     unlike_fresh: list[str] = field(default_factory=list)
     doubt: str | None = None
+    findings: list[Finding] = field(default_factory=list)
 
     @staticmethod
     def read(folder: Path) -> "Status":
@@ -94,7 +114,9 @@ class Status:
         path = folder / STATUS
         if not path.exists():
             return Status()
-        return _parse(Status, _read_versioned(path, STATUS_VERSION), path)
+        status = _parse(Status, _read_versioned(path, STATUS_VERSION), path)
+        status.findings = [_parse(Finding, each, path) for each in status.findings]
+        return status
 
     @staticmethod
     def read_or_failed(folder: Path) -> "Status":
