@@ -2,13 +2,14 @@
 
 Each family's loss is written out in one file: `ppo.py`, `a2c.py`, `coma.py`, `sac.py`, `ddpg.py`,
 `iql.py`, and `mixing.py` for VDN, QMIX and QPLEX. A member's file, such as `mappo.py`, chooses the
-critic or the mixer.
+critic or the mixer. An `Extension` adds a loss or a reward to any of them.
 """
 
 from benchmarl.algorithms.bc import Bc, BcConfig
 from benchmarl.algorithms.coma import Coma, ComaConfig
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
 from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmConfig
+from benchmarl.algorithms.extension import Extension
 from benchmarl.algorithms.happo import Happo, HappoConfig
 from benchmarl.algorithms.ia2c import Ia2c, Ia2cConfig
 from benchmarl.algorithms.iddpg import Iddpg, IddpgConfig
@@ -37,6 +38,7 @@ __all__ = [
     "ComaConfig",
     "EnsembleAlgorithm",
     "EnsembleAlgorithmConfig",
+    "Extension",
     "Happo",
     "HappoConfig",
     "Ia2c",
@@ -102,4 +104,4 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.
-classes = [name for name in __all__ if name[0].isupper() and not name.startswith("Algorithm")]
+classes = [n for n in __all__ if n[0].isupper() and not n.startswith(("Algorithm", "Extension"))]

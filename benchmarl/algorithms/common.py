@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -34,7 +34,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms.components.torchrl_modules import adapt_torchrl_modules
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
-from benchmarl.configuration.added_fields import construct
+from benchmarl.configuration.added_fields import construct, drop_unknown_fields
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike, TracksExplicitFields, read_yaml
 from benchmarl.data.replay.episodes import EpisodeSampler
@@ -644,7 +644,13 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
 
     A subclass is a dataclass. Its fields reach the constructor of its `associated_class` as keyword
     arguments, and its static methods say what kind of algorithm that is.
+
+    Attributes:
+        extensions: The subclasses of `Extension` to add to the algorithm. Assign it in the body of
+            the class, without an annotation. They read the fields that the algorithm does not take.
     """
+
+    extensions: ClassVar[Sequence[type]] = ()
 
     @staticmethod
     @abc.abstractmethod
@@ -702,6 +708,8 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
     def get_algorithm(self, experiment: ExperimentView) -> Algorithm:
         """Build the algorithm, passing it each attribute of this config and `experiment`."""
         keywords = {**vars(self), "experiment": experiment}
+        if list_extensions(type(self)):
+            keywords = drop_unknown_fields(self.associated_class(), type(self), keywords)
         return construct(self.associated_class(), self, keywords, "algorithm")
 
     @classmethod
@@ -717,6 +725,26 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
         packaged = f"algorithm/{algorithm_name(cls)}"
         config = cls.from_mapping(read_yaml(path, packaged), "algorithm")
         return config.mark_read_from(path)
+
+
+def list_extensions(config_class: type[AlgorithmConfig]) -> Sequence[Any]:
+    """Return the `extensions` of a config's class.
+
+    Raises:
+        ConfigError: If they are not a list, or if two bases each have their own.
+    """
+    if any(field.name == "extensions" for field in dataclasses.fields(config_class)):
+        return ()  # It is an option of the user's algorithm.
+    owner, *others = (base for base in config_class.__mro__ if "extensions" in vars(base))
+    if not isinstance(config_class.extensions, list | tuple):
+        raise ConfigError(f"{owner.__name__}.extensions must be a list, such as [Curiosity].")
+    for other in others:
+        if vars(other)["extensions"] and not issubclass(owner, other):
+            raise ConfigError(
+                f"{config_class.__name__} inherits `extensions` from both {owner.__name__} and "
+                f"{other.__name__}. List all that it should have in its own `extensions`."
+            )
+    return config_class.extensions
 
 
 def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:

@@ -162,6 +162,8 @@ class EnsembleAlgorithmConfig(AlgorithmConfig):
 
     def check_fields(self, where: str) -> None:
         check_members(f"{where}.algorithm_configs_map", self.algorithm_configs_map, AlgorithmConfig)
+        if self.extensions:
+            raise ConfigError("An ensemble has no `extensions`. List them in its members' configs.")
         names = ", ".join(type(config).__name__ for config in self._members)
         if len({config.on_policy() for config in self._members}) > 1:
             raise ConfigError(

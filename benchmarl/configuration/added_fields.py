@@ -79,6 +79,21 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
                 raise
 
 
+def drop_unknown_fields(
+    cls: type, config_class: type, keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return `keywords` without the user's fields that no constructor of `cls` asks for."""
+    known = set(_find_known_names(cls))
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    own = {name for name in fields if not is_shipped(_find_owner(config_class, name))}
+    return {name: value for name, value in keywords.items() if name not in own - known}
+
+
+def _find_owner(config_class: type, name: str) -> type:
+    """Return the class that first declared the field `name`."""
+    return next(c for c in reversed(config_class.__mro__) if name in inspect.get_annotations(c))
+
+
 def _describe_mismatch(cls: type, config_class: type, error: TypeError) -> str | None:
     """Explain an error that a config's fields cause in a constructor of `cls`, or return None."""
     match = re.match(r"(\S+)\.__init__\(\) (missing|got an unexpected) .*?'(\w+)'", str(error))

@@ -44,6 +44,7 @@ from benchmarl.saved_runs import config_io
 from benchmarl.saved_runs.run_location import RunLocation
 from benchmarl.storage.run_identity import get_non_default_settings, to_canonical_json
 from benchmarl.training.batch_processor import BatchProcessor
+from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.learner import Learner
 
 
@@ -149,16 +150,18 @@ class RunBuilder:
         """Build the learner of `group`. `env` is passed to the task's replay buffer transforms."""
         algorithm = policies.algorithm.of_group(group)
         loss, _ = algorithm.get_loss_and_updater(group)
+        compiler = self._make_compiler(f"The update of {group}")
         batches = BatchProcessor(
             group,
             algorithm,
             self._spec.task.get_replay_buffer_transforms(env, group),
             progress=self._progress,
+            extensions=GroupExtensions(group, algorithm, seed=self._spec.seed, compiler=compiler),
             keep_all=self._hooks.has_hook("on_train_step") or _has_user_model(loss),
             observations=policies.normalizers.get(group),
         )
         self._cleanup.callback(batches.close)
-        return Learner(group, algorithm, batches, self._make_compiler(f"The update of {group}"))
+        return Learner(group, algorithm, batches, compiler)
 
     def build_collector(
         self, policies: RunPolicies, opponents: Opponents, n_envs: int

@@ -118,7 +118,10 @@ class Checkpointer:
         for specs in (inputs.make_observation_spec(), inputs.specs.action_spec):
             shapes |= {".".join(key): list(spec.shape) for key, spec in specs.items(True, True)}
         for group, learner in self._parts.learners.items():
-            parameters = learner.loss.named_parameters()
+            parameters = [
+                *learner.loss.named_parameters(),
+                *learner.extensions.modules.named_parameters(),
+            ]
             shapes |= {f"{group}.{name}": list(value.shape) for name, value in parameters}
         return shapes
 

@@ -20,7 +20,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from benchmarl.algorithms import Algorithm, AlgorithmConfig
+from benchmarl.algorithms import Algorithm, AlgorithmConfig, Extension
 from benchmarl.callbacks import Callback, CallbackNotifier
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike
@@ -116,6 +116,7 @@ class Experiment(CallbackNotifier):
         optimizers: Each group's optimizers, by the name of the loss term that each minimizes.
         replay_buffers: Each group's buffer.
         target_updaters: Each group's updater of target networks, or None.
+        extensions: Each group's instances of the algorithm's extensions, by name.
         collector: The collector. `collector.env` is the training environment.
         test_env: The evaluation environment.
         env_func: A function that makes an environment like the training environment.
@@ -140,6 +141,7 @@ class Experiment(CallbackNotifier):
     optimizers: dict[str, dict[str, torch.optim.Optimizer]]
     replay_buffers: dict[str, ReplayBuffer]
     target_updaters: dict[str, TargetNetUpdater | None]
+    extensions: dict[str, dict[str, Extension]]
     collector: Collector
     test_env: EnvBase
     env_func: Callable[[], EnvBase]
@@ -464,6 +466,7 @@ class Experiment(CallbackNotifier):
         self.learners = learners
         self.losses = {group: each.loss for group, each in learners.items()}
         self.optimizers = {group: each.optimizers for group, each in learners.items()}
+        self.extensions = {group: each.extensions.by_name for group, each in learners.items()}
         self.replay_buffers = {group: each.buffer for group, each in learners.items()}
         self.target_updaters = {group: each.target_updater for group, each in learners.items()}
         self.opponents.freeze()

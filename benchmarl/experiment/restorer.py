@@ -186,10 +186,12 @@ class Restorer:
         shapes = self._checkpointer.describe_run()["shapes"]
         compatibility.check_shapes(saved["shapes"], shapes, changes)
         saved_losses = [saved["learners"][group]["loss"] for group in learners]
+        current = [policy.state_dict(), *(each.loss.state_dict() for each in learners.values())]
+        for group, learner in learners.items():
+            saved_losses.append(saved["learners"][group].get("extensions", {}).get("modules", {}))
+            current.append(learner.extensions.modules.state_dict())
         compatibility.check_parts(
-            [saved["collector"]["policy_state_dict"], *saved_losses],
-            [policy.state_dict(), *(learner.loss.state_dict() for learner in learners.values())],
-            changes,
+            [saved["collector"]["policy_state_dict"], *saved_losses], current, changes
         )
 
     def _load_python_state(

@@ -288,6 +288,7 @@ class RunState:
             parts.policies.joint,
             parts.collector.policies.assigned,
             *self._experiment.losses.values(),
+            *(learner.extensions.modules for learner in parts.learners.values()),
         ]
         simulated: set[int] = set()
         for simulator in self._simulators.values():

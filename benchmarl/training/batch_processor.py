@@ -48,6 +48,7 @@ from benchmarl.torchrl_internals import (
     BUFFER_SAMPLER,
     BUFFER_STORAGE,
 )
+from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.rewards import (
     RunningRewardStandardizer,
     standardize_rewards,
@@ -74,6 +75,7 @@ class BatchProcessor:
         algorithm: The group's algorithm, whose `process_batch` adds advantages or targets.
         transforms: The task's transforms for the replay buffer.
         progress: The run's frame count.
+        extensions: The group's extensions, which may add intrinsic rewards.
         keep_all: Whether to store every key, because a callback or a user's model may read a
             minibatch. Otherwise, off-policy replay stores only the keys that the loss reads.
         observations: The group's observation normalizer, if it has one.
@@ -86,15 +88,16 @@ class BatchProcessor:
         transforms: list[Transform],
         *,
         progress: Progress,
+        extensions: GroupExtensions,
         keep_all: bool,
         observations: ObservationNormalizer | None = None,
     ):
         config = algorithm.experiment_config
         self.buffer = algorithm.get_replay_buffer(group, transforms)
         self.stored_keys = None
-        if not (algorithm.on_policy or keep_all or transforms):
+        if not (algorithm.on_policy or keep_all or transforms or extensions):
             self.stored_keys = algorithm.keys_read(group)
-        self.observations, self._progress = observations, progress
+        self.observations, self.extensions, self._progress = observations, extensions, progress
         self.rewards: RewardNormalizer | RunningRewardStandardizer | None = None
         if config.normalize_rewards:
             self.rewards = RewardNormalizer(group, config.gamma, algorithm.device)
@@ -212,7 +215,9 @@ class BatchProcessor:
         group, algorithm = self._group, self._algorithm
         batch = transform_rewards(batch, group, self._config.rewards, self._progress.total_frames)
         read = algorithm.groups_read(group)
-        unused = [(g, "info") if g in read else g for g in algorithm.group_map] + ["info"]
+        unused: list[NestedKey] = [g for g in algorithm.group_map if g not in read]
+        if not self.extensions:  # These may learn from infos, such as a cost.
+            unused += ["info", *((g, "info") for g in read)]
         batch = copy_without(batch, {*unused, *(unravel_key(("next", key)) for key in unused)})
         if batch.device != torch.device(self._config.train_device):
             batch = batch.to(self._config.train_device)
@@ -237,6 +242,7 @@ class BatchProcessor:
         if (limit := self._config.reward_clip) is not None:
             for key in filter(batch.__contains__, get_reward_keys(group)):
                 batch[key] = batch[key].clamp(-limit, limit)
+        self.extensions.add_rewards(batch, self.observations)
 
         active = None if self._turns is None else batch[group, "mask"]
         if algorithm.on_policy and self._config.rewards.standardize == "batch":

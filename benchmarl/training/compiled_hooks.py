@@ -10,9 +10,10 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from benchmarl.algorithms import Algorithm
+from benchmarl.algorithms import Algorithm, Extension
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_procedure import CompiledProcedure
 from benchmarl.compilation.ir.graph import GraphBreak
@@ -23,16 +24,28 @@ _DO_NOTHING = {Algorithm.stops_updating, Algorithm.after_update}
 
 
 class CompiledHook:
-    """Calls `stops_updating` with an update's values, or `after_update` without any."""
+    """Calls `stops_updating` with an update's values, or `after_update` without any.
 
-    def __init__(self, name: str, group: str, algorithm: Algorithm, compiler: Compiler):
+    `after_update` is called on the algorithm, and then on each of `extensions`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        group: str,
+        algorithm: Algorithm,
+        extensions: list[Extension],
+        compiler: Compiler,
+    ):
         self.name, self._group, self._algorithm = name, group, algorithm
+        self._extensions = extensions
         self.procedure = CompiledProcedure(compiler)
 
     @property
     def is_defined(self) -> bool:
-        """Whether the algorithm has more than the base class's hook, which does nothing."""
-        return getattr(getattr(self._algorithm, self.name), "__func__", None) not in _DO_NOTHING
+        """Whether there is more to call than the base class's hook, which does nothing."""
+        function = getattr(getattr(self._algorithm, self.name), "__func__", None)
+        return function not in _DO_NOTHING or bool(self._extensions)
 
     def __call__(self, values: FlatTensors | None = None, *, may_compile: bool) -> bool:
         """Call the hook, and return whether it asks to stop."""
@@ -52,13 +65,16 @@ class CompiledHook:
     def _identify(self, values: FlatTensors | None) -> tuple[Hashable, list[Any]]:
         """Return the key of the variant that reads these tensors, and the roots of its guards."""
         key = None if values is None else (*values, *map(Tensor.data_ptr, values.values()))
-        return key, [self._algorithm]
+        return key, [self._algorithm, *self._extensions]
 
     def _call(self, values: FlatTensors | None) -> bool:
         # The tracer guards the attributes that the code names, so `getattr` would not do.
         if values is not None:
             return bool(self._algorithm.stops_updating(self._group, values))
         self._algorithm.after_update(self._group)
+        for extension in self._extensions:
+            with torch.no_grad():
+                extension.after_update()
         return False
 
     def _call_checked(self, values: FlatTensors | None) -> bool:

@@ -47,14 +47,15 @@ class Learner:
     ):
         config = algorithm.experiment_config
         self.group, self.algorithm, self.compiler = group, algorithm, compiler
-        self.batches, self.buffer = batches, batches.buffer
+        self.batches, self.buffer, self.extensions = batches, batches.buffer, batches.extensions
         self.minibatches = self._choose_minibatches(last=None)
         self.loss, self.target_updater = algorithm.get_loss_and_updater(group)
         self.optimizers = {
             name: config.make_optimizer([p for p in parameters if p.is_floating_point()])
             for name, parameters in algorithm.get_parameters(group).items()
         }
-        self.update = Update(group, algorithm, self.optimizers, compiler)
+        self.optimizers |= self.extensions.make_optimizers(self.optimizers)
+        self.update = Update(group, algorithm, self.extensions, self.optimizers, compiler)
         self.compiled_updates = CompiledUpdates(group, algorithm, self.update)
         self.value_pass = algorithm.predictors[group] = ValuePass(
             compiler.for_part(f"The critic's pass over a batch of {group}")
@@ -83,7 +84,8 @@ class Learner:
                 self._run_updates(after_update, is_first_round=number == 0)
                 for number, _ in enumerate(self.algorithm.update_rounds(self.group, self.buffer))
             ]
-        return concatenate_rounds(rounds)
+        n_updates, means = sum(log.count for log in rounds), self.extensions.reward_means
+        return concatenate_rounds(rounds) | {k: v.expand(n_updates) for k, v in means.items()}
 
     def store(self, batch: TensorDictBase) -> None:
         """Put a batch into the buffer, and start sampling `minibatches` from that."""
@@ -163,7 +165,8 @@ class Learner:
     def _has_user_hooks(self) -> bool:
         """Return whether an update ends in the user's code, which may change guarded values."""
         hooks = self.algorithm.after_update, self.algorithm.stops_updating
-        return self._has_user_updater or not _are_shipped(*hooks)
+        has_others = self._has_user_updater or bool(self.extensions.with_after_update)
+        return has_others or not _are_shipped(*hooks)
 
     def _may_change_guarded_values(self) -> bool:
         """Return whether sampling or stepping could change a value that the graph depends on."""
@@ -182,9 +185,15 @@ class Learner:
         """Set the learning rate and the algorithm's scheduled values for this frame count."""
         config = self._config
         length = max(config.schedule_frames or first_budget, 1)
-        self.algorithm.follow_schedule(self.group, min(frames / length, 1))
-        if config.lr_schedule == "constant":
-            return
+        progress, lr_factor = min(frames / length, 1), 1.0
+        self.algorithm.follow_schedule(self.group, progress)
+        if config.lr_schedule != "constant":
+            lr_factor = self._anneal_learning_rate(frames, length) / (config.lr or 1)
+        self.extensions.follow_schedules(progress, self.optimizers, lr_factor)
+
+    def _anneal_learning_rate(self, frames: int, length: int) -> float:
+        """Set the rate of every optimizer by a schedule of `length` frames, and return it."""
+        config = self._config
         if config.lr_end == 0 and frames >= length:
             # Doubling the length, rather than using the new max_n_frames, makes the learning rate
             # depend only on the frame count, however often the run is extended.
@@ -201,6 +210,7 @@ class Learner:
         for optimizer in self.optimizers.values():
             for parameter_group in optimizer.param_groups:
                 parameter_group["lr"] = learning_rate
+        return learning_rate
 
     def list_budget_schedules(self) -> list[str]:
         """Return the names of the schedule fields whose length follows from the frame budget."""
@@ -229,7 +239,7 @@ class Learner:
             lines.append(f"An iteration's updates of {self.group}: {way}.")
         if self.value_pass.compiler.has_run:
             lines.append(self.value_pass.compiler.report())
-        return lines
+        return lines + self.extensions.report()
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state. Only the entry "buffer" shares memory, since it is large."""
@@ -244,6 +254,8 @@ class Learner:
             "experience": self.batches.state_dict(),
             "algorithm": self.algorithm.group_state(self.group),
         }
+        if self.extensions:
+            state["extensions"] = self.extensions.state_dict()
         return {**copy.deepcopy(state), "buffer": self.batches.buffer_state_dict()}
 
     def load_state_dict(
@@ -272,6 +284,8 @@ class Learner:
         self.value_pass.compiler.load_state_dict(state["predictor"])
         self.batches.load_state_dict(state["experience"], state["buffer"], changed_fields)
         self.algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))
+        if "extensions" in state:
+            self.extensions.load_state_dict(state["extensions"])
         self.update.discard_replays()
         return mismatched
 

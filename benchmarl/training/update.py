@@ -22,6 +22,7 @@ from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.compiled_hooks import CompiledHook
 from benchmarl.training.compiled_step import CompiledStep
+from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.optimizers import (
     ReplayedStep,
     is_standard,
@@ -56,13 +57,18 @@ class Update:
     """
 
     def __init__(
-        self, group: str, algorithm: Algorithm, optimizers: dict[str, Optimizer], compiler: Compiler
+        self,
+        group: str,
+        algorithm: Algorithm,
+        extensions: GroupExtensions,
+        optimizers: dict[str, Optimizer],
+        compiler: Compiler,
     ):
         self._group, self._algorithm, self._optimizers = group, algorithm, optimizers
         self._compiler = compiler
         _, self._target_updater = algorithm.get_loss_and_updater(group)
         self._has_new_storage = False
-        self.eager_gradients = LossGradients(group, algorithm, optimizers)
+        self.eager_gradients = LossGradients(group, algorithm, extensions, optimizers)
         self.compute_gradients = CompiledFunction(self.eager_gradients, compiler)
         # The keys are part of the checkpoint format.
         self.compilers = {
@@ -71,8 +77,11 @@ class Update:
         }
         self.step = CompiledStep(optimizers, self._target_updater, self.compilers["optimizer step"])
         self.stops_updating, self.after_update = (
-            CompiledHook(name, group, algorithm, self.compilers[name])
-            for name in ("stops_updating", "after_update")
+            CompiledHook(name, group, algorithm, extending, self.compilers[name])
+            for name, extending in (
+                ("stops_updating", []),
+                ("after_update", extensions.with_after_update),
+            )
         )
         self._procedures = [
             p.procedure for p in (self.stops_updating, self.step, self.after_update)
@@ -204,25 +213,37 @@ class Update:
 class LossGradients:
     """Computes the loss of a minibatch, and its clipped gradients.
 
-    Each optimizer minimizes the entry of the loss that has its name. This is the eager definition;
-    the compiled update is a trace of `__call__`.
+    Each optimizer minimizes the entry of the loss that has its name, plus the extensions' losses.
+    This is the eager definition; the compiled update is a trace of `__call__`.
     """
 
-    def __init__(self, group: str, algorithm: Algorithm, optimizers: dict[str, Optimizer]):
+    def __init__(
+        self,
+        group: str,
+        algorithm: Algorithm,
+        extensions: GroupExtensions,
+        optimizers: dict[str, Optimizer],
+    ):
         self.module, _ = algorithm.get_loss_and_updater(group)
         self._group, self._algorithm, self._optimizers = group, algorithm, optimizers
-        self._config = algorithm.experiment_config
+        self._config, self._extensions = algorithm.experiment_config, extensions
 
     def __call__(self, sample: TensorDictBase) -> Gradients:
         # Loss.
+        extensions = self._extensions
+        sample, reward_means = extensions.add_replayed_rewards(sample)
         if self._config.rewards.standardize == "batch" and not self._algorithm.on_policy:
             mask = sample.get((self._group, AGENT_MASK), sample.get(STEP_MASK, None))
             sample = standardize_rewards(sample, self._group, mask)
         precision = autocast_models(True) if self.is_mixed_precision else nullcontext()
         with torch.enable_grad(), precision:
             data = self._algorithm.process_minibatch(self._group, sample)
+            untouched = data.copy() if extensions else data  # A loss may write into its input.
             losses = self._algorithm.hook_owner.process_loss_vals(self._group, self.module(data))
-        values = flatten_tensors(losses.detach())
+            values = flatten_tensors(losses.detach()) | reward_means
+            extra_losses = extensions.compute_losses(untouched, values)
+            values |= {name: loss.detach() for name, loss in extra_losses.items()}
+            values |= extensions.compute_logs(untouched, values)
         td_errors: FlatTensors = {}
         for key in ((self._group, "td_error"), ("td_error",)):
             if (errors := data.get(key, None)) is not None:
@@ -233,8 +254,9 @@ class LossGradients:
         for name, optimizer in self._optimizers.items():
             # Backward pass.
             parameters = list_trained_parameters(optimizer)
+            terms = [*([] if name in extra_losses else [losses[name]]), *extra_losses.values()]
             gradients = parameters and list(
-                torch.autograd.grad(losses[name], parameters, retain_graph=True, allow_unused=True)
+                torch.autograd.grad(terms, parameters, retain_graph=True, allow_unused=True)
             )
             # Clipping.
             used = [gradient for gradient in gradients if gradient is not None]
