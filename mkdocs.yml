@@ -78,6 +78,7 @@ nav:
       - opponents.md
       - offline.md
   - Extend:
+      - methods.md
       - losses.md
       - callbacks.md
       - extending.md

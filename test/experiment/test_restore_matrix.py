@@ -6,6 +6,7 @@ import torch
 from benchmarl.algorithms import MappoConfig, MasacConfig, algorithm_config_registry
 from benchmarl.environments.vmas.spawning import patch_spawning
 from benchmarl.rollout.resetter import Resetter
+from support.extension_toys import SurprisedMappoConfig, SurprisedQmixConfig
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
 from support.restore_cases import MODELS, TASKS, WHOLE_EPISODES, stateful_settings
@@ -50,6 +51,15 @@ def check_tasks(tasks, **settings):
 def check_algorithms(triples, **settings):
     cases = {triple: stateful_settings(*triple) | settings for triple in triples}
     return check_split_equals_straight(cases, new_process=True, imports=["support.model_toys"])
+
+
+@pytest.mark.parametrize("mode", ["never", pytest.param("always", marks=slow)])
+def test_extensions_restore(mode):
+    cases = {
+        name: stateful_settings(name, "gru", 0) | {"algorithm": config(), "compile": mode}
+        for name, config in (("mappo", SurprisedMappoConfig), ("qmix", SurprisedQmixConfig))
+    }
+    check_split_equals_straight(cases, new_process=True, imports=["support.extension_toys"])
 
 
 def test_tasks_with_sensors_and_python_goals_restore():
