@@ -240,6 +240,9 @@ class RunState:
         }
         if (assigned := parts.collector.policies.assigned) is not parts.policies.joint:
             roots["replaced policy"] = assigned
+        for group, learner in parts.learners.items():
+            extensions = learner.extensions.by_name.items()
+            roots |= {f"{name} extension of {group}": each for name, each in extensions}
         for group, buffer in experiment.replay_buffers.items():
             if (transform := get_buffer_transform(buffer)) is not None:
                 roots[f"replay transforms of {group}"] = transform
