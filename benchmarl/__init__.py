@@ -8,6 +8,7 @@ from benchmarl.startup import warn_if_unsupported
 warn_if_unsupported()  # Before any import that may fail there.
 
 from benchmarl.configuration.registry import register_schemas  # noqa: E402
+from benchmarl.provenance import remember_script  # noqa: E402
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ _FUNCTIONS = {
     "evaluate_checkpoint": "evaluation.evaluate_checkpoint",
 }
 
+remember_script()
 register_schemas()
 
 

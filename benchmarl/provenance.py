@@ -7,6 +7,7 @@ so a user's class behaves the same wherever it is placed.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -15,7 +16,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +33,9 @@ CORE_LIBRARIES = ("numpy", "tensordict", "torch", "torchrl", "vmas")
 # Flags of a class. One that is written in Python is a heap type, and is not immutable.
 _HEAP_TYPE = 1 << 9
 IMMUTABLE_TYPE = 1 << 8
+
+# For each source file that was read, the spec or loader of its module then, and its bytes.
+_FIRST_READINGS: dict[str, tuple[Any, bytes]] = {}
 
 
 def cached_by_class(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
@@ -121,6 +125,31 @@ def source_file(code: Any) -> str | None:
         is_borrowed and vars(module).get(cls.__name__) is not cls and not is_user_file(file)
     )
     return "<unknown>" if is_misnamed else file
+
+
+def find_script() -> str | None:
+    """Return the file of the user's script that Python was started with, if there is one."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return file if isinstance(file, str) and file.endswith(".py") and is_user_file(file) else None
+
+
+def read_as_imported(file: str, namespace: Mapping[str, Any]) -> bytes:
+    """Return the source of the module with these variables, as this process has first read it.
+
+    A later edit does not change what runs, unless the module is reloaded. It then has a new spec.
+    """
+    loading = namespace.get("__spec__") or namespace.get("__loader__")
+    if loading is None or _FIRST_READINGS.get(file, (None,))[0] is not loading:
+        _FIRST_READINGS[file] = loading, Path(file).read_bytes()
+    return _FIRST_READINGS[file][1]
+
+
+def remember_script() -> None:
+    """Read the script now. While torch loads, the user may edit it for the next run."""
+    main = sys.modules.get("__main__")
+    if str(file := getattr(main, "__file__", "")).endswith(".py"):
+        with contextlib.suppress(OSError):
+            read_as_imported(file, vars(main))
 
 
 @functools.cache

@@ -30,6 +30,7 @@ from benchmarl.policies.action_types import find_common_action_types
 from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs import config_io
 from benchmarl.saved_runs.lineage import Launch
+from benchmarl.saved_runs.origin import Origin
 from benchmarl.saved_runs.run_fingerprint import CallbackRecipe, CodeWatch
 from benchmarl.storage import run_identity
 from benchmarl.storage.fingerprint_record import Fingerprint, describe_changes, summarize
@@ -43,6 +44,7 @@ class Job:
     Attributes:
         callbacks: The class and the keyword arguments of each callback. The worker builds them.
         startup_messages: What `check` has to tell the user about presets and recommendations.
+        origin: The sweep's command, commit and source files. It is set together with `code`.
     """
 
     task: TaskClass
@@ -53,6 +55,7 @@ class Job:
     critic_model_config: ModelConfig
     callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
     startup_messages: Sequence[str] = ()
+    origin: Origin | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def check(self, *, runs_here: bool) -> None:
         """Check the configs, and apply the preset and the recommended settings to them.
@@ -182,6 +185,7 @@ class Job:
     def code(self) -> tuple[Fingerprint, set[str]]:
         """The code's fingerprint in the sweep's process, and the names to ignore in comparisons."""
         watch = self._watch_code()
+        self.origin = Origin.capture(watch)
         return watch.fingerprint, watch.ignored
 
     @property
@@ -236,7 +240,7 @@ class Job:
         if "extras" in self.saved:
             write_record(folder / EXTRAS, self.saved["extras"])
         return launch_experiment(
-            Launch(code=self.code),
+            Launch(code=self.code, origin=self.origin),
             task=self.task,
             algorithm_config=self.algorithm_config,
             model_config=self.model_config,

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchmarl.cli import train
 from benchmarl.cli.parser import parse_arguments
+from benchmarl.cli.repeat import FROM, SAVED_CODE, repeat_run
 from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import (
     GROUP_KEYS,
@@ -31,6 +32,7 @@ from benchmarl.configuration.overrides import (
 from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import LOGGERS, SIMULATORS, list_choices, list_registered
 from benchmarl.errors import BenchmarlError, ConfigError, install_command, one_line_warnings
+from benchmarl.saved_runs.command_line import declare_command
 from benchmarl.startup import pause_garbage_collection, preload
 
 if TYPE_CHECKING:
@@ -46,9 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     Raises:
         SystemExit: With a one-line message on bad input, or with status 130 on Ctrl-C.
     """
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        with one_line_warnings():
-            _dispatch(sys.argv[1:] if arguments is None else arguments)
+        with one_line_warnings(), declare_command(["benchmarl", *map(str, arguments)]):
+            _dispatch(arguments)
     except BenchmarlError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
@@ -59,11 +62,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _dispatch(arguments: Sequence[str]) -> None:
     modules, arguments = extract_flag(arguments, "--import")
-    if modules or any(map(_may_name_a_module, arguments)):
-        _import_user_modules(modules)
     command, rest = arguments[0] if arguments else None, arguments[1:]
     if command in ("run", "sweep", "check"):
         _reject_keys_as_flags(rest)
+
+    def import_modules() -> None:
+        if modules or any(map(_may_name_a_module, arguments)):
+            _import_user_modules(modules)
+
+    if command == "run" and {FROM, SAVED_CODE} & {word.partition("=")[0] for word in rest}:
+        repeat_run(*extract_flag(rest, FROM), import_modules)  # It may choose where they come from.
+        return
+    import_modules()
     # Hydra parses `run`. We answer --help, since Hydra's fails without an algorithm and a task.
     if command == "run" and rest not in (["-h"], ["--help"]):
         _run(rest, modules)

@@ -71,6 +71,18 @@ def _declare_run(parser: ArgumentParser) -> None:
         help="algorithm=NAME and task=NAME, and any other settings, such as seed=1, preset=tuned "
         "or experiment.lr=3e-4",
     )
+    parser.add_argument(
+        "--from",
+        metavar="RUN",
+        help="train this run folder or checkpoint again from the start, in a new folder, with its "
+        "settings and any KEY=VALUE on top",
+    )
+    parser.add_argument(
+        "--saved-code",
+        action="store_true",
+        help="with --from, import the copy of the source files in the run's folder; this runs "
+        "them, so use it only for a run that you trust",
+    )
     _add_import(parser)
     _add_config_dir(parser)
 

@@ -13,6 +13,7 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -24,8 +25,12 @@ from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import MULTIRUN_FLAGS, expand_overrides, normalize_overrides
 from benchmarl.configuration.registry import preload_schemas
 from benchmarl.errors import BenchmarlError, ConfigError
+from benchmarl.saved_runs.command_line import declare_command, list_job_arguments
 from benchmarl.startup import preload
 from benchmarl.storage.status_files import Status
+
+if TYPE_CHECKING:
+    from benchmarl.experiment import Experiment
 
 # This environment variable carries --import to the processes that Hydra's launchers start.
 _IMPORTS_VARIABLE = "BENCHMARL_IMPORTS"
@@ -85,7 +90,11 @@ def hydra_experiment(cfg: DictConfig) -> float | None:
         if the run was not evaluated.
     """
     try:
-        return _train(cfg)
+        if (arguments := list_job_arguments()) is None:
+            return _train(cfg)
+        imports = (f"--import={name}" for name in os.environ.get(_IMPORTS_VARIABLE, "").split())
+        with declare_command(["benchmarl", "run", *arguments, *imports]):
+            return _train(cfg)
     except BenchmarlError as error:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise  # Hydra continues with the other jobs.
@@ -101,6 +110,17 @@ def _train(cfg: DictConfig) -> float | None:
     callbacks = load_callbacks_from_hydra(cfg.get("callbacks"))
     task_name = HydraConfig.get().runtime.choices["task"]
     experiment = load_experiment_from_hydra(cfg, task_name, callbacks)
+    announce(experiment)
+    experiment.run()
+    if evaluation := experiment.results.last_evaluation:
+        return evaluation.mean_return
+    # A run that had already finished is not evaluated again, so its result is read from its folder.
+    returns = Status.read(experiment.folder_name).final_evaluation.get("return")
+    return statistics.fmean(returns) if returns else None
+
+
+def announce(experiment: Experiment) -> None:
+    """Print what is about to be trained, and where."""
     task = f"{experiment.environment_name}/{experiment.task_name}"
     frames = experiment.config.frames_at_end(experiment.on_policy)
     print(
@@ -108,12 +128,6 @@ def _train(cfg: DictConfig) -> float | None:
         f"for {frames:,} frames.\nWriting to {experiment.folder_name}",
         flush=True,
     )
-    experiment.run()
-    if evaluation := experiment.results.last_evaluation:
-        return evaluation.mean_return
-    # A run that had already finished is not evaluated again, so its result is read from its folder.
-    returns = Status.read(experiment.folder_name).final_evaluation.get("return")
-    return statistics.fmean(returns) if returns else None
 
 
 def check_sweep(arguments: Sequence[str], config_dir: Path | None) -> None:

@@ -176,7 +176,8 @@ class Experiment(CallbackNotifier):
     ):
         refuse_ignored_overrides(self)
         super().__init__(self, callbacks)
-        spec = _make_spec(task, algorithm_config, model_config, seed, config, critic_model_config)
+        given = task, algorithm_config, model_config, seed, config, critic_model_config
+        spec = _make_spec(*given, is_complete=self._launch.repeated is not None)
         self._set_spec(spec)
         self.continuous_actions = choose_action_type(spec.task, spec.algorithm_config, spec.config)
         self._run_progress = Progress()
@@ -191,7 +192,7 @@ class Experiment(CallbackNotifier):
         saved = None if checkpoint is None else checkpoint.get(OWN_SECTION)
         if saved is not None:
             self._follow_saved_config(saved["config"])
-        self._fixed_settings = FixedSettings.decide(self._run_spec, saved)
+        self._fixed_settings = FixedSettings.decide(self._run_spec, saved or self._launch.repeated)
 
         self._lineage.watch.open()
         self._cleanup.callback(self._lineage.watch.close)
@@ -547,6 +548,8 @@ class Experiment(CallbackNotifier):
         self._lineage.start_training(self._run_location)
         configs = self._checkpointer.serialize_configs()
         self._run_location.prepare_folder(self.total_frames, configs | self._lineage.serialize())
+        platform = self._fixed_settings.describe_platform(self._run_spec)
+        self._lineage.record_start(self._run_location, self.total_frames, platform)
         self._job.remember(self.folder_name)
         self.results.write_status()
         self._status.warn_if_past_schedule()
@@ -635,8 +638,10 @@ def _make_spec(
     seed: int,
     config: ExperimentConfig,
     critic_model_config: ModelConfig | None,
+    *,
+    is_complete: bool,
 ) -> RunSpec:
-    """Check the arguments, and fill in the preset's and the algorithm's recommended settings."""
+    """Check the arguments. Unless `is_complete`, fill in the preset and recommended settings."""
     if isinstance(task, Task):
         warnings.warn(
             f"Using the default config of {task}. Pass {task}.get_from_yaml() instead.",
@@ -648,8 +653,8 @@ def _make_spec(
     critic = copy.deepcopy(critic_model_config or model_config)
     check_configs(task, algorithm_config, model_config, seed, config, critic)
     given = Configs(algorithm_config, config, model_config, critic)
-    (algorithm_config, config, model_config, critic), lines = apply_recommended_settings(
-        given, task
+    (algorithm_config, config, model_config, critic), lines = (
+        (given, []) if is_complete else apply_recommended_settings(given, task)
     )
     if lines:
         log_message("\n".join(lines))

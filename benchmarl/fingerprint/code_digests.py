@@ -12,6 +12,7 @@ import collections
 import dataclasses
 import dis
 import functools
+import importlib.util
 import inspect
 import linecache
 import sys
@@ -46,6 +47,15 @@ def digest_code(code: CodeType) -> Digest:
 def digest_file(file: str) -> Digest:
     """Hash a whole Python file, ignoring comments, docstrings, annotations and layout."""
     return Digest.combine(_read_source(file).file_hash)
+
+
+def is_compiled_from(code: CodeType, content: bytes) -> bool:
+    """Return whether a source file with this content defines `code`. A lambda always passes."""
+    try:
+        trees = _parse(importlib.util.decode_source(content)).trees
+    except (SyntaxError, UnicodeDecodeError):
+        return False
+    return code.co_name == "<lambda>" or (code.co_name, _hash_bytecode(code)) in trees
 
 
 def is_volatile(file: str, name: str) -> bool:

@@ -158,6 +158,16 @@ class DependencyScan:
             ):
                 del self.pieces[dependency]
 
+    def list_functions(self) -> list[types.CodeType]:
+        """Return the code of the user's functions that were reached."""
+        return [function.__code__ for function in self._followed]
+
+    def list_source_files(self) -> set[str]:
+        """Return the files that define what was reached, including those of libraries."""
+        named = (each.key for each in self.pieces if each.anchor is None)
+        whole = {path for path in named if os.path.isabs(path) and path.endswith(".py")}
+        return whole | self._list_files() | {code.co_filename for code in self.list_functions()}
+
     def _add_inputs(self) -> None:
         """Add the files, environment variables and modules that the reached functions read."""
         for path in external_inputs.find_read_files(self._followed, self._strings):

@@ -10,6 +10,8 @@ When a run starts:
 - `lineage` compares the fingerprint and the configs with the checkpoint's. It then resumes the run,
   refuses to, or starts a new run from the checkpoint.
 - `compatibility` checks that the saved weights and optimizer state fit the networks.
+- `origin` records the command, the commit and the source files, which `command_line`, `git_state`
+  and `source_files` find.
 
 When it is saved or restored:
 
@@ -22,4 +24,5 @@ When a checkpoint is used without its run:
 - `loading` builds the policy alone.
 - `curriculum` brings new evaluation environments to the stage that the run had reached.
 - `benchmarl_checkpoints` reads the checkpoints of upstream BenchMARL.
+- `past_run` and `past_code` read the settings and find the classes, to train the run again.
 """

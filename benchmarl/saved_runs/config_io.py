@@ -130,7 +130,7 @@ def deserialize_arguments(
 
 def deserialize_task(saved: Mapping[str, Any], factory: Factory | None = None) -> TaskClass:
     """Rebuild the task of a saved config. `factory` makes the user's own environment, if any."""
-    task_class = _find_loaded_class(saved["task"]["class"], TaskClass, "task")
+    task_class = find_loaded_class(saved["task"]["class"], TaskClass, "task")
     config = _deserialize(saved["task"]["fields"], "task")
     overrides = saved["experiment"]["fields"].get("evaluation_task_overrides") or {}
     is_named = any(isinstance(fields.get("scenario"), str) for fields in (config, overrides))
@@ -276,7 +276,7 @@ def _deserialize(data: Any, where: str) -> Any:
         base: type = optim.Optimizer if where.endswith(".optimizer_class") else nn.Module
         if where == "task.scenario":
             base = pkgutil.resolve_name("vmas.simulator.scenario:BaseScenario")
-        return _find_loaded_class(data["class"], base, where)
+        return find_loaded_class(data["class"], base, where)
     if data.keys() == {"class", "fields"}:
         return _deserialize_config(data, Config, where, {})
     return {key: _deserialize(item, f"{where}.{key}") for key, item in data.items()}
@@ -286,7 +286,7 @@ def _deserialize_config(
     node: Mapping[str, Any], base: type, where: str, patch: Mapping[str, Any]
 ) -> Any:
     """Rebuild a config, whose class must derive from `base`, with the new values in `patch`."""
-    cls = _find_loaded_class(node["class"], base, where)
+    cls = find_loaded_class(node["class"], base, where)
     fields = {key: _deserialize(value, f"{where}.{key}") for key, value in node["fields"].items()}
     _check_no_import_paths(cls, fields, where)
     config = cls.from_mapping({**fields, **patch}, where)
@@ -304,7 +304,7 @@ def _check_no_import_paths(cls: type, fields: Mapping[str, Any], where: str) -> 
             raise CheckpointError(f"The checkpoint's {where}.{field.name} is not a class.")
 
 
-def _find_loaded_class(name: str, base: type, where: str) -> Any:
+def find_loaded_class(name: str, base: type, where: str) -> Any:
     """Return the subclass of `base` with this stored name, from the modules already imported."""
     module, _, path = name.partition(":")
     if module.startswith("torch_geometric."):  # Our optional dependency is imported lazily.

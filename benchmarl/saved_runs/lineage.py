@@ -29,6 +29,7 @@ from benchmarl.formatting import log_message
 from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs import compatibility, config_io
 from benchmarl.saved_runs.initial_values import digest_first_values
+from benchmarl.saved_runs.origin import Origin
 from benchmarl.saved_runs.run_fingerprint import CallbackRecipe, CodeWatch
 from benchmarl.saved_runs.run_location import RunLocation, find_run_location
 from benchmarl.storage.checkpoint import OWN_SECTION
@@ -61,10 +62,15 @@ class Launch:
         is_reloaded: Whether `Experiment.reload_from_file` built it.
         code: In a sweep's worker, the fingerprint and the ignored pieces from the sweep's own
             process. The worker lacks the source of the script's code.
+        origin: In a sweep's worker, the command and the source files of the sweep's own process.
+        repeated: For `benchmarl run --from`, the "platform" and the "first_budget" of the run that
+            is trained again. Its configs are complete, so no preset is applied to them.
     """
 
     is_reloaded: bool = False
     code: tuple[Fingerprint, set[str]] | None = None
+    origin: Origin | None = None
+    repeated: Mapping[str, Any] | None = None
 
 
 class Lineage:
@@ -232,6 +238,11 @@ class Lineage:
             where = f" This is a new run, in {location.folder.path}." if location.is_fork else ""
             log_message(f"Continuing with changes: {summarize(changes)}.{where}")
         self._changes, self._needed_callbacks, self.edits = [], [], []
+
+    def record_start(self, location: RunLocation, frames: int, platform: Mapping[str, Any]) -> None:
+        """Add the command, the commit and the source files to the run's `provenance.yaml`."""
+        origin = self._launch.origin or Origin.capture(self.watch)
+        origin.record(location, frames, self._hooks.callbacks, platform)
 
     def _check_callbacks(
         self,

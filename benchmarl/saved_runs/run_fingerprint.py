@@ -93,6 +93,8 @@ class CodeWatch:
         imported: The names of the pieces whose source file this process has, as opposed to code
             that a sweep has sent to it.
         has_run: Whether the run has executed since `note_changes`. The experiment sets this.
+        source_files: The files that define the code, including those of libraries.
+        functions: The code of the user's functions.
     """
 
     def __init__(
@@ -117,6 +119,8 @@ class CodeWatch:
         self._written: set[Any] = set()
         task = _scan_task(spec) if isinstance(spec, RunSpec) else DependencyScan()
         method = _scan_method(spec, callbacks, experiment_class)
+        self.source_files = task.list_source_files() | method.list_source_files()
+        self.functions = [*task.list_functions(), *method.list_functions()]
         # A custom environment has been built and stepped already, to check it. The variables that
         # its code assigns may thus have changed, and are left out.
         is_custom = isinstance(spec, RunSpec) and isinstance(spec.task, FactoryTask)

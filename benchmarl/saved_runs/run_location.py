@@ -216,10 +216,13 @@ def _is_as_written(path: Path) -> bool:
     """Return whether a learning curve or a `config.yaml` is as this package wrote it.
 
     A curve must have its signature. A config must have only known keys, in the original layout.
+    Any other file is taken to be edited.
     """
     content = path.read_bytes()
     if path.name == CURVE:
         return CURVE_SIGNATURE.encode() in content and content.endswith(_END_OF_PNG)
+    if path.name != CONFIG:
+        return False
     try:
         record = read_record(path)
     except RecordError:

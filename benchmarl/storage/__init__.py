@@ -8,6 +8,7 @@ and a file that the user wrote or edited is never overwritten.
 - `checkpoint` is the checkpoint's file format, and `migrations` upgrades its older versions.
 - `run_folder` names, finds and prunes the checkpoints of a run.
 - `status_files` reads and writes `status.yaml` and `sweep.yaml`.
+- `provenance_record` reads and writes `provenance.yaml` and the copies of source files.
 - `run_identity` and `fingerprint_record` compare runs by their saved settings and code digests.
 - `outputs` writes reports and exports.
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
@@ -19,6 +19,9 @@ from benchmarl.main_metric import RETURN
 from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.lock import is_locked
 from benchmarl.storage.run_identity import find_distinguishing_settings, format_label
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 # The files of a run's folder.
 CONFIG = "config.yaml"  # The configs, the seed and the fingerprint.
@@ -39,7 +42,7 @@ PLAN_VERSION = 1
 ACCEPTED = "accepted_changes"  # The key in CONFIG of the list of {frames, changes}.
 
 Key = TypeVar("Key")
-Record = TypeVar("Record", "Status", "Finding", "PlannedRun", "SweepPlan")
+Record = TypeVar("Record", bound="DataclassInstance")
 
 
 class NewerFormatError(RecordError):
@@ -114,8 +117,8 @@ class Status:
         path = folder / STATUS
         if not path.exists():
             return Status()
-        status = _parse(Status, _read_versioned(path, STATUS_VERSION), path)
-        status.findings = [_parse(Finding, each, path) for each in status.findings]
+        status = parse_record(Status, read_versioned(path, STATUS_VERSION), path)
+        status.findings = [parse_record(Finding, each, path) for each in status.findings]
         return status
 
     @staticmethod
@@ -203,8 +206,10 @@ class SweepPlan:
         path = folder / PLAN
         if not path.exists():
             return SweepPlan()
-        plan = _parse(SweepPlan, _read_versioned(path, PLAN_VERSION), path)
-        plan.runs = {str(name): _parse(PlannedRun, run, path) for name, run in plan.runs.items()}
+        plan = parse_record(SweepPlan, read_versioned(path, PLAN_VERSION), path)
+        plan.runs = {
+            str(name): parse_record(PlannedRun, run, path) for name, run in plan.runs.items()
+        }
         return plan
 
     def write(self, folder: Path) -> None:
@@ -249,7 +254,7 @@ def write_record(path: Path, content: dict[str, Any]) -> None:
     write_text(path, text)
 
 
-def _read_versioned(path: Path, newest: int) -> dict[str, Any]:
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read a YAML file, and check that its format version is at most `newest`."""
     content = read_record(path)
     version = content.get("format_version", 1)
@@ -263,7 +268,7 @@ def _read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def _parse(cls: type[Record], values: Any, path: Path) -> Record:
+def parse_record(cls: type[Record], values: Any, path: Path) -> Record:
     """Build the dataclass `cls` from `values`, checking their types and skipping unknown keys."""
     try:
         given = [each for each in dataclasses.fields(cls) if each.name in values]

@@ -4,7 +4,7 @@ It imports nothing of this package, so each child starts without any state of ou
 """
 
 import gc
-import importlib
+import importlib.machinery
 import json
 import os
 import runpy
@@ -44,6 +44,7 @@ def run_like_the_interpreter(request):
         exec(rest[0], vars(main))
     else:
         main.__file__ = os.path.abspath(first)
+        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", main.__file__)
         sys.path[0], sys.argv = os.path.dirname(main.__file__), [first, *rest]
         with open(first, "rb") as file:
             code = compile(file.read(), main.__file__, "exec")

@@ -1,0 +1,97 @@
+"""Read the commit of the user's git repository, and the files that differ from it.
+
+Only local state is read. Remotes, branches and authors are not, since run folders get shared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarl.storage.status_files import CONFIG, PLAN, STATUS
+
+# An answer is used again for this long, since a sweep asks once for each of its runs.
+_SECONDS_VALID = 5
+_TIMEOUT_SECONDS = 20
+# The path is the last of this many fields in a line of `git status --porcelain=v2`.
+_FIELDS_BY_KIND = {"1": 9, "u": 11}
+
+
+class GitState(NamedTuple):
+    """The state of a repository.
+
+    Attributes:
+        root: Its top folder.
+        commit: The commit that is checked out, or None before the first one.
+        changed: The files that differ from it, by their paths below `root`.
+    """
+
+    root: Path
+    commit: str | None
+    changed: list[str]
+
+
+def read_git_state(sources: Iterable[Path]) -> GitState | None:
+    """Return the state of the user's repository, or None if there is none or git cannot read it.
+
+    The repository is the first that holds one of the run's `sources`, or else the working
+    directory. A file counts as changed if git tracks it and it differs, or if it is one of the
+    `sources` and git does not track it. The files that runs and sweeps write never count.
+    """
+    sources = [path.resolve() for path in sources]
+    folders = [*(path.parent for path in sources), Path.cwd()]
+    root = next((p for f in folders for p in (f, *f.parents) if os.path.exists(p / ".git")), None)
+    if root is None:
+        return None
+    inside = tuple(str(path.relative_to(root)) for path in sources if path.is_relative_to(root))
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        # A commit or a checkout changes the time of `.git`.
+        stamps = (root / ".git", *(root / name for name in inside))
+        version = time.monotonic() // _SECONDS_VALID, *(p.stat().st_mtime_ns for p in stamps)
+        return _ask_git(root, inside, version)
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _ask_git(root: Path, sources: tuple[str, ...], version: object) -> GitState:
+    """Run git. `version` only serves as the cache's key."""
+    flags = "--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames"
+    commit, changed = None, []
+    for line in _run_git(root, "status", "-z", "--untracked-files=no", *flags):
+        if line.startswith("# branch.oid ") and not line.endswith("(initial)"):
+            commit = line.rpartition(" ")[2]
+        elif fields := _FIELDS_BY_KIND.get(line[0]):
+            changed.append(line.split(" ", fields - 1)[-1])
+    changed = [name for name in changed if not _is_output(root, Path(name))]
+    if sources:
+        changed += _run_git(root, "ls-files", "-z", "--others", "--", *sources)
+    return GitState(root, commit, sorted(changed))
+
+
+def _run_git(root: Path, *arguments: str) -> list[str]:
+    """Return the NUL-separated output of a git command, which writes nothing and starts nothing."""
+    options = "--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false"
+    result = subprocess.run(
+        ["git", *options, *arguments],
+        cwd=root,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        check=True,
+        timeout=_TIMEOUT_SECONDS,
+    )
+    return list(filter(None, result.stdout.decode(errors="backslashreplace").split("\0")))
+
+
+def _is_output(root: Path, name: Path) -> bool:
+    """Return whether a file is a part of a run or a sweep, whose folder the user has committed."""
+    folders = [root / parent for parent in name.parents[:-1]]
+    return name.suffix != ".py" and any(
+        (folder / PLAN).exists() or ((folder / STATUS).exists() and (folder / CONFIG).exists())
+        for folder in folders
+    )
