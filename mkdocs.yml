@@ -68,6 +68,7 @@ nav:
       - trackers.md
       - resuming.md
       - checkpoints.md
+      - provenance.md
       - compiling.md
       - gpu.md
   - Compare:

@@ -19,13 +19,14 @@ _SECRET_NAME = (
     r"(?:secret|password|passwd|token|credentials?|authorization|webhook"
     r"|(?:api|access|auth|private|secret|license|wandb|mlflow|comet|neptune|tracker)[-_.]?key)"
 )
-# As in `wandb_key=X` and `{"api_key": "X"}`. A switch, such as `use_token=true`, is no secret.
+_SWITCHES = ("true", "false", "null")  # As in `use_token=true`, which is no secret.
+# Within a word, as in `{"api_key": "X"}` and `?token=X`.
 _NAMED_SECRET = re.compile(
-    rf"""((?:{_SECRET_NAME}|^--?key)["']?\s*[=:]\s*)(?!(?:true|false|null)\b)"""
+    rf"""({_SECRET_NAME}["']?\s*[=:]\s*)(?!(?:{"|".join(_SWITCHES)})\b)"""
     r"""(?:"[^"]*"|'[^']*'|[^,&}\]]+)""",
     re.IGNORECASE,
 )
-_SECRET_FLAG = re.compile(rf"--?(?:[\w.-]*{_SECRET_NAME}|key)", re.IGNORECASE)
+_SECRET_FLAG = re.compile(rf"-+(?:[\w.-]*{_SECRET_NAME}|key)", re.IGNORECASE)
 _URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
 # The keys of wandb, Hugging Face and GitHub can be told by their form.
 _KNOWN_KEY = re.compile(r"\b(?:wandb_v1|hf|gh[pousr]|github_pat)_\w{30,}")
@@ -88,5 +89,8 @@ def _find_script_command() -> list[str]:
 
 def _hide_secrets(word: str) -> str:
     word = word.encode(errors="backslashreplace").decode()  # YAML cannot hold stray bytes.
+    name, _, value = word.partition("=")
+    if _SECRET_FLAG.fullmatch(f"-{name.lstrip('+')}") and value and value not in _SWITCHES:
+        return f"{name}={HIDDEN}"
     word = _KNOWN_KEY.sub(HIDDEN, _URL_USER.sub(HIDDEN, word))
     return _NAMED_SECRET.sub(rf"\1{HIDDEN}", word)

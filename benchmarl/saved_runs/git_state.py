@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarl.storage.status_files import CONFIG, PLAN, STATUS
+from benchmarl.storage.status_files import CONFIG, PLAN, has_keys
 
 # An answer is used again for this long, since a sweep asks once for each of its runs.
 _SECONDS_VALID = 5
@@ -47,7 +47,8 @@ def read_git_state(sources: Iterable[Path]) -> GitState | None:
     sources = [path.resolve() for path in sources]
     folders = [*(path.parent for path in sources), Path.cwd()]
     root = next((p for f in folders for p in (f, *f.parents) if os.path.exists(p / ".git")), None)
-    if root is None:
+    # A repository's settings can make git start a program, and a run may come from anyone.
+    if root is None or _holds_results(root):
         return None
     inside = tuple(str(path.relative_to(root)) for path in sources if path.is_relative_to(root))
     with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -68,7 +69,10 @@ def _ask_git(root: Path, sources: tuple[str, ...], version: object) -> GitState:
             commit = line.rpartition(" ")[2]
         elif fields := _FIELDS_BY_KIND.get(line[0]):
             changed.append(line.split(" ", fields - 1)[-1])
-    changed = [name for name in changed if not _is_output(root, Path(name))]
+    holds_results = functools.cache(lambda folder: _holds_results(root / folder))
+    changed = [
+        n for n in changed if n.endswith(".py") or not any(map(holds_results, Path(n).parents))
+    ]
     if sources:
         changed += _run_git(root, "ls-files", "-z", "--others", "--", *sources)
     return GitState(root, commit, sorted(changed))
@@ -88,10 +92,7 @@ def _run_git(root: Path, *arguments: str) -> list[str]:
     return list(filter(None, result.stdout.decode(errors="backslashreplace").split("\0")))
 
 
-def _is_output(root: Path, name: Path) -> bool:
-    """Return whether a file is a part of a run or a sweep, whose folder the user has committed."""
-    folders = [root / parent for parent in name.parents[:-1]]
-    return name.suffix != ".py" and any(
-        (folder / PLAN).exists() or ((folder / STATUS).exists() and (folder / CONFIG).exists())
-        for folder in folders
-    )
+def _holds_results(folder: Path) -> bool:
+    """Return whether a run or a sweep writes to `folder`. A user's files may have these names."""
+    keys = {PLAN: {"runs", "skipped"}, CONFIG: {"format_version", "run_id"}}
+    return any((folder / name).exists() and has_keys(folder / name, keys[name]) for name in keys)

@@ -47,16 +47,12 @@ def put_copy_on_path(run: PastRun) -> Iterator[None]:
 
 def import_saved_code(run: PastRun, *, with_callbacks: bool) -> None:
     """Import the modules of the copy that define the run's classes. This runs their code."""
-    files, script = _read_copy(run), run.last_start.script
-    for module in _list_missing_modules(run, with_callbacks):
+    files, missing = _read_copy(run), _list_missing_modules(run, with_callbacks)
+    _check_script_is_guarded(run, missing, files)
+    for module in missing:
         stem = module.replace(".", "/")
         if not {f"{stem}.py", f"{stem}/__init__.py"} & files.keys():
             continue  # An installed package needs --import.
-        if f"{stem}.py" == script and not _MAIN_GUARD.search(files[script]):
-            raise ConfigError(
-                f"The run's classes are in its script, {script}, which would train when it is "
-                f'imported, since it has no `if __name__ == "__main__":`. {_suggest_command(run)}'
-            )
         try:
             importlib.import_module(module)
         except (ImportError, OSError) as error:
@@ -75,14 +71,15 @@ def check_classes_are_loaded(run: PastRun, *, with_callbacks: bool) -> None:
             "The run's classes were defined in a script or a notebook, which cannot be imported. "
             + _suggest_command(run)
         )
+    files = {}
+    with contextlib.suppress(ConfigError, RecordError):
+        files = _read_copy(run)
+    _check_script_is_guarded(run, missing, files)
     flags = " ".join(f"--import {module}" for module in missing)
-    copy = f", or {SAVED_CODE} to run the copy in its folder" if run.last_start.source else ""
-    guard = ""
-    if _get_script_module(run) in missing:
-        guard = ' A script must train only under `if __name__ == "__main__":`.'
+    copy = f", or {SAVED_CODE} to run the copy in its folder" if files else ""
     raise CheckpointError(
         f"The run has classes from {', '.join(missing)}, and nothing is imported because a run "
-        f"names it. If you trust that code, add {flags}{copy}.{guard}"
+        f"names it. If you trust that code, add {flags}{copy}."
     )
 
 
@@ -143,6 +140,20 @@ def _read_copy(run: PastRun) -> dict[str, bytes]:
     if {name: hash_source(content) for name, content in files.items()} != run.last_start.files:
         raise RecordError(f"{run.folder / source} does not hold the files that the run recorded.")
     return files
+
+
+def _check_script_is_guarded(run: PastRun, missing: list[str], files: dict[str, bytes]) -> None:
+    """Refuse to import, or to suggest importing, a script that would then train by itself."""
+    script = run.last_start.script
+    if (
+        script in files
+        and _get_script_module(run) in missing
+        and not _MAIN_GUARD.search(files[script])
+    ):
+        raise ConfigError(
+            f"The run's classes are in its script, {script}, which would train when it is "
+            f'imported, since it has no `if __name__ == "__main__":`. {_suggest_command(run)}'
+        )
 
 
 def _list_missing_modules(run: PastRun, with_callbacks: bool) -> list[str]:

@@ -282,8 +282,9 @@ def test_a_script_that_trains_on_import_is_not_imported(repeat):
     write_project()
     Path("train.py").write_text(SCRIPT.replace('if __name__ == "__main__"', "if True"))
     python("train.py")
-    with pytest.raises(SystemExit, match=r"would train when it is imported.*: python train\.py"):
-        repeat("--saved-code")
+    for flags in ([], ["--saved-code"]):
+        with pytest.raises(SystemExit, match=r"would train when it is imported.*: python train"):
+            repeat(*flags)
 
 
 @pytest.mark.slow

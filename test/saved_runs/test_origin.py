@@ -63,7 +63,7 @@ def test_the_command_can_be_pasted_and_a_resume_adds_its_own():
     ("typed", "recorded"),
     [
         ("--wandb-key abc --seed 1", "--wandb-key HIDDEN --seed 1"),
-        ("--key=abc +hf_token=abc", "--key=HIDDEN +hf_token=HIDDEN"),
+        ("--key=abc +hf_token=a,c", "--key=HIDDEN +hf_token=HIDDEN"),
         ("'x={settings:{api_key:abc,mode:a}}'", "'x={settings:{api_key:HIDDEN,mode:a}}'"),
         ("""'{"API_KEY": "a,b"}'""", """'{"API_KEY": HIDDEN}'"""),
         ("uri=https://me:p@ss@example.invalid/a", "uri=https://HIDDEN@example.invalid/a"),
@@ -131,6 +131,13 @@ def test_only_changes_to_the_users_files_make_a_repository_dirty():
     Path("lab/plots.py").write_text("# Edited.\n")
     Path("new [1].py").touch()
     assert read_git_state([Path("new [1].py")])[1:] == (commit, ["lab/plots.py", "new [1].py"])
+
+
+def test_a_repository_that_came_with_a_run_is_not_read(monkeypatch):
+    """Its settings could make git start a program."""
+    monkeypatch.chdir(trained("games/bandit", max_n_iters=1).folder_name)
+    commit_all()
+    assert read_git_state([]) is None
 
 
 def test_a_missing_git_is_no_error(monkeypatch):
