@@ -9,23 +9,38 @@ import dataclasses
 import inspect
 import itertools
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from benchmarl.algorithms import AlgorithmConfig
+from benchmarl.algorithms import AlgorithmConfig, algorithm_config_registry
 from benchmarl.benchmark.jobs import Job
 from benchmarl.configuration.composition import compose_config
+from benchmarl.configuration.dataclass_values import convert_changes, describe_defaults
 from benchmarl.configuration.explicit_keys import find_explicit_keys, select_fields
-from benchmarl.configuration.fields import PathLike, check_value, get_nested_configs
+from benchmarl.configuration.fields import (
+    PathLike,
+    check_value,
+    describe_missing_decorator,
+    get_nested_configs,
+)
 from benchmarl.configuration.hydra_errors import suggest_import, translate_hydra_errors
 from benchmarl.configuration.overrides import normalize_overrides, parse_sweep_axes, parse_value
-from benchmarl.environments import TaskClass, task_config_registry, tasks
+from benchmarl.configuration.registry import REGISTERED_AS
+from benchmarl.environments import Task, TaskClass, task_config_registry, tasks
+from benchmarl.environments.registered_tasks import build_registered_task, describe_task_options
+from benchmarl.environments.vmas.scenario_keys import UnreadKeyWarning
 from benchmarl.errors import ConfigError, suggest_nearest
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig, ModelConfig, SequenceModelConfig, model_config_registry
+
+_CONFIG_REGISTRIES: dict[str, tuple[dict[str, Any], type]] = {
+    "algorithm": (algorithm_config_registry, AlgorithmConfig),
+    "model": (model_config_registry, ModelConfig),
+}
 
 
 def load_experiment_from_hydra(
@@ -171,14 +186,18 @@ def load_task_config_from_hydra(cfg: DictConfig, task_name: str) -> TaskClass:
             f"There is no task {task_name!r}. {suggest_nearest(task_name, known)} "
             f"{suggest_import('task')}"
         )
-    if not hasattr(known[task_name], "get_task"):
-        raise ConfigError(
-            f"task_config_registry[{task_name!r}] is a {type(known[task_name]).__name__}, but must "
-            "be a member of a Task enum. An environment of your own needs no entry: write "
-            "task=vmas/own task.scenario=MODULE.CLASS, or task=pettingzoo/own task.factory=..."
-        )
-    task = known[task_name].get_task(_to_container(cfg))
-    task.check_config()
+    entry, values = known[task_name], _to_container(cfg)
+    registered_name = values.pop(REGISTERED_AS, None)
+    if isinstance(entry, Task) and registered_name is None:
+        task = entry.get_task(values)
+    else:
+        task = build_registered_task(task_name, values)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UnreadKeyWarning)
+        try:
+            task.check_config()
+        except UnreadKeyWarning as warning:
+            raise ConfigError(str(warning)) from None
     return task
 
 
@@ -213,13 +232,15 @@ def load_algorithm_config_from_hydra(cfg: DictConfig) -> AlgorithmConfig:
     Raises:
         ConfigError: If a field is unknown, or a value is not allowed.
     """
-    schema = _get_schema(cfg)
+    schema, values = _get_schema(cfg), _to_container(cfg)
+    if REGISTERED_AS in values:
+        schema, values = _read_registered_choice("algorithm", values, "algorithm")
     if schema is None:
         raise ConfigError(
             "The algorithm's YAML does not say which algorithm it is. "
             "Begin it with a line such as `defaults: [mappo_config, _self_]`."
         )
-    config = schema.from_mapping(_to_container(cfg), "algorithm")
+    config = schema.from_mapping(values, "algorithm")
     return config.mark_explicit(select_fields(find_explicit_keys(cfg), "algorithm"))
 
 
@@ -254,8 +275,40 @@ def reload_experiment_from_file(restore_file: PathLike) -> Experiment:
     return Experiment.reload_from_file(restore_file)
 
 
+def describe_registered_choice(group: str, name: str) -> dict[str, Any]:
+    """Return what Hydra reads for a registered algorithm, model or task with no YAML file."""
+    if group == "task":
+        return {REGISTERED_AS: name, **describe_task_options(name)}
+    return {REGISTERED_AS: name, **describe_defaults(_get_registered_config(group, name))}
+
+
+def _read_registered_choice(
+    group: str, values: dict[str, Any], where: str
+) -> tuple[Any, dict[str, Any]]:
+    """Return the config class of a choice without a YAML file, and the values that were changed."""
+    config = _get_registered_config(group, values.pop(REGISTERED_AS))
+    return config, convert_changes(config, values, where)
+
+
+def _get_registered_config(group: str, name: str) -> Any:
+    registry, base = _CONFIG_REGISTRIES[group]
+    config = registry.get(name)
+    if not (isinstance(config, type) and issubclass(config, base)):
+        raise ConfigError(
+            f"{group}_config_registry[{name!r}] is {config!r}, but must be a subclass of "
+            f"{base.__name__}: the config's class itself."
+        )
+    for field in inspect.get_annotations(config):
+        if remedy := describe_missing_decorator(config, field):
+            raise ConfigError(remedy)
+    return config
+
+
 def _build_model_config(values: dict[str, Any], where: str, explicit_keys: set[str]) -> ModelConfig:
     """Build the config of the model or layer at the dotted key `where`."""
+    if REGISTERED_AS in values:
+        config, values = _read_registered_choice("model", values, where)
+        return config.from_mapping(values, where).mark_explicit(select_fields(explicit_keys, where))
     if "layers" in values and values.get("name", "sequence") == "sequence":
         return _build_sequence_config(values, where, explicit_keys)
     name = str(values.pop("name", None))

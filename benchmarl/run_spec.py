@@ -9,6 +9,7 @@ from benchmarl.algorithms.common import algorithm_name
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.environments import TaskClass
 from benchmarl.models import ModelConfig
+from benchmarl.models.common import model_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,6 @@ class RunSpec:
             "environment_name": self.task.env_name().lower(),
             "task_name": self.task.name.lower(),
             "algorithm_name": algorithm_name(self.algorithm_config),
-            "model_name": self.model_config.associated_class().__name__.lower(),
-            "critic_model_name": self.critic_model_config.associated_class().__name__.lower(),
+            "model_name": model_name(self.model_config),
+            "critic_model_name": model_name(self.critic_model_config),
         }

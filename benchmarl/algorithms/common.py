@@ -34,7 +34,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms.components.torchrl_modules import adapt_torchrl_modules
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
-from benchmarl.configuration.added_fields import construct, drop_unknown_fields
+from benchmarl.configuration.added_fields import construct, drop_unknown_fields, find_variant_name
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike, TracksExplicitFields, read_yaml
 from benchmarl.data.replay.episodes import EpisodeSampler
@@ -722,7 +722,7 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
         Raises:
             ConfigError: If the file cannot be read, or has an unknown field or an invalid value.
         """
-        packaged = f"algorithm/{algorithm_name(cls)}"
+        packaged = f"algorithm/{algorithm_class_name(cls)}"
         config = cls.from_mapping(read_yaml(path, packaged), "algorithm")
         return config.mark_read_from(path)
 
@@ -750,7 +750,13 @@ def list_extensions(config_class: type[AlgorithmConfig]) -> Sequence[Any]:
 def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
     """Return the name that an algorithm has on the command line and in results.
 
-    That is the `name_in_results` of its own class, or else the class's name in lower case.
+    A registered config that inherits its algorithm class has its name in the registry.
     """
+    cls = config if isinstance(config, type) else type(config)
+    return find_variant_name("algorithm", cls) or algorithm_class_name(config)
+
+
+def algorithm_class_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
+    """Return the `name_in_results` of a config's algorithm, or else its class's, in lower case."""
     algorithm = config.associated_class()
     return vars(algorithm).get("name_in_results", algorithm.__name__.lower())

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.algorithms import AlgorithmConfig
-from benchmarl.algorithms.common import algorithm_name
+from benchmarl.algorithms.common import algorithm_class_name, algorithm_name
 from benchmarl.benchmark.input_versions import find_input_versions
 from benchmarl.configuration.field_roles import DEVICE_FIELDS, MACHINE_FIELDS, NOT_IDENTIFYING
-from benchmarl.configuration.fields import Config
+from benchmarl.configuration.fields import Config, flatten_registered_dataclasses
+from benchmarl.configuration.registry import find_registered_name, get_registry
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
@@ -56,6 +57,18 @@ class Job:
     callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
     startup_messages: Sequence[str] = ()
     origin: Origin | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[str, str, type]]]:
+        """Add the configs' registry entries, since a worker may not import what makes them."""
+        configs = {type(self.algorithm_config): "algorithm"}
+        configs |= dict.fromkeys(map(type, (self.model_config, self.critic_model_config)), "model")
+        named = ((group, find_registered_name(group, cls), cls) for cls, group in configs.items())
+        return vars(self), [(group, name, cls) for group, name, cls in named if name]
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[str, str, type]]]) -> None:
+        vars(self).update(state[0])
+        for group, name, cls in state[1]:
+            get_registry(group).setdefault(name, cls)
 
     def check(self, *, runs_here: bool) -> None:
         """Check the configs, and apply the preset and the recommended settings to them.
@@ -171,7 +184,9 @@ class Job:
             run_identity.to_canonical_json(run_identity.get_non_default_settings(self.saved))
             + self.task.env_name()
         )
-        words = re.sub(r"\W", "_", f"{self.algorithm_name}_{self.task.name}".lower())[:60]
+        # Registering a config must not rename the folders of runs that are already trained.
+        algorithm = algorithm_class_name(self.algorithm_config)
+        words = re.sub(r"\W", "_", f"{algorithm}_{self.task.name}".lower())[:60]
         return f"{words}_{digest}_seed{self.seed}"
 
     @property
@@ -285,7 +300,7 @@ def deduplicate_jobs(jobs: Sequence[Job]) -> list[Job]:
 def _find_objects(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the values under `value` that are not primitive, with their dotted names."""
     if isinstance(value, Config):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = flatten_registered_dataclasses(value)
     if name in NOT_IDENTIFYING:
         return
     if isinstance(value, Mapping | list | tuple):

@@ -282,7 +282,7 @@ def _reload_experiment(parsed: Namespace, **defaults: Any) -> Experiment:
 
     # As in Hydra, the last of several overrides of a key wins.
     callbacks = load_callbacks_from_hydra(callback_lists[-1] if callback_lists else [])
-    factory = factories[-1] if factories else None
+    factory = _import_scenario(parsed.changes) or (factories[-1] if factories else None)
     return Experiment.reload_from_file(parsed.checkpoint, defaults | patch, callbacks, factory)
 
 
@@ -297,6 +297,8 @@ def _parse_evaluation_changes(arguments: Sequence[str]) -> dict[str, Any]:
         else:
             others.append(argument)
     factory = str(task_overrides.pop("factory")) if "factory" in task_overrides else None
+    if scenario := _import_scenario(arguments):
+        task_overrides["scenario"] = scenario
     return {
         "factory": factory,
         "task_overrides": task_overrides,
@@ -313,8 +315,22 @@ def _names_factory(argument: str) -> bool:
     return argument.lstrip("+").startswith("task.factory=")
 
 
+def _names_scenario(argument: str) -> bool:
+    return argument.lstrip("+").startswith("task.scenario=")
+
+
+def _import_scenario(arguments: Sequence[str]) -> type | None:
+    """Return the class of `task.scenario=...`, if it is given. A checkpoint can then use it."""
+    if not (paths := [parse_value(word) for word in arguments if _names_scenario(word)]):
+        return None
+    preload("benchmarl.hydra_config")
+    from benchmarl.environments.vmas.common import resolve_scenario
+
+    return resolve_scenario(paths[-1])
+
+
 def _names_code(argument: str) -> bool:
-    return _names_callbacks(argument) or _names_factory(argument)
+    return _names_callbacks(argument) or _names_factory(argument) or _names_scenario(argument)
 
 
 def _may_name_a_module(argument: str) -> bool:

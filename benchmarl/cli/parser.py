@@ -305,8 +305,8 @@ def _add_changes(parser: ArgumentParser) -> None:
         "changes",
         nargs="*",
         metavar="experiment.FIELD=VALUE",
-        help="settings to change; also callbacks=[...] and task.factory=PATH, to name the run's "
-        "own code",
+        help="settings to change; also callbacks=[...], task.factory=PATH and task.scenario=PATH, "
+        "to name the run's own code",
     )
 
 

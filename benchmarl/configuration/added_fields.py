@@ -3,6 +3,9 @@
 A user's config that extends a built-in one inherits the fields that this package has added to
 BenchMARL's. A class that does not know such a field is built without it. If the field was given
 a value, that is an error, since the value would be ignored.
+
+A *variant* is a registered config that adds fields or changes defaults, but builds the same class
+as the config that it extends.
 """
 
 from __future__ import annotations
@@ -11,10 +14,12 @@ import dataclasses
 import inspect
 import re
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from benchmarl.configuration.fields import describe_missing_decorator, get_default
+from benchmarl.configuration.registry import find_registered_name
 from benchmarl.errors import ConfigClassError, ConfigError
 from benchmarl.provenance import is_shipped
 
@@ -36,6 +41,14 @@ _BENCHMARL_FIELDS = """
     out_features_local_nn local_nn_num_cells local_nn_activation_class global_nn_num_cells
     global_nn_activation_class
 """
+
+
+def find_variant_name(group: str, config_class: Any) -> str | None:
+    """Return a variant's name in results, or None if the config has a class of its own to build."""
+    if "associated_class" in vars(config_class) or is_shipped(config_class):
+        return None
+    name = find_registered_name(group, config_class)
+    return name and re.sub(r"[^\w-]", "_", name.lower())
 
 
 def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str) -> T:
@@ -73,6 +86,8 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
             match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if match and match[1] in defaults.keys() & keywords.keys():
                 drop_keyword(match[1])
+            elif match and match[1] in keywords and _keeps_field(config, cls, match[1], where):
+                del keywords[match[1]]
             elif message := _describe_mismatch(cls, type(config), error):
                 raise ConfigClassError(message) from error
             else:
@@ -92,6 +107,29 @@ def drop_unknown_fields(
 def _find_owner(config_class: type, name: str) -> type:
     """Return the class that first declared the field `name`."""
     return next(c for c in reversed(config_class.__mro__) if name in inspect.get_annotations(c))
+
+
+def _keeps_field(config: Any, cls: type, name: str, where: str) -> bool:
+    """Return whether a field that `cls` does not take is a variant's own. Warn if it is unused."""
+    config_class = type(config)
+    if not find_variant_name(where.removeprefix("critic_"), config_class):
+        return False
+    methods = [m for base in config_class.__mro__ for m in _list_written_methods(base)]
+    if not any(name in find_names_in_code(method.__code__) for method in methods):
+        warnings.warn(
+            f"{where}.{name} has no effect unless a callback reads it: {config_class.__name__} "
+            f"builds {cls.__name__}, which does not take it. To use it, define associated_class "
+            f"in {config_class.__name__}, and return your own class from it.",
+            stacklevel=1,
+        )
+    return True
+
+
+def _list_written_methods(cls: type) -> list[Any]:
+    """Return a user's methods and properties, without those that `@dataclass` has generated."""
+    members = (getattr(member, "fget", member) for member in vars(cls).values())
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return [] if is_shipped(cls) else [f for f in functions if f.__code__.co_filename != "<string>"]
 
 
 def _describe_mismatch(cls: type, config_class: type, error: TypeError) -> str | None:
@@ -134,15 +172,15 @@ def _find_known_names(cls: type) -> Iterator[str]:
             if inspect.isfunction(member) and name == "__init__":
                 yield from inspect.signature(member).parameters
             if inspect.isfunction(member) and not is_shipped(base):
-                yield from _find_names_in(inspect.unwrap(member).__code__)
+                yield from find_names_in_code(inspect.unwrap(member).__code__)
 
 
-def _find_names_in(constant: Any) -> Iterator[str]:
+def find_names_in_code(constant: Any) -> Iterator[str]:
     """Yield the names and string constants in a code object, including those of nested code."""
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, types.CodeType):
-        yield from _find_names_in((constant.co_names, constant.co_consts))
+        yield from find_names_in_code((constant.co_names, constant.co_consts))
     elif isinstance(constant, tuple | frozenset):
         for part in constant:
-            yield from _find_names_in(part)
+            yield from find_names_in_code(part)

@@ -17,14 +17,14 @@ import pkgutil
 import sys
 import types
 import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from benchmarl.configuration.registry import conf_folder
+from benchmarl.configuration.registry import conf_folder, find_registered_name
 from benchmarl.errors import ConfigError, UnknownFieldError, suggest_nearest
 from benchmarl.provenance import is_shipped
 
@@ -125,7 +125,24 @@ def get_default(field: dataclasses.Field) -> Any:
 def get_field_type(cls: type, name: str) -> Any:
     """Return the annotation of a field, from the nearest class that declares it."""
     owner = next(base for base in cls.__mro__ if name in _get_own_annotations(base))
-    return _get_own_annotations(owner)[name]
+    kind = _get_own_annotations(owner)[name]
+    if isinstance(kind, str):  # The user's module has `from __future__ import annotations`.
+        holder = types.SimpleNamespace(__annotations__={name: kind})
+        with contextlib.suppress(NameError, KeyError):
+            return typing.get_type_hints(holder, vars(sys.modules[owner.__module__]))[name]
+    return kind
+
+
+def get_nested_class(cls: type, name: str) -> Any:
+    """Return the dataclass that a field is declared to hold, or None. A model's config is none."""
+    if name not in getattr(cls, "__dataclass_fields__", ()):
+        return None
+    kind = get_field_type(cls, name)
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    for each in typing.get_args(kind) if is_union else [kind]:
+        if isinstance(each, type) and dataclasses.is_dataclass(each):
+            return None if issubclass(each, Config) and not issubclass(each, NestedConfig) else each
+    return None
 
 
 def is_whole_copy(named: Collection[str], fields: Collection[str]) -> bool:
@@ -192,7 +209,7 @@ class Config:
             if name not in cls.__dataclass_fields__:
                 raise _make_unknown_field_error(cls, str(name), where)
         try:
-            config = cls(**values)
+            config = cls(**_build_plain_dataclasses(cls, values))
         except TypeError as error:
             raise ConfigError(f"{where}: {error}") from error
         config.check_fields(where)
@@ -338,14 +355,42 @@ def flatten_nested_configs(fields: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _nest_dotted_names(cls: type[Config], values: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_registered_dataclasses(config: Config) -> dict[str, Any]:
+    """Return a config's fields. In a registered one, a plain dataclass's have dotted names.
+
+    The command line can set those, so it must be able to restore them and to tell them apart.
+    """
+    is_registered = any(find_registered_name(g, type(config)) for g in ("algorithm", "model"))
+
+    def flatten(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        for field in dataclasses.fields(owner):
+            value = getattr(owner, field.name)
+            is_plain = is_registered and not isinstance(value, Config)
+            if is_plain and type(value) is get_nested_class(type(owner), field.name):
+                yield from flatten(value, f"{prefix}{field.name}.")
+            elif field.init or not prefix:
+                yield f"{prefix}{field.name}", value
+
+    return dict(flatten(config, ""))
+
+
+def _build_plain_dataclasses(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn each mapping into the plain dataclass that its field declares, if there is one."""
+    built = dict(values)
+    for name, value in values.items():
+        kind = get_nested_class(cls, name) if isinstance(value, Mapping) else None
+        if kind is not None and not issubclass(kind, Config):
+            built[name] = kind(**_build_plain_dataclasses(kind, _nest_dotted_names(kind, value)))
+    return built
+
+
+def _nest_dotted_names(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`. A whole value of "a" takes precedence."""
     mappings: dict[str, dict[str, Any]] = {}
     whole = {}
     for key, value in values.items():
         name, _, inner = str(key).partition(".")
-        kind = getattr(cls.__dataclass_fields__.get(name), "default_factory", None)
-        if inner and isinstance(kind, type) and issubclass(kind, NestedConfig):
+        if inner and get_nested_class(cls, name):
             mappings.setdefault(name, {})[inner] = value
         else:
             whole[key] = value
@@ -431,10 +476,8 @@ def check_value(name: str, value: Any, kind: Any, rules: Mapping[str, Any]) -> A
     if result is None:
         raise ConfigError(f"{name} is {value!r}, but must be {_TYPE_DESCRIPTIONS[base]}.")
     if base is list:
-        items = [
-            check_value(f"An item of {name}", item, typing.get_args(kind)[0], rules)
-            for item in result
-        ]
+        (item_kind,) = typing.get_args(kind) or [Any]
+        items = [check_value(f"An item of {name}", item, item_kind, rules) for item in result]
         return list(dict.fromkeys(items)) if "choices" in rules else items
     if "choices" in rules:
         result = result.lower()

@@ -112,17 +112,13 @@ def _describe_missing_file(
             else suggest_import(group)
         )
         return f"The {group}'s YAML names the schema {name!r}, which is not known. {remedy}"
-    if name in list_registered(group):
-        return (
-            f"The {group} {name!r} is registered, but has no YAML. "
-            f"Pass --config-dir a folder that holds {group}/{name}.yaml."
-        )
+    known = {*list_choices(group, config_dir), *list_registered(group)}
     layer = name.removeprefix("layers/")
     if any(re.search(LAYER_KEY, key) and layer in values for key, values in choices.items()):
-        known = list_choices("model/layers", config_dir)
-        hint = suggest_nearest(layer.removeprefix("layers/"), known)
+        layers = (each.removeprefix("layers/") for each in known if each.startswith("layers/"))
+        hint = suggest_nearest(layer.removeprefix("layers/"), layers)
         return f"There is no layer {layer!r}. {hint}"
-    return f"There is no {group} {name!r}. {suggest_nearest(name, list_choices(group, config_dir))}"
+    return f"There is no {group} {name!r}. {suggest_nearest(name, known)} {suggest_import(group)}"
 
 
 def _describe_unknown_key(key: str, tree: dict[str, Any]) -> str:

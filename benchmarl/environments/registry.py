@@ -103,8 +103,9 @@ tasks: list[type[Task]] = [
     Smacv2Task,
 ]
 
-#: Every task by its name on the command line, such as "vmas/balance". Add your own tasks here.
-task_config_registry: dict[str, Task] = {
+#: Every task by its name on the command line, such as "vmas/balance". Add your own here: a
+#: member of a `Task` enum, or a task such as `from_vmas` returns.
+task_config_registry: dict[str, Any] = {
     f"{suite.env_name()}/{task.name.lower()}": task for suite in tasks for task in suite
 }
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarl.algorithms import AlgorithmConfig, EnsembleAlgorithmConfig, algorithm_config_registry
-from benchmarl.algorithms.common import algorithm_name
+from benchmarl.algorithms.common import algorithm_class_name, algorithm_name
 from benchmarl.algorithms.ddpg import Ddpg
 from benchmarl.algorithms.mixing import Mixing
 from benchmarl.configuration.experiment import ExperimentConfig
@@ -38,6 +38,7 @@ from benchmarl.models import (
     SequenceModelConfig,
     model_config_registry,
 )
+from benchmarl.models.common import model_name
 from benchmarl.provenance import is_shipped
 from benchmarl.storage.run_identity import to_canonical_json
 
@@ -141,8 +142,19 @@ class _Preset(NamedTuple):
             if algorithm not in covered:
                 raise ConfigError(_describe_unpublished(source, own))
             return cls(source, algorithm, True, source.read(algorithm))
-        algorithm = own if own in covered else _find_nearest_tuned(configs.algorithm)
-        return cls(source, algorithm, name == TUNED and algorithm == own, source.read(algorithm))
+        algorithm, is_made_for_it = _choose_tuned_algorithm(configs.algorithm, covered)
+        return cls(source, algorithm, name == TUNED and is_made_for_it, source.read(algorithm))
+
+
+def _choose_tuned_algorithm(config: AlgorithmConfig, covered: list[str]) -> tuple[str, bool]:
+    """Return whose tuned settings to use, and whether they outrank the config's recommendations."""
+    if (built := algorithm_class_name(config)) in covered:
+        return built, True
+    # A new method is compared with the algorithm that it extends, so both need the same settings.
+    base = None if isinstance(config, EnsembleAlgorithmConfig) else _find_built_in_base(config)
+    if base in covered:
+        return base, is_shipped(config.recommended_settings)
+    return _find_nearest_tuned(config), False
 
 
 def _describe_unpublished(source: TaskPreset, algorithm: str) -> str:
@@ -165,7 +177,7 @@ def _choose_models(configs: Configs, values: dict[str, Any]) -> tuple[Configs, l
         if given.is_placeholder():
             configs = configs._replace(**{section: model_config_registry[name]()})
         else:
-            own = given.associated_class().__name__.lower()
+            own = model_name(given)
             lines.append(f"Your {section} is {own}, where the preset's is {name}.")
     return configs, lines
 
@@ -207,7 +219,8 @@ def _find_built_in_base(algorithm: AlgorithmConfig) -> str | None:
     if isinstance(algorithm, EnsembleAlgorithmConfig):
         bases = set(map(_find_built_in_base, algorithm.algorithm_configs_map.values()))
         return bases.pop() if len(bases) == 1 else None
-    names = {cls: name for name, cls in algorithm_config_registry.items() if is_shipped(cls)}
+    built_in = filter(is_shipped, algorithm_config_registry.values())
+    names = {cls: algorithm_name(cls) for cls in built_in}
     return next((names[cls] for cls in type(algorithm).__mro__ if cls in names), None)
 
 

@@ -18,7 +18,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import Composite, TensorSpec
 
-from benchmarl.configuration.added_fields import construct
+from benchmarl.configuration.added_fields import construct, find_variant_name
 from benchmarl.configuration.fields import PathLike, TracksExplicitFields, read_yaml
 from benchmarl.errors import ConfigError
 from benchmarl.models.precision import USE_BFLOAT16, run_in_bfloat16
@@ -366,6 +366,11 @@ class ModelConfig(TracksExplicitFields, abc.ABC):
             {k: values[k] for k in declared & values.keys()} | others, "model"
         )
         return config.mark_read_from(path)
+
+
+def model_name(config: ModelConfig) -> str:
+    """Return the name that a model has in results, by the same rule as `algorithm_name`."""
+    return find_variant_name("model", type(config)) or config.associated_class().__name__.lower()
 
 
 def _check_output(model: Model, *, is_rnn: bool) -> None:

@@ -29,6 +29,7 @@ from benchmarl.configuration.fields import (
     Config,
     TracksExplicitFields,
     flatten_nested_configs,
+    flatten_registered_dataclasses,
     get_nested_configs,
 )
 from benchmarl.environments import TaskClass, VmasClass
@@ -239,7 +240,7 @@ def _serialize(value: Any) -> Any:
     if isinstance(value, type):
         return {"class": get_class_path(value)}
     if isinstance(value, Config):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = flatten_registered_dataclasses(value)
         if isinstance(value, ExperimentConfig):
             del fields["resume"]  # Accepting changes applies to one command only.
             del fields["device"]  # The fields that it has filled say where the run was.

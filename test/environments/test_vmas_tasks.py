@@ -13,9 +13,18 @@ from benchmarl.environments import GamesTask, VmasTask, from_vmas, task_config_r
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.vmas.heuristics import make_heuristic_policy
 from benchmarl.errors import CheckpointError, ConfigError
-from benchmarl.hydra_config import compose_task_and_config, load_task_config_from_hydra
-from support.helpers import TINY, assert_same, json_points, outcome, python, tiny, trained
-from support.toys import Reach
+from benchmarl.hydra_config import compose_task_and_config
+from support.helpers import (
+    TINY,
+    assert_same,
+    json_points,
+    newest_checkpoint,
+    outcome,
+    python,
+    tiny,
+    trained,
+)
+from support.toys import Countdown, Reach
 from support.vector_envs import check_simulator_restores, open_simulator, play_randomly
 
 SOURCE = """
@@ -90,10 +99,89 @@ def test_a_keyword_that_make_world_lacks_is_named():
         tiny(from_vmas(Strict, n_agent=3))
 
 
-def test_a_task_in_place_of_an_enum_member_in_the_registry_is_explained(monkeypatch):
-    monkeypatch.setitem(task_config_registry, "vmas/reach", from_vmas(Reach))
-    with pytest.raises(ConfigError, match=r"member of a Task enum.*task=vmas/own"):
-        load_task_config_from_hydra(None, "vmas/reach")
+def test_a_scenario_in_place_of_a_task_in_the_registry_is_explained(monkeypatch):
+    monkeypatch.setitem(task_config_registry, "vmas/reach", Reach)
+    with pytest.raises(ConfigError, match=r"must be a task, such as from_vmas"):
+        compose_task_and_config(["task=vmas/reach"])
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("support.toys.Raech", "cannot be imported.*Did you mean .*support.toys.Reach"),
+        ("support/toys.py", "Did you mean .*support.toys.Reach"),
+        ("support.toys", "must be a subclass of BaseScenario.*support.toys.Reach"),
+        ("no_such_file.Reach", "No module named 'no_such_file'"),
+        ("vmas.simulator.scenario.BaseScenario", "does not define make_world, observation"),
+        ("os.abort", "must be a subclass of BaseScenario"),
+    ],
+)
+def test_a_wrong_path_is_explained_and_never_called(path, message):
+    with pytest.raises(ConfigError, match=message):
+        compose_task_and_config(["task=vmas/own", f"task.scenario={path}"])
+
+
+class Lenient(Reach):
+    """Reads its keywords in the usual ways, and ignores the others."""
+
+    def make_world(self, batch_dim, device, **keywords):
+        self.size = keywords.get("agent_radius", 0.1)
+        self.weights = [value for key, value in keywords.items() if key == "weight"]
+        return super().make_world(batch_dim, device, keywords.pop("n_agents", 2))
+
+
+class Keeping(Reach):
+    def make_world(self, batch_dim, device, **keywords):
+        self.options = keywords
+        return super().make_world(batch_dim, device)
+
+    def reward(self, agent):
+        return super().reward(agent) * self.options.get("pay", 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("scenario", "read", "unread", "hint"),
+    [
+        (Lenient, {"agent_radius": 1, "n_agents": 3, "weight": 2}, "n_agent", "mean n_agents"),
+        (Lenient, {"grad_enabled": True}, "size", "Check its spelling"),
+        (Keeping, {"pay": 2}, "pai", "never reads it"),
+        (Countdown, {"n_agents": 3}, None, ""),
+    ],
+)
+def test_a_key_that_the_scenario_never_reads_is_named(scenario, read, unread, hint):
+    before = torch.get_rng_state()
+    assert from_vmas(scenario, **read).config.items() >= read.items()
+    assert torch.equal(before, torch.get_rng_state())
+    if unread:
+        with pytest.warns(UserWarning, match=f"task.{unread} is given.*{hint}"):
+            from_vmas(scenario, **read, **{unread: 1})
+        own = ["task=vmas/own", f"task.scenario={__name__}.{scenario.__name__}"]
+        with pytest.raises(ConfigError, match=f"task.{unread} is given.*{hint}"):
+            compose_task_and_config([*own, f"+task.{unread}=1"])
+
+
+def test_the_commands_find_a_scenario_in_the_working_folder(monkeypatch, capsys):
+    source = SOURCE.format(edit="") + "\n\nclass Other(Scenario):\n    pass\n"
+    Path("my_arena.py").write_text(source)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    own = "task.scenario=my_arena.Scenario"
+    settings = [f"experiment.{name}={value}" for name, value in TINY.items()]
+    command = ["run", "algorithm=ippo", "task=vmas/own", own, "task.max_steps=8", *settings]
+    try:
+        main([*command, "experiment.run_name=job", "experiment.max_n_iters=1"])
+        assert "on vmas/my_arena" in capsys.readouterr().out
+        for name in ("resume", "evaluate"):
+            del sys.modules["my_arena"]
+            with pytest.raises(SystemExit, match="--import my_arena"):
+                main([name, "job"])
+            assert "my_arena" not in sys.modules
+            main([name, "job", own, *(["experiment.max_n_iters=2"] * (name == "resume"))])
+        assert newest_checkpoint("job").name == "checkpoint_24.pt"
+        with pytest.raises(SystemExit, match=r"scenario is my_arena.Scenario, not my_arena.Other"):
+            main(["resume", "job", "task.scenario=my_arena.Other"])
+    finally:
+        sys.modules.pop("my_arena", None)
 
 
 @pytest.mark.slow

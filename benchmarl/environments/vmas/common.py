@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
+import pkgutil
 import re
 import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torchrl.data import Bounded, Composite, Stacked, TensorSpec
 from torchrl.envs import EnvBase, VmasEnv
 
+from benchmarl.configuration.dataclass_values import describe_value
 from benchmarl.configuration.fields import check_value
-from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.common import Factory, Task, TaskClass
 from benchmarl.environments.grouped import GroupedTask, select_specs
+from benchmarl.environments.vmas.scenario_keys import warn_of_unread_keys
 from benchmarl.errors import ConfigError, UnknownFieldError, suggest_nearest
 from benchmarl.main_metric import RETURN
 from benchmarl.utils import DEVICE_TYPING
@@ -87,11 +91,8 @@ class VmasClass(GroupedTask):
         if self._lacks_scenario():
             return  # `check_simulator` reports this, so that the packaged config can be loaded.
         if "scenario" in self.config:
-            from vmas.simulator.scenario import BaseScenario
-
-            self.config["scenario"] = check_value(
-                "task.scenario", self.config["scenario"], type, {"subclass_of": BaseScenario}
-            )
+            self.config["scenario"] = resolve_scenario(self.config["scenario"])
+            warn_of_unread_keys(self.config["scenario"], self.config)
             if self.name == OwnVmasTask.OWN.name:
                 self.name = _make_task_name(self.config["scenario"])
             defaults = {"max_steps": 100}
@@ -109,6 +110,16 @@ class VmasClass(GroupedTask):
             raise ConfigError(
                 "task.scenario has no value. Write task.scenario=my_module.MyScenario."
             )
+
+    @classmethod
+    def from_checkpoint(cls, name: str, config: dict[str, Any], factory: Factory | None) -> Self:
+        # Naming the scenario again has imported it, as the checkpoint's own name for it may not.
+        if "scenario" in config and factory not in (None, config["scenario"]):
+            raise ConfigError(
+                f"The run's scenario is {describe_value(config['scenario'])}, not "
+                f"{describe_value(factory)}. Name that one, or start a new run."
+            )
+        return super().from_checkpoint(name, config, None if "scenario" in config else factory)
 
     def check_env(self, env: EnvBase) -> None:
         # Some values, such as zero adversaries, fail only once the scenario is stepped.
@@ -209,7 +220,8 @@ def from_vmas(
     after its file. If a built-in task has that name, it gets the prefix "own_".
 
     On the command line, the same task is `task=vmas/own task.scenario=MODULE.CLASS`. To resume a
-    run there, pass `--import MODULE`. A checkpoint never imports code by itself.
+    run there, repeat `task.scenario=...`, since a checkpoint never imports code by itself. The
+    task can also be put in `task_config_registry`, under a name such as "vmas/gather".
 
     Args:
         scenario_class: A subclass of `vmas.simulator.scenario.BaseScenario`, not an instance. It
@@ -218,7 +230,8 @@ def from_vmas(
             unless `ExperimentConfig.bootstrap_time_limit` is set.
         main_metric: What policies are judged by: "summed_return", or the name of an info, such
             as "success". The default is "return", the mean over agents.
-        **keywords: Passed to the scenario's `make_world`, and saved in the task's `config`.
+        **keywords: Passed to the scenario's `make_world`, and saved in the task's `config`. One
+            that the scenario never reads gives a warning.
 
     Returns:
         A task to pass to `Experiment` or `Benchmark`.
@@ -240,6 +253,40 @@ def from_vmas(
     task.check_config()
     task.name = _make_task_name(task.config["scenario"])
     return task
+
+
+def resolve_scenario(scenario: Any) -> type[BaseScenario]:
+    """Return the scenario class that `scenario` is, or that it names by a dotted path.
+
+    Raises:
+        ConfigError: If that is not a complete subclass of `BaseScenario`. It is never called.
+    """
+    from vmas.simulator.scenario import BaseScenario
+
+    try:
+        found = check_value("task.scenario", scenario, type, {"subclass_of": BaseScenario})
+    except ConfigError as error:
+        if isinstance(scenario, str) and (paths := _list_scenarios_near(scenario, BaseScenario)):
+            raise ConfigError(f"{error} Did you mean {' or '.join(paths)}?") from error
+        raise
+    if inspect.isabstract(found):
+        missing = ", ".join(sorted(found.__abstractmethods__))
+        raise ConfigError(f"task.scenario is {found.__name__}, which does not define {missing}.")
+    return found
+
+
+def _list_scenarios_near(path: str, base: type) -> list[str]:
+    """Return the dotted paths of the scenarios in the module that a wrong path starts with."""
+    words = re.split(r"[.:/]", path)
+    for length in range(len(words), 0, -1):
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            module = pkgutil.resolve_name(".".join(words[:length]))
+            return [
+                describe_value(member)
+                for _, member in inspect.getmembers(module, inspect.isclass)
+                if issubclass(member, base) and member.__module__ == module.__name__
+            ]
+    return []
 
 
 def _make_task_name(scenario_class: type) -> str:
