@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from benchmarl.reporting.sources import REFERENCE, Run
 from benchmarl.storage.fingerprint_record import CALLBACK_PREFIX, TASK_PREFIX, Digest, Fingerprint
-from benchmarl.storage.run_identity import to_canonical_json
+from benchmarl.storage.run_identity import is_unsaved, to_canonical_json
 
 _DIGEST_LENGTH_IN_LABELS = 8
 
@@ -44,6 +45,7 @@ def add_code_settings(
             code = {
                 f"{prefix}.{name.removeprefix(TASK_PREFIX)}": _short_hash(digest.portable)
                 for name, digest in pieces.items()
+                if not _is_nested_setting(name, run.settings or {})
             }
             if run not in version_by_run:
                 # A run's settings name the classes of all its code except callbacks. Only a run
@@ -55,6 +57,12 @@ def add_code_settings(
                 elif code:
                     run.has_assumed_code = True
             run.settings = (run.settings or {}) | code
+
+
+def _is_nested_setting(piece: str, settings: Mapping[str, Any]) -> bool:
+    """Return whether a piece is a field of a nested dataclass, whose value labels show already."""
+    values = [value for name, value in settings.items() if f"{name}.".startswith(f"{piece}.")]
+    return piece.count(".") > 1 and bool(values) and not any(map(is_unsaved, values))
 
 
 def _find_versions(
