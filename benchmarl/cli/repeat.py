@@ -31,6 +31,7 @@ def repeat_run(
     uses_copy = SAVED_CODE in arguments
     overrides = _parse_overrides([word for word in arguments if word != SAVED_CODE])
     preload("benchmarl.hydra_config")
+    from benchmarl.environments.vmas.common import resolve_scenario
     from benchmarl.experiment.repetition import Repetition
     from benchmarl.hydra_config import load_callbacks_from_hydra
     from benchmarl.saved_runs import past_code
@@ -42,6 +43,8 @@ def repeat_run(
         callbacks = None
         if "callbacks" in overrides:
             callbacks = load_callbacks_from_hydra(overrides.pop("callbacks"))
+        if "task.scenario" in overrides:
+            overrides["task.scenario"] = resolve_scenario(overrides["task.scenario"])
         if uses_copy:
             past_code.import_saved_code(old, with_callbacks=callbacks is None)
         repetition = Repetition(old, overrides, callbacks)
@@ -63,5 +66,9 @@ def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
             )
         if [len(axis) for axis in expand_overrides(normalize_overrides([argument]))] != [1]:
             raise ConfigError(f"{FROM} trains one run, so give {key} one value.")
-        overrides[key if key.startswith("+task.") else key.lstrip("+")] = parse_value(argument)
+        name, value = key.lstrip("+"), parse_value(argument)
+        if name in ("task.factory", "task.scenario"):
+            overrides[name] = str(value)
+        else:
+            overrides[key if name.startswith("task.") else name] = value
     return overrides

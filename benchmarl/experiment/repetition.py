@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 from benchmarl.callbacks import Callback
+from benchmarl.configuration.dataclass_values import convert_value
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.field_roles import is_runtime_only
-from benchmarl.configuration.fields import Config, check_value, is_folder_name
+from benchmarl.configuration.fields import Config, check_value, get_field_type, is_folder_name
 from benchmarl.errors import CheckpointError, ConfigError, suggest_nearest
 from benchmarl.experiment.experiment import Experiment, launch_experiment
 from benchmarl.formatting import log_message
@@ -43,6 +44,7 @@ _LENGTH_FIELDS = {
     *("max_n_frames", "max_n_iters"),
     *("on_policy_collected_frames_per_batch", "off_policy_collected_frames_per_batch"),
 }
+_LENGTH_KEYS = {f"experiment.{name}" for name in _LENGTH_FIELDS}
 _RECORDING = ("record_episodes", "record_fraction")
 # `deserialize_configs` replaces these, so that the old run's values are not even rebuilt.
 _PATCHED_KEY = re.compile(r"experiment\.(\w+|((evaluation_)?opponents|resume)\.\w+)")
@@ -56,7 +58,8 @@ class Repetition:
     Args:
         old: The run to train again.
         overrides: New values by dotted name, such as `seed` or `algorithm.clip_epsilon`. A name
-            that begins with `+` may add a key to the task.
+            that begins with `+` may add a key to the task. `task.scenario` is a class, and like
+            `task.factory` it only names the old run's code again.
         callbacks: The callbacks, or None to build the old run's again.
 
     Attributes:
@@ -76,13 +79,17 @@ class Repetition:
         launch = Launch(repeated=_choose_fixed_settings(old, arguments))
         self.experiment: Experiment = launch_experiment(launch, **arguments, callbacks=callbacks)
         self._saved = read_record(self.experiment.folder_name / CONFIG)
+        self._changed = set(config_io.diff_configs(old.config, self._saved))
 
     def describe(self) -> Iterator[str]:
         """Yield a sentence for each way in which the new run may not equal the old one."""
         old, start = self._old, self._old.last_start
         yield from old.describe_history()
+        status = Status.read(self.experiment.folder_name)
+        if 0 < old.frames < status.budget and not self._changed & _LENGTH_KEYS:
+            yield f"The old run was saved at {old.frames:,} frames. The new one trains to the end."
         yield from describe_inputs(vars(self.experiment.config))
-        yield from old.describe_platform_changes(Status.read(self.experiment.folder_name).platform)
+        yield from old.describe_platform_changes(status.platform)
         if files := past_code.list_differing_files(old):
             copied = f" {past_code.SAVED_CODE} runs the copy instead." if start.source else ""
             yield f"These files differ from the old run's: {', '.join(files)}.{copied}"
@@ -99,7 +106,7 @@ class Repetition:
         """Train, and then say whether the weights are the old run's, if they can be compared."""
         old, new = self._old, self.experiment
         new.run()
-        is_variant = not all(map(is_runtime_only, config_io.diff_configs(old.config, self._saved)))
+        is_variant = not all(map(is_runtime_only, self._changed))
         if old.weights is None or is_variant or new.total_frames != old.frames:
             return
         weights = digest_weights({group: loss.state_dict() for group, loss in new.losses.items()})
@@ -114,11 +121,12 @@ def _rebuild_arguments(old: PastRun, overrides: Mapping[str, Any]) -> dict[str, 
     saved = past_code.rename_script_classes(old, old.config)
     given = {key.lstrip("+"): value for key, value in overrides.items()}
     _check_keys(given)
-    factory, seed = given.pop("task.factory", None), given.pop("seed", saved["seed"])
+    seed = given.pop("seed", saved["seed"])
+    factory = given.pop("task.scenario", None) or given.pop("task.factory", None)
     patch = {k.partition(".")[2]: given.pop(k) for k in list(given) if _PATCHED_KEY.fullmatch(k)}
     patch = _reset_destinations(saved["experiment"]["fields"], patch)
     _check_can_be_rebuilt(saved, {*given, *(f"experiment.{name}" for name in patch)})
-    arguments = config_io.deserialize_arguments(saved, patch, factory and str(factory))
+    arguments = config_io.deserialize_arguments(saved, patch, factory)
     arguments["seed"] = check_value("seed", seed, int, {})
     for key, value in given.items():
         section, _, path = key.partition(".")
@@ -190,28 +198,31 @@ def _check_can_be_rebuilt(saved: Mapping[str, Any], replaced: set[str]) -> None:
             raise CheckpointError(f"The old run names a task or a group {name!r}, which is a path.")
 
 
-def _assign(owner: Any, path: list[str], value: Any, where: str, *, may_add: bool) -> None:
+def _assign(owner: Any, path: list[str], value: Any, where: str, *, may_add: bool = True) -> None:
     """Set the field, key or layer that `path` leads to from the config or dict `owner`."""
     if path[0] == "layers" and hasattr(owner, "model_configs") and len(path) > 2:
         owner = {f"l{i + 1}": layer for i, layer in enumerate(owner.model_configs)}
         path, where, may_add = path[1:], f"{where}.layers", False
-    if isinstance(owner, Config):
-        known, may_add = [field.name for field in dataclasses.fields(owner)], False
-    elif isinstance(owner, dict):
-        known = list(map(str, owner))
-    else:
-        raise ConfigError(f"{where} is {owner!r}, which has no key {path[0]!r}.")
     name, *rest = path
-    if name not in known and not may_add:
-        add = f" To add it, write +{where}.{name}." if where == "task" else ""
-        raise ConfigError(f"{where} has no key {name!r}. {suggest_nearest(name, known)}{add}")
+    is_config, place = isinstance(owner, Config), f"{where}.{name}"
+    if not is_config and not isinstance(owner, dict):
+        raise ConfigError(f"{where} is {owner!r}, which has no key {name!r}.")
+    known = owner.__dataclass_fields__ if is_config else owner
+    if name not in known and (is_config or not may_add):
+        add = f" To add it, write +{place}." if where == "task" else ""
+        nearest = suggest_nearest(name, map(str, known))
+        raise ConfigError(f"{where} has no key {name!r}. {nearest}{add}")
+    current = getattr(owner, name) if is_config else owner.setdefault(name, {})
+    while rest and dataclasses.is_dataclass(current) and not isinstance(current, Config):
+        value = {rest.pop(): value}  # `convert_value` replaces the fields of a plain dataclass.
     if rest:
-        inner = getattr(owner, name) if isinstance(owner, Config) else owner.setdefault(name, {})
-        _assign(inner, rest, value, f"{where}.{name}", may_add=True)
-    elif isinstance(owner, Config):
-        setattr(owner, name, value)
-    else:
+        _assign(current, rest, value, place)
+    elif not is_config:
         owner[name] = value
+    else:
+        if "help" not in (rules := known[name].metadata):  # An option is checked with its config.
+            value = convert_value(place, value, get_field_type(type(owner), name), rules, current)
+        setattr(owner, name, value)
 
 
 def _choose_folder(old: PastRun, config: ExperimentConfig) -> None:

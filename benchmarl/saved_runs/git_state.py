@@ -46,7 +46,7 @@ def read_git_state(sources: Iterable[Path]) -> GitState | None:
     """
     sources = [path.resolve() for path in sources]
     folders = [*(path.parent for path in sources), Path.cwd()]
-    root = next((p for f in folders for p in (f, *f.parents) if os.path.exists(p / ".git")), None)
+    root = next(filter(None, map(find_repository, folders)), None)
     # A repository's settings can make git start a program, and a run may come from anyone.
     if root is None or _holds_results(root):
         return None
@@ -57,6 +57,11 @@ def read_git_state(sources: Iterable[Path]) -> GitState | None:
         version = time.monotonic() // _SECONDS_VALID, *(p.stat().st_mtime_ns for p in stamps)
         return _ask_git(root, inside, version)
     return None
+
+
+def find_repository(folder: Path) -> Path | None:
+    """Return the top folder of the repository that holds `folder`, or None."""
+    return next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
 
 
 @functools.lru_cache(maxsize=16)

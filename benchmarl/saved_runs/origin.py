@@ -16,7 +16,7 @@ from benchmarl.callbacks import Callback
 from benchmarl.errors import RecordError
 from benchmarl.saved_runs.command_line import describe_command, is_secret_name
 from benchmarl.saved_runs.config_io import get_class_path
-from benchmarl.saved_runs.git_state import read_git_state
+from benchmarl.saved_runs.git_state import find_repository, read_git_state
 from benchmarl.saved_runs.run_fingerprint import CallbackRecipe, CodeWatch
 from benchmarl.saved_runs.run_location import RunLocation
 from benchmarl.saved_runs.source_files import SourceFile, collect_source_files
@@ -92,10 +92,9 @@ def _add_git_state(start: Start, files: Mapping[str, SourceFile]) -> None:
     paths = [Path(file.path) for file in on_disk.values() if "site-packages" not in file.path]
     if (git := read_git_state(paths)) is None:
         return
-    # The commit describes neither a file that was edited since its import, nor code elsewhere.
+    # The commit describes neither an edit since the import, nor code in no repository.
     stale = [name for name, file in on_disk.items() if file.is_edited or _has_moved_on(file)]
-    if not any(path.resolve().is_relative_to(git.root) for path in paths):
-        stale += [name for name, file in on_disk.items() if Path(file.path) in paths]
+    stale += [path.name for path in paths if find_repository(path.resolve().parent) is None]
     changed = sorted({*git.changed, *stale})
     start.commit, start.is_dirty = git.commit, bool(changed) or git.commit is None
     start.changed_files = changed[:_MAX_CHANGED_FILES]

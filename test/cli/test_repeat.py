@@ -14,6 +14,7 @@ import yaml
 from benchmarl.algorithms import MappoConfig
 from benchmarl.cli.commands import main
 from benchmarl.configuration import presets
+from benchmarl.environments import from_vmas
 from benchmarl.experiment import Experiment
 from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
 from benchmarl.storage.provenance_record import Provenance, read_archive
@@ -241,6 +242,40 @@ def test_the_users_code_runs_only_when_asked_for_and_its_edits_are_named(repeat)
     assert contents("old") == before
     copy = read_archive(Path("copied", Provenance.read(Path("copied")).starts[0].source))
     assert copy["lab/scale.py"] == PROJECT["lab/scale.py"].encode()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:algorithm.shaping has no effect")
+def test_a_scenario_may_be_named_again_and_the_fields_of_an_own_config_are_checked(repeat):
+    write_project()
+    method = importlib.import_module("lab.method")
+    task = from_vmas(method.Heavy, max_steps=8)
+    trained(
+        task, method.ShapedConfig(shaping=method.Shaping(steps=5)), run_name="old", max_n_iters=1
+    )
+    forget_project()
+    repeat("task.scenario=lab.method.Heavy", "algorithm.shaping.weight=2", "+task.n_agents=2")
+    new = settings("new")
+    assert (new["algorithm.shaping.weight"], new["algorithm.shaping.steps"]) == (2.0, 5)
+    assert Status.read(Path("new")).n_agents == {"agents": 2}
+    with pytest.raises(SystemExit, match="must be a whole number"):
+        repeat("algorithm.shaping.steps=many", name="other")
+
+
+@pytest.mark.slow
+def test_an_earlier_checkpoint_gives_the_whole_run(capsys):
+    train_old(checkpoint_interval=12)
+    main(["run", "--from", "old/checkpoints/checkpoint_12.pt", "experiment.run_name=new"])
+    assert "was saved at 12 frames" in capsys.readouterr().err
+    assert_same(outcome("old"), outcome("new"))
+
+
+def test_the_first_version_of_the_record_and_its_copy_can_be_used(repeat):
+    shutil.copytree(ROOT / "test/fixtures/provenance_1", "old")
+    assert Provenance.read(Path("old")).starts[0].command.startswith("benchmarl run algorithm=")
+    assert "code differs" not in repeat("--saved-code")
+    (start,) = Provenance.read(Path("new")).starts
+    assert start.callbacks == [{"class": "halving:Halve", "arguments": "((), {'factor': 0.5})"}]
 
 
 @pytest.mark.parametrize(

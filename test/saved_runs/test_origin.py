@@ -133,6 +133,16 @@ def test_only_changes_to_the_users_files_make_a_repository_dirty():
     assert read_git_state([Path("new [1].py")])[1:] == (commit, ["lab/plots.py", "new [1].py"])
 
 
+def test_code_outside_the_repository_is_not_described_by_its_commit(monkeypatch):
+    write_project()
+    Path("work").mkdir()
+    monkeypatch.chdir("work")
+    Path("notes.txt").touch()
+    commit, start = commit_all(), start_with_bonus()[1]
+    assert (start.commit, start.is_dirty) == (commit, True)
+    assert "bonus.py" in start.changed_files
+
+
 def test_a_repository_that_came_with_a_run_is_not_read(monkeypatch):
     """Its settings could make git start a program."""
     monkeypatch.chdir(trained("games/bandit", max_n_iters=1).folder_name)

@@ -4,6 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
+from benchmarl.algorithms import algorithm_config_registry
 from support.helpers import TINY
 
 BANDIT_COMMAND = [
@@ -16,6 +17,31 @@ PROJECT = {
     "lab/scale.py": "def scale(value):\n    return 3 * value\n",
     "lab/secrets.py": "KEY = 'key-in-the-project'\n",
     "lab/plots.py": "COLOR = 'red'\n",
+    "lab/method.py": """
+from dataclasses import dataclass, field
+
+from vmas.scenarios.balance import Scenario
+
+from benchmarl.algorithms import MappoConfig, algorithm_config_registry
+
+
+@dataclass(frozen=True)
+class Shaping:
+    weight: float = 1.0
+    steps: int = 2
+
+
+@dataclass
+class ShapedConfig(MappoConfig):
+    shaping: Shaping = field(default_factory=Shaping)
+
+
+class Heavy(Scenario):
+    pass
+
+
+algorithm_config_registry["shaped"] = ShapedConfig
+""",
     "lab/bonus.py": """
 import contextlib
 
@@ -67,3 +93,4 @@ def forget_project():
     """Unload the project's modules, as if a new process had started."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
         del sys.modules[name]
+    algorithm_config_registry.pop("shaped", None)
