@@ -75,7 +75,7 @@ class Analysis:
     Attributes:
         score: Which policy of a run is scored, "best" or "final".
         cells: The runs by method and task.
-        baselines: The methods that are packaged reference results.
+        references: The methods that are packaged reference results.
         task_metrics: Each task's metric: the requested one, or else its main metric.
         metric: The name of that metric if it is the same on all tasks, and otherwise "score".
         metrics_by_task: The metrics that are shown for each task. This is its metric, with the
@@ -93,7 +93,7 @@ class Analysis:
         self.runs = runs
         self.cells = group_by(runs, lambda run: (run.method, run.task_variant))
         self.methods = sorted({method for method, _ in self.cells}, key=natural_sort_key)
-        self.baselines = {run.method for run in runs if run.is_baseline}
+        self.references = {run.method for run in runs if run.is_reference}
         self.tasks = sorted({task for _, task in self.cells}, key=natural_sort_key)
         self._runs_by_task = group_by(runs, lambda run: run.task_variant)
         self.task_metrics = {
@@ -121,7 +121,7 @@ class Analysis:
         self.ranks = compute_ranks(self.ranking)
         # The two families are corrected separately, so that adding the reference results changes
         # no conclusion about the user's own methods.
-        self.comparisons = [*self._compare(n_baselines=0), *self._compare(n_baselines=1)]
+        self.comparisons = [*self._compare(n_references=0), *self._compare(n_references=1)]
 
     @functools.cached_property
     def final(self) -> Analysis:
@@ -172,14 +172,14 @@ class Analysis:
         names = {name for run in runs for name in run.evaluations.values}
         return sorted(names - returns - set(self.metrics_by_task[task]))
 
-    def list_pairs(self, n_baselines: int) -> list[tuple[str, str]]:
-        """Return the pairs of ranked methods of which exactly `n_baselines` are references."""
+    def list_pairs(self, n_references: int) -> list[tuple[str, str]]:
+        """Return the pairs of ranked methods of which exactly `n_references` are references."""
         pairs = itertools.combinations(self.ranking, 2)
-        return [pair for pair in pairs if len(self.baselines.intersection(pair)) == n_baselines]
+        return [pair for pair in pairs if len(self.references.intersection(pair)) == n_references]
 
-    def lacks_seeds(self, n_baselines: int = 0) -> bool:
+    def lacks_seeds(self, n_references: int = 0) -> bool:
         """Return whether no such pair could differ significantly, even if one side always won."""
-        pairs, scores = self.list_pairs(n_baselines), self._normalized_scores
+        pairs, scores = self.list_pairs(n_references), self._normalized_scores
         return bool(pairs) and all(
             estimators.smallest_p_value(scores[a], scores[b]) >= SIGNIFICANCE / len(pairs)
             for a, b in pairs
@@ -284,7 +284,7 @@ class Analysis:
 
         def rate_candidate(tasks: frozenset[str]) -> tuple:
             methods = find_methods(tasks)
-            counts = len(set(methods) - self.baselines), len(methods)
+            counts = len(set(methods) - self.references), len(methods)
             sizes = [(n * len(tasks) if n > 1 else 0, n) for n in counts]  # One compares nothing.
             return sizes, len(tasks), sorted(tasks)
 
@@ -297,12 +297,12 @@ class Analysis:
                 warnings.add("Not ranked", f"{method}: it has no score on {missing}.")
         return find_methods(tasks), [task for task in self.tasks if task in tasks]
 
-    def _compare(self, n_baselines: int) -> list[Comparison]:
+    def _compare(self, n_references: int) -> list[Comparison]:
         """Test one family of pairs, with Holm's correction within that family."""
         scores: Mapping[str, estimators.Scores] = self._normalized_scores
         pairs = [
             (a, b) if estimators.probability_of_improvement(scores[a], scores[b]) >= 0.5 else (b, a)
-            for a, b in self.list_pairs(n_baselines)
+            for a, b in self.list_pairs(n_references)
         ]
         tests = [RankTest.compute(scores[a], scores[b]) for a, b in pairs]
         p_values = [test.p_value for test in tests]

@@ -54,7 +54,7 @@ class Style(NamedTuple):
 
 
 def assign_styles(
-    algorithms: Mapping[str, str], baselines: Collection[str] = ()
+    algorithms: Mapping[str, str], references: Collection[str] = ()
 ) -> dict[str, Style]:
     """Return a style for each method.
 
@@ -62,13 +62,13 @@ def assign_styles(
 
     Args:
         algorithms: The name of each method's algorithm.
-        baselines: The methods that are reference results.
+        references: The methods that are reference results.
     """
     indices: dict[str, int] = {}
-    for method, algorithm in sorted(algorithms.items(), key=lambda item: item[0] in baselines):
+    for method, algorithm in sorted(algorithms.items(), key=lambda item: item[0] in references):
         if algorithm in _FIXED_COLOR_ORDER:
             index = _FIXED_COLOR_ORDER.index(algorithm)
-            if method in baselines or index not in indices.values():
+            if method in references or index not in indices.values():
                 indices[method] = index
     unused = (index for index in itertools.count() if index not in indices.values())
     indices |= {method: next(unused) for method in algorithms if method not in indices}
@@ -76,7 +76,7 @@ def assign_styles(
         method: Style(COLORS[i % 10], _MARKERS[(i + i // 10) % 10], _LINE_STYLES[i // 10 % 3])
         for method, i in indices.items()
     }
-    return styles | {method: styles[method]._replace(is_faint=True) for method in baselines}
+    return styles | {method: styles[method]._replace(is_faint=True) for method in references}
 
 
 @contextlib.contextmanager

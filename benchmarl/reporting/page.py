@@ -83,12 +83,12 @@ def _describe_methods(analysis: Analysis) -> Iterator[dict[str, Any]]:
     """
     methods = group_by(analysis.runs, lambda run: run.method)
     examples = [runs[0] for runs in methods.values()]
-    user_runs = [run for run in examples if not run.is_baseline]
+    user_runs = [run for run in examples if not run.is_reference]
     compared = list(group_by(user_runs, lambda run: run.origin).values())
     differing: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for baseline in (run for run in examples if run.is_baseline):
-        differing[baseline.method][PRESET_KEY] = baseline.preset
-        compared.append([baseline, *(r for r in user_runs if r.algorithm == baseline.algorithm)])
+    for reference in (run for run in examples if run.is_reference):
+        differing[reference.method][PRESET_KEY] = reference.preset
+        compared.append([reference, *(r for r in user_runs if r.algorithm == reference.algorithm)])
     for runs in compared:
         differences = find_distinguishing_settings(list(map(get_method_settings, runs)))
         for run, settings in zip(runs, differences, strict=True):
@@ -111,7 +111,7 @@ def _describe_methods(analysis: Analysis) -> Iterator[dict[str, Any]]:
 def _find_shared_settings(analysis: Analysis) -> dict[str, str]:
     """Return the settings that have the same value in all of the user's runs that have them."""
     values = collections.defaultdict(set)
-    for run in (run for run, *_ in analysis.cells.values() if not run.is_baseline):
+    for run in (run for run, *_ in analysis.cells.values() if not run.is_reference):
         for name, value in get_method_settings(run).items():
             if not name.startswith("code."):  # A digest is informative only where it differs.
                 values[name].add(to_canonical_json(value))

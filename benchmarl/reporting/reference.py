@@ -43,7 +43,7 @@ def load_reference_runs() -> list[Run]:
 def select_references(
     runs: Sequence[Run], metric: str | None, warnings: ReportWarnings
 ) -> list[Run]:
-    """Return the reference results on the same tasks as `runs`, marked as baselines.
+    """Return the reference results on the same tasks as `runs`, marked as such.
 
     The task's settings must match too, because other settings give returns on another scale.
     """
@@ -64,20 +64,20 @@ def select_references(
     for run in runs:
         if not any(has_same_task(run, reference) for reference in references):
             warnings.add("No reference", f"{run.task}: {_explain_mismatch(run, references)}.")
-    baselines = [each for each in references if any(has_same_task(run, each) for run in runs)]
-    for baseline in baselines:
-        baseline.is_baseline = True
-        if any(_get_hardware(run) != _get_hardware(baseline) for run in runs):
-            baseline.evaluations.seconds = baseline.evaluations.seconds * np.nan
-    if baselines:
-        seeds = format_count(len({run.seed for run in baselines}), "seed")
-        presets = " and ".join(sorted({f"preset={run.preset}" for run in baselines}))
+    chosen = [each for each in references if any(has_same_task(run, each) for run in runs)]
+    for reference in chosen:
+        reference.is_reference = True
+        if any(_get_hardware(run) != _get_hardware(reference) for run in runs):
+            reference.evaluations.seconds = reference.evaluations.seconds * np.nan
+    if chosen:
+        seeds = format_count(len({run.seed for run in chosen}), "seed")
+        presets = " and ".join(sorted({f"preset={run.preset}" for run in chosen}))
         warnings.add(
             "Reference",
             f"methods marked (reference) are packaged runs of {presets}, with {seeds} each. "
             "Their training times are shown only if your runs used the same hardware.",
         )
-    return baselines
+    return chosen
 
 
 def _explain_mismatch(run: Run, references: Sequence[Run]) -> str:

@@ -206,7 +206,9 @@ def _render_files(
     published: Sequence[PublishedRow],
 ) -> dict[str, bytes]:
     """Return the content of every file of the report, by its path in the output folder."""
-    styles = assign_styles({run.method: run.algorithm for run in analysis.runs}, analysis.baselines)
+    styles = assign_styles(
+        {run.method: run.algorithm for run in analysis.runs}, analysis.references
+    )
     drawings = list(exports.draw_figures(analysis, styles))
     remarks = [describe_score(analysis), *summary, *map(str, warnings)]
     texts = {

@@ -44,7 +44,7 @@ def select_runs(
         RecordError: No run has `metric`.
     """
     runs = sorted(sources.runs, key=lambda run: natural_sort_key(f"{_name_cell(run)} {run.seed}"))
-    _warn_of_missing_runs(_drop_baselines(runs), sources, warnings)
+    _warn_of_missing_runs(_drop_references(runs), sources, warnings)
     runs = _drop_duplicates(runs, warnings)
     runs = _drop_unfinished(runs, warnings)
     runs = _drop_without_metric(runs, metric, warnings)
@@ -53,9 +53,9 @@ def select_runs(
         text = "its best policy was not evaluated; left out"
         _warn_per_cell(warnings, "No score", lacking, lambda _: text)
         runs = [run for run in runs if run.has_best(metric or run.main_metric)]
-    _warn_of_unequal_lengths(_drop_baselines(runs), warnings)
+    _warn_of_unequal_lengths(_drop_references(runs), warnings)
     _warn_of_histories(runs, warnings)
-    _warn_of_few_seeds(_drop_baselines(runs), warnings)
+    _warn_of_few_seeds(_drop_references(runs), warnings)
     _warn_of_untuned_presets(runs, warnings)
     _warn_of_unknown_settings(runs, warnings)
     return runs
@@ -81,9 +81,9 @@ def _warn_per_cell(
         warnings.add_for_seeds(kind, cell, [run.seed for run in seeds], text)
 
 
-def _drop_baselines(runs: Sequence[Run]) -> list[Run]:
+def _drop_references(runs: Sequence[Run]) -> list[Run]:
     """Drop the reference results, to which the user can add neither seeds nor frames."""
-    return [run for run in runs if not run.is_baseline]
+    return [run for run in runs if not run.is_reference]
 
 
 def _drop_duplicates(runs: Sequence[Run], warnings: ReportWarnings) -> list[Run]:

@@ -63,7 +63,7 @@ class Run:
         state: "finished", "failed", "running", "stopped", "waiting" or "unknown".
         planned: The run's entry in its sweep's plan.
         machine: Settings such as the device, which do not normally identify a run.
-        is_baseline: Whether this is a reference result that was added to the user's runs.
+        is_reference: Whether this is a reference result that was added to the user's runs.
         spelling: The environment, task, algorithm and run names as the file spells them.
         fingerprint: The digests of the user's code. Older and other libraries' runs have none.
         accepted_changes: The frame count and the changes of each resume that accepted changes.
@@ -86,7 +86,7 @@ class Run:
     state: str = "unknown"
     planned: PlannedRun = dataclasses.field(default_factory=lambda: PlannedRun(""))
     machine: dict[str, Any] = dataclasses.field(default_factory=dict)
-    is_baseline: bool = False
+    is_reference: bool = False
     spelling: tuple[str, ...] = ()
     fingerprint: Fingerprint | None = None
     accepted_changes: list[tuple[int, list[str]]] = dataclasses.field(default_factory=list)

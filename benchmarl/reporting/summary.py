@@ -44,7 +44,7 @@ def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
 def warn_of_collapses(analysis: Analysis, warnings: ReportWarnings) -> None:
     """Add a warning for each of the user's cells in which a run collapsed."""
     for (method, task), collapses in _group_by_cell(analysis.collapses).items():
-        if method not in analysis.baselines:
+        if method not in analysis.references:
             best = ", ".join(f"{each.best:.4g}" for each in collapses)
             final = ", ".join(f"{each.final:.4g}" for each in collapses)
             text = f"its {collapses[0].metric} was {best} at best, and {final} at the end"
@@ -56,7 +56,7 @@ def warn_of_identical_results(analysis: Analysis, warnings: ReportWarnings) -> N
     """Add a warning for the user's methods that agree at every evaluation of every seed."""
     methods_by_results = collections.defaultdict(list)
     for task, method in itertools.product(analysis.tasks, analysis.methods):
-        if (method, task) in analysis.cells and method not in analysis.baselines:
+        if (method, task) in analysis.cells and method not in analysis.references:
             metrics = analysis.metrics_by_task[task]
             results = frozenset(_encode_results(r, metrics) for r in analysis.cells[method, task])
             methods_by_results[task, results].append(method)
@@ -135,10 +135,10 @@ def _describe_differences(analysis: Analysis) -> list[str]:
             lines.append(f"{method} beats {'; '.join(names)} more often than not.")
 
     undecided = [pair for pair in analysis.comparisons if not pair.is_supported]
-    for n_baselines, what in enumerate(("the methods apart", "a method from a reference")):
-        family = set(map(frozenset, analysis.list_pairs(n_baselines)))
+    for n_references, what in enumerate(("the methods apart", "a method from a reference")):
+        family = set(map(frozenset, analysis.list_pairs(n_references)))
         in_family = [pair for pair in undecided if {pair.ahead, pair.behind} in family]
-        if len(in_family) == len(family) and analysis.lacks_seeds(n_baselines):
+        if len(in_family) == len(family) and analysis.lacks_seeds(n_references):
             lines.append(f"There are too few seeds to tell {what}, whatever their scores.")
             undecided = [pair for pair in undecided if pair not in in_family]
     if undecided:
