@@ -210,7 +210,7 @@ def _read_result(job: Job, folder: Path, label: str, error: str | None) -> RunRe
 def _write_report(path: Path) -> Report | None:
     try:
         report = write_sweep_report(path)
-    except RecordError as error:
+    except (RecordError, ConfigError) as error:  # A mistake in report.yaml must not lose results.
         log_message(f"No report: {error}")
         return None
     print(report)

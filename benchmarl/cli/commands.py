@@ -121,6 +121,9 @@ def _report(parsed: Namespace) -> None:
         resamples=parsed.resamples,
         output=parsed.out,
         reference=parsed.reference,
+        layout=parsed.layout,
+        plots=parsed.plot,
+        columns=parsed.columns,
     )
     print(report)
 

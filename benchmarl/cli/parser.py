@@ -144,7 +144,7 @@ def _declare_report(parser: ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="FOLDER_OR_JSON",
-        help="folders of runs or sweeps, and JSON files in marl-eval's format",
+        help="folders of runs or sweeps, EPyMARL's results, and JSON files in marl-eval's format",
     )
     parser.add_argument(
         "--metric", help="evaluation metric to rank by (default: each task's main metric)"
@@ -177,6 +177,26 @@ def _declare_report(parser: ArgumentParser) -> None:
         "--reference",
         action="store_true",
         help="add the packaged reference results on the same tasks, and published figures",
+    )
+    parser.add_argument(
+        "--layout",
+        metavar="FILE",
+        help="YAML file that renames, orders and colors methods and tasks, and chooses a baseline "
+        "(default: the folder's report.yaml, which the first report writes for you to edit)",
+    )
+    parser.add_argument(
+        "--plot",
+        action="append",
+        default=[],
+        metavar="METRIC",
+        help="plot a logged metric against frames, such as entropy; may be repeated",
+    )
+    parser.add_argument(
+        "--columns",
+        type=int,
+        choices=(1, 2),
+        help="size every figure for one or two columns of a paper (default: two for a figure "
+        "with several panels)",
     )
     parser.add_argument(
         "--out",

@@ -3,13 +3,14 @@
 A *method* is an algorithm together with its settings, and a *cell* is the runs (seeds) of one
 method on one task. `report.write_report` calls the stages in this order:
 
-1. `sources` finds the runs, and `marl_eval` parses their JSON files.
+1. `sources` finds the runs. `marl_eval` parses their JSON files, and `epymarl` Sacred's folders.
 2. `grouping` decides which runs are seeds of one method on one task.
-3. `main_metrics` chooses each task's metric, `rate_scales` converts win rates, and `run_selection`
-   chooses the runs that count.
-4. `analysis` scores, ranks and compares the methods, with `estimators` and `rank_test`.
-   `published` puts them beside a paper's figures.
-5. `summary`, `exports` and `page` present the result, and `folder` writes the files.
+3. `main_metrics` chooses each task's metric, and `rate_scales` converts win rates.
+4. `arrangement` applies the user's `layout`, and `run_selection` chooses the runs that count.
+5. `analysis` scores, ranks and compares the methods, with `estimators` and `rank_test`.
+   `results_table` compares them on each task, with `welch`. `published` puts them beside a paper's
+   figures, and `logged_metrics` reads their training metrics.
+6. `summary`, `exports` and `page` present the result, and `folder` writes the files.
 
 This package only reads files, and does not import torch.
 """

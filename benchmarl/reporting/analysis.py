@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.reporting import estimators
+from benchmarl.reporting.arrangement import Arrangement
 from benchmarl.reporting.collapses import Collapse, find_collapses
 from benchmarl.reporting.curves import Curve, align_tasks, average_over_seeds
 from benchmarl.reporting.estimators import Estimate
@@ -60,21 +61,13 @@ class AnalysisOptions:
     frames: int | None
 
 
-def compute_ranks(ranking: Mapping[str, Mapping[str, Estimate]]) -> dict[str, int]:
-    """Return each method's rank by IQM. Tied methods share one, as in 1, 2, 2, 4."""
-    iqms = {method: aggregates["IQM"].value for method, aggregates in ranking.items()}
-    return {
-        method: 1 + sum(bool(other > iqm + _TIE_TOLERANCE) for other in iqms.values())
-        for method, iqm in iqms.items()
-    }
-
-
 class Analysis:
     """The statistics of a set of labeled runs.
 
     Attributes:
         score: Which policy of a run is scored, "best" or "final".
         cells: The runs by method and task.
+        arrangement: The user's order, colors and baseline.
         references: The methods that are packaged reference results.
         task_metrics: Each task's metric: the requested one, or else its main metric.
         metric: The name of that metric if it is the same on all tasks, and otherwise "score".
@@ -82,19 +75,28 @@ class Analysis:
             return beside a main metric such as a win rate, or one return per group if the groups
             earn different returns.
         ranked_tasks: The tasks on which every ranked method has a score.
-        ranking: The aggregates of normalized scores, by method (best IQM first) and statistic.
+        only_task: The ranked task if there is just one. Its raw scores are then shown.
+        ranked_by: The aggregate that orders the methods: "IQM", or "Mean" on a single task.
+        ranking: The aggregates of normalized scores, by method (best first) and statistic.
         ranks: The rank of each method in `ranking`, from 1. Tied methods share a rank.
         comparisons: The significance tests between pairs of ranked methods.
     """
 
-    def __init__(self, runs: Sequence[Run], options: AnalysisOptions, warnings: ReportWarnings):
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        options: AnalysisOptions,
+        warnings: ReportWarnings,
+        arrangement: Arrangement | None = None,
+    ):
         self.options = options
+        self.arrangement = arrangement or Arrangement()
         self.score = options.score or _choose_score(runs, options, warnings)
         self.runs = runs
         self.cells = group_by(runs, lambda run: (run.method, run.task_variant))
-        self.methods = sorted({method for method, _ in self.cells}, key=natural_sort_key)
+        self.methods = _order({method for method, _ in self.cells}, self.arrangement.methods)
         self.references = {run.method for run in runs if run.is_reference}
-        self.tasks = sorted({task for _, task in self.cells}, key=natural_sort_key)
+        self.tasks = _order({task for _, task in self.cells}, self.arrangement.tasks)
         self._runs_by_task = group_by(runs, lambda run: run.task_variant)
         self.task_metrics = {
             task: options.metric or self._runs_by_task[task][0].main_metric for task in self.tasks
@@ -117,8 +119,14 @@ class Analysis:
             method: {name: self._bootstrap(f, scores) for name, f in estimators.AGGREGATES.items()}
             for method, scores in self._normalized_scores.items()
         }
-        self.ranking = dict(sorted(ranking.items(), key=lambda item: -item[1]["IQM"].value))
-        self.ranks = compute_ranks(self.ranking)
+        self.only_task = self.ranked_tasks[0] if len(self.ranked_tasks) == 1 else None
+        self.ranked_by = "IQM" if self.only_task is None else "Mean"
+        values = {method: ranking[method][self.ranked_by].value for method in ranking}
+        self.ranking = dict(sorted(ranking.items(), key=lambda item: -values[item[0]]))
+        self.ranks = {
+            method: 1 + sum(bool(v > values[method] + _TIE_TOLERANCE) for v in values.values())
+            for method in self.ranking
+        }
         # The two families are corrected separately, so that adding the reference results changes
         # no conclusion about the user's own methods.
         self.comparisons = [*self._compare(n_references=0), *self._compare(n_references=1)]
@@ -129,7 +137,19 @@ class Analysis:
         if self.score == "final":
             return self
         options = dataclasses.replace(self.options, score="final")
-        return Analysis(self.runs, options, ReportWarnings())
+        return Analysis(self.runs, options, ReportWarnings(), self.arrangement)
+
+    @property
+    def scored_policy(self) -> str:
+        """The policy of a run that is scored, as in "best policy"."""
+        frames = self.options.frames
+        return f"{self.score} policy" if frames is None else f"last policy by {frames:,} frames"
+
+    @property
+    def presented(self) -> list[str]:
+        """The ranked methods in the user's order, and then from best to worst."""
+        listed = [method for method in self.arrangement.methods if method in self.ranking]
+        return list(dict.fromkeys([*listed, *self.ranking]))
 
     @functools.cached_property
     def collapses(self) -> list[Collapse]:
@@ -165,6 +185,16 @@ class Analysis:
             return None
         return estimators.estimate_mean(self.get_scores(method, task, metric))
 
+    def estimate_overall(self, method: str) -> Estimate:
+        """Return what a method is ranked by: its IQM, or its raw mean if there is one task."""
+        if self.only_task is None:
+            return self.ranking[method]["IQM"]
+        return estimators.estimate_mean(self.get_scores(method, self.only_task))
+
+    def list_scored_metrics(self, task: str) -> list[str]:
+        """Return a task's metric, or each group's return if the task has no single score."""
+        return [self.task_metrics[task]] if task in self._ranges else self.metrics_by_task[task]
+
     def list_other_metrics(self, task: str) -> list[str]:
         """Return the further metrics that our runs recorded on a task, such as its infos."""
         runs = [run for run in self._runs_by_task[task] if run.origin == OURS]
@@ -186,12 +216,14 @@ class Analysis:
         )
 
     def compute_profiles(self) -> dict[str, Curve]:
-        """Return each ranked method's performance profile."""
+        """Return each ranked method's performance profile, over raw scores if there is one task."""
         profile = functools.partial(estimators.performance_profile, thresholds=PROFILE_THRESHOLDS)
+        x = PROFILE_THRESHOLDS
+        if self.only_task is not None:
+            low, high = self._ranges[self.only_task]
+            x = high - x * (high - low) if self.options.lower_is_better else low + x * (high - low)
         return {
-            method: Curve(
-                PROFILE_THRESHOLDS, self._bootstrap(profile, self._normalized_scores[method])
-            )
+            method: Curve(x, self._bootstrap(profile, self._normalized_scores[method]))
             for method in self.ranking
         }
 
@@ -243,10 +275,11 @@ class Analysis:
             return [metric] if has_differing_groups else [metric, RETURN]
         if metric != RETURN or not has_differing_groups:
             return [metric]
-        warnings.add(
+        warnings.add_about(
             "Not ranked",
-            f"{task}: its groups ({', '.join(groups)}) earn different returns, so they are shown "
-            f"separately. To rank by one group, pass --metric {groups[0]}_return.",
+            task,
+            f"its groups ({', '.join(groups)}) earn different returns, so they are shown "
+            f"separately. To rank by one group, pass --metric {groups[0]}_return",
         )
         return [f"{group}_return" for group in groups]
 
@@ -291,10 +324,10 @@ class Analysis:
         tasks = max(candidates, key=rate_candidate)
         for task in self._ranges:
             if task not in tasks:
-                warnings.add("Not ranked", f"{task}: not every ranked method has a score there.")
+                warnings.add_about("Not ranked", task, "not every ranked method has a score there")
         for method in self.methods:
             if missing := ", ".join(sorted(tasks - tasks_of[method])):
-                warnings.add("Not ranked", f"{method}: it has no score on {missing}.")
+                warnings.add_about("Not ranked", method, f"no score on {missing}")
         return find_methods(tasks), [task for task in self.tasks if task in tasks]
 
     def _compare(self, n_references: int) -> list[Comparison]:
@@ -312,6 +345,12 @@ class Analysis:
             Comparison(a, b, Estimate(test.probability, *test.compute_interval(level)), p)
             for (a, b), test, level, p in zip(pairs, tests, levels, corrected, strict=True)
         ]
+
+
+def _order(names: Collection[str], listed: Sequence[str]) -> list[str]:
+    """Return the names that the user listed in that order, and then the others alphabetically."""
+    first = [name for name in listed if name in names]
+    return first + sorted(set(names) - set(first), key=natural_sort_key)
 
 
 def _choose_score(runs: Sequence[Run], options: AnalysisOptions, warnings: ReportWarnings) -> str:

@@ -24,11 +24,24 @@ class Curve(NamedTuple):
         x: The points that all seeds reach.
         y: The estimate at each of those points.
         remainders: The rest of each series that continues after the shortest one has ended.
+        standard_error: The standard error at each point, if the curve is a mean over seeds.
     """
 
     x: np.ndarray
     y: Estimate
     remainders: Sequence[np.ndarray] = ()
+    standard_error: np.ndarray | None = None
+
+    def divide_x(self, unit: float) -> Curve:
+        """Return the curve with its x values in a larger unit."""
+        remainders = [series / [[unit], [1]] for series in self.remainders]
+        return self._replace(x=self.x / unit, remainders=remainders)
+
+    def with_standard_error(self) -> Curve:
+        """Return the curve with a band of one standard error, if it has one."""
+        if (error := self.standard_error) is None:
+            return self
+        return self._replace(y=Estimate(self.y.value, self.y.value - error, self.y.value + error))
 
 
 def average_over_seeds(seeds: Sequence[np.ndarray]) -> Curve:
@@ -42,7 +55,9 @@ def average_over_seeds(seeds: Sequence[np.ndarray]) -> Curve:
         for x, series in zip(tails, seeds, strict=True)
         if len(x) > 1
     ]
-    return Curve(points, estimate_mean(_interpolate(points, seeds)), remainders)
+    values = _interpolate(points, seeds)
+    error = values.std(-1, ddof=1) / len(seeds) ** 0.5 if len(seeds) > 1 else None
+    return Curve(points, estimate_mean(values), remainders, error)
 
 
 def align_tasks(

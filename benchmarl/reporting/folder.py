@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from benchmarl.reporting import results_table
 from benchmarl.storage.lock import make_sweep_lock
 from benchmarl.storage.outputs import Output
 
@@ -17,12 +18,14 @@ PAGE, FIGURES = "report.html", "figures"
 _FIGURE_LIST = ".written"
 _FOOTER = re.compile(rb"Written on [\d-]+ by benchmarl \S+</p>\s*</body>\s*</html>\s*\Z")
 _LATEX = re.compile(
-    rb"(% .*\n)+\\begin\{tabular\}\{[lr]+\}\n\\toprule\n(Task & Metric & )?Algorithm & .*\n"
-    rb"\\midrule\n(.* \\\\\n)*\\bottomrule\n\\end\{tabular\}\n"
+    rb"(% .*\n)+(\\ifdefined.*\n)*(\\begin\{table\*?\}.*\n(\\.*\n){6})?"
+    rb"\\begin\{tabular\}\{[lrc]+\}\n\\toprule\n(Task|Method|Algorithm) & .*\n"
+    rb"\\midrule\n(.* \\\\\n)*\\bottomrule\n\\end\{tabular\}(\}\n\\end\{table\*?\})?\n"
 )
 _CSV_STARTS = {
     "summary.csv": b"entry,task,metric,statistic,score,low,high,runs,seeds",
     "runs.csv": b"entry,task,seed,counted,state,frames,seconds,metric,score,file",
+    results_table.CSV: ",".join(results_table.CSV_COLUMNS).encode(),
 }
 
 

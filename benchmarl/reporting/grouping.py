@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from benchmarl.configuration.presets import PRESET_KEY, TaskPreset
 from benchmarl.reporting.code_versions import add_accepted_changes, add_code_settings
 from benchmarl.reporting.name_collisions import label_by_location
-from benchmarl.reporting.sources import OTHER_LIBRARY, REFERENCE, Run
+from benchmarl.reporting.sources import EPYMARL, OTHER_LIBRARY, REFERENCE, Run
 from benchmarl.storage.run_identity import (
     find_distinguishing_settings,
     format_label,
+    round_settings,
     to_canonical_json,
 )
 
@@ -48,6 +49,7 @@ def label_runs(runs: Sequence[Run]) -> None:
         add_accepted_changes(run)
     _add_compared_machine_settings(runs)
     _merge_per_family_preset_values(runs)
+    _merge_per_task_epymarl_values(runs)
     _label_methods(runs)
     _label_tasks(runs)
 
@@ -84,10 +86,14 @@ def is_task_setting(name: str) -> bool:
 
 
 def _label_methods(runs: Sequence[Run]) -> None:
+    always_named = {REFERENCE}
+    if any(run.origin != EPYMARL for run in runs):
+        always_named.add(EPYMARL)
     for algorithm, runs_of_algorithm in group_by(runs, lambda run: run.algorithm).items():
         origins = _group_by_origin(runs_of_algorithm)
         for origin, members in origins.items():
-            suffix = f" ({origin})" if origin == REFERENCE or (origin and len(origins) > 1) else ""
+            is_named = origin in always_named or (origin and len(origins) > 1)
+            suffix = f" ({origin})" if is_named else ""
             for label, seeds in _label_variants(algorithm, members, get_method_settings).items():
                 for run in seeds:
                     run.method = label + suffix
@@ -143,15 +149,30 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
                 run.task if are_references or name in keys else run.family
                 for run, keys in zip(members, per_task, strict=True)
             ]
-            values = [
-                (place, each.get(name, "unset"))
-                for place, each in zip(places, settings, strict=True)
-            ]
-            by_place = dict(values)
-            is_swept = any(value != by_place[place] for place, value in values)
-            if not is_swept and len(set(map(to_canonical_json, by_place.values()))) > 1:
-                for run in members:
-                    run.merged_settings[name] = by_place
+            _merge_values(members, settings, name, places)
+
+
+def _merge_per_task_epymarl_values(runs: Sequence[Run]) -> None:
+    """Keep an algorithm of EPyMARL one method, although it is tuned for each environment."""
+    epymarl_runs = (run for run in runs if run.origin == EPYMARL)
+    for members in group_by(epymarl_runs, lambda run: run.algorithm).values():
+        settings = [get_method_settings(run) for run in members]
+        for name in dict.fromkeys(name for each in settings for name in each):
+            _merge_values(members, settings, name, [run.task for run in members])
+
+
+def _merge_values(
+    runs: Sequence[Run], settings: Sequence[dict[str, Any]], name: str, places: Sequence[str]
+) -> None:
+    """If a setting varies only with the run's place, give every run the dict of all its values."""
+    values = [
+        (place, each.get(name, "unset")) for place, each in zip(places, settings, strict=True)
+    ]
+    by_place = dict(values)
+    is_swept = any(value != by_place[place] for place, value in values)
+    if not is_swept and len(set(map(to_canonical_json, by_place.values()))) > 1:
+        for run in runs:
+            run.merged_settings[name] = by_place
 
 
 def _label_variants(
@@ -161,11 +182,12 @@ def _label_variants(
     variants = sorted(group_by(runs, lambda run: to_canonical_json(get_settings(run))).items())
     groups = [members for _, members in variants]
     differences = find_distinguishing_settings([get_settings(members[0]) for members in groups])
+    differences = round_settings(differences)
     shown = _choose_label_settings(differences)
     labeled: dict[str, list[Run]] = {}
     for number, (settings, members) in enumerate(zip(differences, groups, strict=True), start=1):
         label = format_label(name, {key: value for key, value in settings.items() if key in shown})
-        if n_hidden := len(settings.keys() - shown):
+        if PRESET_KEY not in shown and (n_hidden := len(settings.keys() - shown)):
             label += f" and {n_hidden} more"
         labeled[f"{label} #{number}" if label in labeled else label] = members
     return labeled

@@ -36,7 +36,7 @@ def choose_main_metrics(
         elif lacking := [run for run in members if main not in run.evaluations.values]:
             if main != RETURN and requested is None:
                 text = f"it is ranked by return, because runs of {_name(lacking)} have no {main}"
-                warnings.add("Other metric", f"{task}: {text}.")
+                warnings.add_about("Other metric", task, text)
             main = RETURN
         if main == RETURN and requested in (None, RETURN):
             members = _separate_scales(task, members, RETURN, warnings)
@@ -54,7 +54,7 @@ def _separate_scales(
             run.evaluations.add_metric(SUMMED_RETURN, {RETURN: 1})
         if sums:
             text = f"the return of {_name(sums)} is read as a sum over agents, as EPyMARL writes it"
-            warnings.add("Converted", f"{task}: {text}.")
+            warnings.add_about("Converted", task, text)
         apart = [run for run in runs if SUMMED_RETURN not in run.evaluations.values]
         reason = f"cannot be converted to a sum over agents. If it is one, name it {SUMMED_RETURN}"
     else:
@@ -65,7 +65,7 @@ def _separate_scales(
         if len(apart) < len(runs):
             run.task_variant = f"{task} (return as written)"
     if 0 < len(apart) < len(runs):
-        warnings.add("Kept apart", f"{task}: the return of {_name(apart)} {reason}.")
+        warnings.add_about("Kept apart", task, f"the return of {_name(apart)} {reason}")
     return [run for run in runs if run not in apart]
 
 

@@ -6,8 +6,8 @@ import base64
 import collections
 import datetime
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -16,31 +16,36 @@ from benchmarl.configuration.presets import PRESET_KEY
 from benchmarl.formatting import format_count, format_duration
 from benchmarl.reporting import collapses
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
-from benchmarl.reporting.estimators import AGGREGATES
-from benchmarl.reporting.exports import Drawing
-from benchmarl.reporting.figures import Style
+from benchmarl.reporting.exports import Drawing, FigureOptions, tabulate_ranking
 from benchmarl.reporting.grouping import get_method_settings, group_by
+from benchmarl.reporting.layout import Layout
 from benchmarl.reporting.published import PublishedRow
 from benchmarl.reporting.report_warnings import ReportWarnings
+from benchmarl.reporting.results_table import ResultsTable
 from benchmarl.reporting.summary import describe_score
 from benchmarl.reporting.tables import format_estimate
 from benchmarl.storage.run_identity import (
     find_distinguishing_settings,
     format_label,
+    round_settings,
     to_canonical_json,
 )
 
 MAX_VIDEO_MEGABYTES = 20
 
 
-def render_page(
-    analysis: Analysis,
-    significance_summary: Sequence[str],
-    drawings: Sequence[Drawing],
-    styles: Mapping[str, Style],
-    warnings: ReportWarnings,
-    published: Sequence[PublishedRow],
-) -> str:
+class Content(NamedTuple):
+    """What a report says, apart from its figures. `layout` is the user's, if there is one."""
+
+    analysis: Analysis
+    summary: Sequence[str]
+    table: ResultsTable
+    warnings: ReportWarnings
+    published: Sequence[PublishedRow]
+    layout: Layout | None
+
+
+def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOptions) -> str:
     """Fill the template `page.html`. Figures and videos are embedded as data URLs."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("benchmarl.reporting", "", encoding="utf-8"),
@@ -50,23 +55,27 @@ def render_page(
         lstrip_blocks=True,
     )
     environment.filters |= {"base64": lambda data: base64.b64encode(data).decode()}
+    analysis = content.analysis
     videos, n_videos_left_out = _collect_videos(analysis)
     return environment.get_template("page.html").render(
         analysis=analysis,
         final=None if analysis.final is analysis else analysis.final,
         collapses=collapses,
         score_definition=describe_score(analysis),
-        significance_summary=significance_summary,
-        drawings=drawings,
-        styles=styles,
-        warnings=warnings,
-        published=published,
+        ranking=tabulate_ranking(analysis),
+        significance_summary=content.summary,
+        table=content.table,
+        layout=content.layout,
+        drawings=[drawing for drawing in drawings if not drawing.is_repeat],
+        styles=options.styles,
+        paper=options.paper,
+        warnings=content.warnings,
+        published=content.published,
         methods=list(_describe_methods(analysis)),
         shared_settings=_find_shared_settings(analysis),
         platforms=_describe_platforms(analysis),
         videos=videos,
         n_videos_left_out=n_videos_left_out,
-        aggregates=AGGREGATES,
         significance=SIGNIFICANCE,
         version=benchmarl.__version__,
         today=datetime.date.today(),
@@ -91,14 +100,16 @@ def _describe_methods(analysis: Analysis) -> Iterator[dict[str, Any]]:
         compared.append([reference, *(r for r in user_runs if r.algorithm == reference.algorithm)])
     for runs in compared:
         differences = find_distinguishing_settings(list(map(get_method_settings, runs)))
-        for run, settings in zip(runs, differences, strict=True):
+        for run, settings in zip(runs, round_settings(differences), strict=True):
             differing[run.method] |= settings
-    for method, runs in methods.items():
+    for method in analysis.methods:
+        runs = methods[method]
         differing[method].pop("algorithm", None)
         frames = sorted(run.frames for run in runs)
         seconds = sum(run.seconds for run in runs)
         yield {
-            "label": method,
+            "name": method,
+            "label": analysis.arrangement.method_labels.get(method, method),
             "runs": len(runs),
             "frames": " to ".join(dict.fromkeys(f"{frames[i]:,}" for i in (0, -1))),
             "time": format_duration(seconds) if math.isfinite(seconds) else "unknown",

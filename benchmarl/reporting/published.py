@@ -104,7 +104,7 @@ def list_published_rows(runs: Sequence[Run], warnings: ReportWarnings) -> list[P
         if members[0].task not in paper["tasks"]:
             continue
         if reason := _explain_mismatch(members):
-            warnings.add("Not published", f"{task}: {reason}.")
+            warnings.add_about("Not published", task, reason)
         else:
             rows += _list_rows_of_task(task, members)
     return rows

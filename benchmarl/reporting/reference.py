@@ -63,11 +63,11 @@ def select_references(
 
     for run in runs:
         if not any(has_same_task(run, reference) for reference in references):
-            warnings.add("No reference", f"{run.task}: {_explain_mismatch(run, references)}.")
+            warnings.add_about("No reference", run.task, _explain_mismatch(run, references))
     chosen = [each for each in references if any(has_same_task(run, each) for run in runs)]
     for reference in chosen:
         reference.is_reference = True
-        if any(_get_hardware(run) != _get_hardware(reference) for run in runs):
+        if any(run.hardware != reference.hardware for run in runs):
             reference.evaluations.seconds = reference.evaluations.seconds * np.nan
     if chosen:
         seeds = format_count(len({run.seed for run in chosen}), "seed")
@@ -87,10 +87,6 @@ def _explain_mismatch(run: Run, references: Sequence[Run]) -> str:
         return f"there are reference results only for {tasks}"
     settings, _ = find_distinguishing_settings(list(map(get_task_settings, (reference, run))))
     return format_label("its references have other settings:", settings).rstrip(":")
-
-
-def _get_hardware(run: Run) -> list[Any]:
-    return [run.status.platform.get(name) for name in ("processor", "threads", "devices")]
 
 
 def extract_results(run: Run) -> dict[str, Any]:

@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarl.configuration.fields import PathLike, check_value
 from benchmarl.errors import ConfigError, RecordError
 from benchmarl.formatting import format_table
-from benchmarl.main_metric import RETURN, SUMMED_RETURN
-from benchmarl.reporting import exports
-from benchmarl.reporting.analysis import Analysis, AnalysisOptions, Comparison, compute_ranks
+from benchmarl.main_metric import RETURN, SUMMED_RETURN, spell_out
+from benchmarl.reporting import exports, results_table
+from benchmarl.reporting.analysis import Analysis, AnalysisOptions, Comparison
+from benchmarl.reporting.arrangement import arrange
 from benchmarl.reporting.collapses import Collapse
 from benchmarl.reporting.estimators import RESAMPLES, Estimate
-from benchmarl.reporting.figures import assign_styles
+from benchmarl.reporting.figures import Style, assign_styles
 from benchmarl.reporting.folder import FIGURES, PAGE, write_files
 from benchmarl.reporting.grouping import group_by, label_runs
+from benchmarl.reporting.layout import Entry, Layout, load_layout, write_template
+from benchmarl.reporting.logged_metrics import compute_logged_curves, explain_missing_metric
 from benchmarl.reporting.main_metrics import choose_main_metrics
-from benchmarl.reporting.page import render_page
+from benchmarl.reporting.page import Content, render_page
 from benchmarl.reporting.published import PublishedRow, format_published_table, list_published_rows
 from benchmarl.reporting.rate_scales import match_scales
 from benchmarl.reporting.reference import select_references
-from benchmarl.reporting.report_warnings import ReportWarning, ReportWarnings
+from benchmarl.reporting.report_warnings import ReportWarning, ReportWarnings, natural_sort_key
+from benchmarl.reporting.results_table import ResultsTable
 from benchmarl.reporting.run_selection import select_runs, truncate_runs
 from benchmarl.reporting.sources import Run, Sources
 from benchmarl.reporting.summary import (
@@ -32,6 +37,7 @@ from benchmarl.reporting.summary import (
     summarize_significance,
     warn_of_collapses,
     warn_of_identical_results,
+    warn_of_sick_runs,
 )
 from benchmarl.reporting.tables import format_estimate
 from benchmarl.storage.outputs import FileInTheWayError
@@ -59,6 +65,8 @@ class Report:
         final_scores: The `scores` of the final policies.
         collapses: The runs whose final policy lost most of what their best one had learned.
         published: With `reference`, the published figures on the tasks, beside each method's.
+        table: The table of tasks by methods. `table.get_bold(task)` lists a task's best methods.
+        overview: The ranking as it is printed. With one task, it has the raw scores.
     """
 
     page: Path
@@ -74,18 +82,11 @@ class Report:
     final_scores: dict[tuple[str, str, str], dict[str, float]]
     collapses: list[Collapse]
     published: list[PublishedRow]
+    table: ResultsTable
+    overview: str
 
     def __str__(self) -> str:
-        rows = [["Method", "IQM of normalized scores"]]
-        if self.score != "final":
-            rows[0] += ["IQM of final policies", "Final rank"]
-        final_ranks = compute_ranks(self.final_ranking)
-        for method, aggregates in self.ranking.items():
-            rows.append([method, " ".join(format_estimate(aggregates["IQM"]))])
-            if self.score != "final":
-                final_iqm = " ".join(format_estimate(self.final_ranking[method]["IQM"]))
-                rows[-1] += [final_iqm, str(final_ranks[method])]
-        table = [format_table(rows)] if self.ranking else []
+        table = [self.overview] if self.ranking else []
         results = [self.basis, *table, *self.verdicts, *format_published_table(self.published)]
         return "\n".join([*results, *map(str, self.notes), f"Report: {self.page}"])
 
@@ -99,6 +100,9 @@ def write_report(
     resamples: int = RESAMPLES,
     output: PathLike | None = None,
     reference: bool = False,
+    layout: PathLike | Mapping[str, Any] | None = None,
+    plots: str | Sequence[str] = (),
+    columns: int | None = None,
 ) -> Report:
     """Rank and compare runs, and write an HTML page, CSV and LaTeX tables, and figures.
 
@@ -114,12 +118,18 @@ def write_report(
         output: The folder to write to. By default it is the first folder among `sources`.
         reference: Whether to add the packaged reference results on the same tasks, and to show
             the published figures.
+        layout: A YAML file, or a dict with the same keys, that renames, orders and colors the
+            methods and tasks, and chooses a baseline. By default it is the `report.yaml` that you
+            have edited in the output folder, or else in the first folder among `sources`.
+        plots: Logged metrics to plot against frames, such as "entropy", besides the layout's.
+        columns: The number of a paper's columns that each figure spans, 1 or 2. By default the
+            layout decides.
 
     Returns:
         The ranking, the comparisons, the scores and the warnings.
 
     Raises:
-        ConfigError: An argument is invalid.
+        ConfigError: An argument or the layout is invalid, or no run logged one of `plots`.
         RecordError: A source does not exist, no run has a score, the runs use different scales
             for a rate, or writing the report would replace a file of yours.
     """
@@ -139,6 +149,12 @@ def write_report(
     if not paths:
         raise ConfigError("A report needs at least one source: a folder of runs, or a JSON file.")
 
+    columns = check_value("columns", columns, int | None, {"choices": (1, 2)})
+    first_folder = next((path for path in paths if path.is_dir()), paths[0].parent)
+    folder = (first_folder if output is None else Path(output).expanduser()).resolve()
+    users_layout = load_layout(layout, [folder, first_folder])
+    chosen = users_layout or Layout()
+
     warnings = ReportWarnings()
     found = Sources(paths, warnings)
     if reference:
@@ -147,6 +163,7 @@ def write_report(
     choose_main_metrics(found.runs, options.metric, warnings)
     for name, alike in group_by(found.runs, lambda run: options.metric or run.main_metric).items():
         match_scales(alike, name, warnings)
+    arrangement = arrange(found.runs, chosen, warnings)
     if options.frames is not None:
         truncate_runs(found.runs, options.frames)
     runs = select_runs(found, options.metric, options.score, warnings)
@@ -154,15 +171,25 @@ def write_report(
         where = ", ".join(map(str, paths))
         raise RecordError("\n".join([f"No run in {where} has a score.", *map(str, warnings)]))
 
-    analysis = Analysis(runs, options, warnings)
+    analysis = Analysis(runs, options, warnings, arrangement)
     warn_of_collapses(analysis, warnings)
+    warn_of_sick_runs(analysis, warnings)
     warn_of_identical_results(analysis, warnings)
     summary = summarize_significance(analysis, found)
     published = list_published_rows(runs, warnings) if reference else []
+    table = results_table.build_results_table(analysis)
+    figure_options = exports.FigureOptions(
+        _choose_styles(analysis),
+        dataclasses.replace(chosen.paper, columns=columns or chosen.paper.columns),
+        _read_plots(analysis, chosen, [plots] if isinstance(plots, str) else plots, warnings),
+    )
+    # The user has just edited the layout, and looks for its effect first.
+    warnings.sort(key=lambda warning: warning.kind != "Layout")
 
-    first_folder = next((path for path in paths if path.is_dir()), paths[0].parent)
-    folder = (first_folder if output is None else Path(output).expanduser()).resolve()
-    write_files(folder, _render_files(analysis, found.runs, summary, warnings, published))
+    content = Content(analysis, summary, table, warnings, published, users_layout)
+    write_files(folder, _render_files(content, found.runs, figure_options))
+    if users_layout is None:
+        write_template(folder, analysis.methods, analysis.tasks)
     return Report(
         page=folder / PAGE,
         ranking=analysis.ranking,
@@ -177,6 +204,8 @@ def write_report(
         final_scores=_collect_scores(analysis.final),
         collapses=analysis.collapses,
         published=published,
+        table=table,
+        overview=_format_overview(analysis),
     )
 
 
@@ -198,24 +227,61 @@ def write_sweep_report(folder: Path) -> Report:
     return report
 
 
+def _choose_styles(analysis: Analysis) -> dict[str, Style]:
+    """Return each method's style, in the methods' order. Renaming and ordering change no style."""
+    arrangement = analysis.arrangement
+    labels = {method: arrangement.method_labels[method] for method in analysis.methods}
+    runs = sorted(analysis.runs, key=lambda run: natural_sort_key(labels[run.method]))
+    algorithms = {run.method: run.algorithm for run in runs}
+    styles = assign_styles(
+        algorithms, analysis.references, arrangement.colors, arrangement.baseline
+    )
+    return {method: styles[method] for method in analysis.methods}
+
+
+def _read_plots(
+    analysis: Analysis, layout: Layout, requested: Sequence[str], warnings: ReportWarnings
+) -> list[exports.Plot]:
+    """Read the metrics to plot. A layout may serve several reports, so it may list absent ones."""
+    plots = []
+    for name, entry in (dict.fromkeys(requested, Entry()) | layout.plots).items():
+        if curves := compute_logged_curves(analysis, name):
+            plots.append(exports.Plot(name, entry.name or name, curves))
+        elif name in requested:
+            raise ConfigError(explain_missing_metric(analysis.runs, name))
+        else:
+            warnings.add("Layout", explain_missing_metric(analysis.runs, name))
+    return plots
+
+
+def _format_overview(analysis: Analysis) -> str:
+    """Return the terminal's table: what the methods are ranked by, for best and final policies."""
+    header = ["Method", "IQM of normalized scores", "IQM of final policies", "Final rank"]
+    if (task := analysis.only_task) is not None:
+        metric = spell_out(analysis.task_metrics[task])
+        header[1:3] = f"Mean {metric} on {task}", "Of final policies"
+    rows = [header]
+    for method in analysis.ranking:
+        estimates = (each.estimate_overall(method) for each in (analysis, analysis.final))
+        texts = (" ".join(format_estimate(estimate)) for estimate in estimates)
+        rows.append([method, *texts, str(analysis.final.ranks[method])])
+    return format_table([row[:2] for row in rows] if analysis.final is analysis else rows)
+
+
 def _render_files(
-    analysis: Analysis,
-    all_runs: Sequence[Run],
-    summary: Sequence[str],
-    warnings: ReportWarnings,
-    published: Sequence[PublishedRow],
+    content: Content, all_runs: Sequence[Run], options: exports.FigureOptions
 ) -> dict[str, bytes]:
     """Return the content of every file of the report, by its path in the output folder."""
-    styles = assign_styles(
-        {run.method: run.algorithm for run in analysis.runs}, analysis.references
-    )
-    drawings = list(exports.draw_figures(analysis, styles))
-    remarks = [describe_score(analysis), *summary, *map(str, warnings)]
+    analysis = content.analysis
+    drawings = list(exports.draw_figures(analysis, options))
+    remarks = [describe_score(analysis), *content.summary, *map(str, content.warnings)]
     texts = {
         "summary.csv": exports.format_summary_csv(analysis),
         "runs.csv": exports.format_runs_csv(analysis, all_runs),
+        results_table.CSV: results_table.format_results_csv(content.table),
         **exports.format_latex_tables(analysis, remarks),
-        PAGE: render_page(analysis, summary, drawings, styles, warnings, published),
+        **results_table.format_results_latex(content.table, remarks, options.paper.column_width),
+        PAGE: render_page(content, drawings, options),
     }
     figures = {
         f"{FIGURES}/{drawing.name}.{suffix}": content

@@ -25,17 +25,34 @@ class ReportWarning(NamedTuple):
 class ReportWarnings(list[ReportWarning]):
     """The warnings of one report, in the order in which they were found, without repeats."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._subjects: dict[tuple[str, str], tuple[ReportWarning, list[str]]] = {}
+
     def add(self, kind: str, text: str) -> None:
         """Add a warning unless the list already has it."""
         if ReportWarning(kind, text) not in self:
             self.append(ReportWarning(kind, text))
 
+    def add_about(self, kind: str, subject: str, text: str) -> None:
+        """Add the warning "`subject`: `text`.", or add the subject to one with the same text."""
+        earlier, subjects = self._subjects.get((kind, text), (None, []))
+        if subject in subjects:
+            return
+        subjects.append(subject)
+        warning = ReportWarning(kind, f"{'; '.join(subjects)}: {text.rstrip('.')}.")
+        if earlier is None:
+            self.append(warning)
+        else:
+            self[self.index(earlier)] = warning
+        self._subjects[kind, text] = warning, subjects
+
     def add_for_seeds(self, kind: str, label: str, seeds: Iterable[object], text: str) -> None:
-        """Add one warning of the form "`label`, seeds 0, 1: `text`." Unknown seeds are None."""
+        """Add a warning about "`label`, seeds 0, 1". Unknown seeds are None."""
         known = sorted((str(seed) for seed in seeds if seed is not None), key=natural_sort_key)
         if known:
             label += f", {'seeds' if len(known) > 1 else 'seed'} {', '.join(known)}"
-        self.add(kind, f"{label}: {text.rstrip('.')}.")
+        self.add_about(kind, label, text)
 
 
 def natural_sort_key(text: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -242,18 +243,25 @@ def _describe_extension(run: Run) -> str:
 
 def _warn_of_few_seeds(runs: Sequence[Run], warnings: ReportWarnings) -> None:
     counts = {cell: len(seeds) for cell, seeds in group_by(runs, _name_cell).items()}
-    for count in sorted({n for n in counts.values() if n < MIN_RECOMMENDED_SEEDS}):
-        cells = [cell for cell in counts if counts[cell] == count]
-        which = "every method on every task" if len(cells) == len(counts) > 1 else "; ".join(cells)
-        if count == 1:
-            effect = "One seed gives no confidence interval"
-        else:
-            effect = "With so few seeds, bootstrap intervals are too narrow"
-        warnings.add(
-            "Too few seeds",
-            f"{format_count(count, 'seed')} of {which}. {effect}: "
-            f"use at least {MIN_RECOMMENDED_SEEDS}, or better 10.",
-        )
+    names_by_count = collections.defaultdict(list)
+    for method, members in group_by(runs, lambda run: run.method).items():
+        own = {cell: counts[cell] for cell in map(_name_cell, members)}
+        if len(own) > 1 and len(set(own.values())) == 1:
+            own = {method: max(own.values())}
+        for name, count in own.items():
+            names_by_count[count].append(name)
+    if len(names_by_count) == 1 and len(counts) > 1:
+        names_by_count[max(counts.values())] = ["every method on every task"]
+    few = sorted(count for count in names_by_count if count < MIN_RECOMMENDED_SEEDS)
+    if not few:
+        return
+    parts = [f"{format_count(n, 'seed')} of {'; '.join(names_by_count[n])}. " for n in few]
+    if few[0] == 1:
+        effect = "One seed gives no confidence interval"
+    else:
+        effect = "With so few seeds, bootstrap intervals are too narrow"
+    advice = f"{effect}: use at least {MIN_RECOMMENDED_SEEDS}, or better 10."
+    warnings.add("Too few seeds", "".join(parts) + advice)
 
 
 def _warn_of_untuned_presets(runs: Sequence[Run], warnings: ReportWarnings) -> None:
@@ -263,7 +271,7 @@ def _warn_of_untuned_presets(runs: Sequence[Run], warnings: ReportWarnings) -> N
         continuous = settings.get("experiment.prefer_continuous_actions", True)
         if not is_tuned(run.algorithm, run.task, models, prefers_continuous=continuous):
             text = "its preset was tuned for another algorithm, model, action type or task family"
-            warnings.add("Untuned", f"{_name_cell(run)}: {text}.")
+            warnings.add_about("Untuned", _name_cell(run), text)
 
 
 def _warn_of_unknown_settings(runs: Sequence[Run], warnings: ReportWarnings) -> None:

@@ -16,7 +16,7 @@ from benchmarl.configuration.field_roles import MACHINE_FIELDS, NOT_IDENTIFYING
 from benchmarl.configuration.presets import PRESET_KEY, TUNED
 from benchmarl.errors import RecordError
 from benchmarl.main_metric import RETURN, SUMMED_RETURN
-from benchmarl.reporting import marl_eval
+from benchmarl.reporting import epymarl, marl_eval
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.storage import status_files
 from benchmarl.storage.fingerprint_record import Fingerprint
@@ -26,6 +26,7 @@ from benchmarl.storage.status_files import PlannedRun, Status, SweepPlan
 # These are the values of `Run.origin`. They appear in labels, as in "mappo (BenchMARL)".
 OURS = ""
 UPSTREAM = "BenchMARL"
+EPYMARL = "EPyMARL"
 OTHER_LIBRARY = "other library"
 UNREADABLE = "settings unreadable"
 REFERENCE = "reference"
@@ -55,7 +56,7 @@ class Run:
         task: The task, as "environment/task" in lower case.
         seed: The run's name in the file, without a "seed_" or "run_" prefix.
         evaluations: The evaluation results.
-        path: The JSON file that holds the run.
+        path: The JSON file that holds the run, or Sacred's folder.
         source: The folder or file that the user passed, under which the run was found.
         origin: The library that produced the run.
         settings: The dotted settings that identify the run, or None if none are recorded.
@@ -72,6 +73,7 @@ class Run:
         has_assumed_code: Whether the run has no fingerprint and is pooled with runs that do.
         merged_settings: The settings in which its preset differs between tasks, with all values.
         main_metric: The metric by which its task is judged, unless a report asks for another.
+        logged: The training metrics of an EPyMARL run. Ours stay in their files until needed.
     """
 
     algorithm: str
@@ -95,6 +97,7 @@ class Run:
     has_assumed_code: bool = False
     merged_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_metric: str = RETURN
+    logged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def frames(self) -> int:
@@ -105,6 +108,11 @@ class Run:
     def seconds(self) -> float:
         """The training time, or NaN if it is unknown."""
         return float(self.status.seconds or self.evaluations.seconds[-1])
+
+    @property
+    def hardware(self) -> list[Any]:
+        """The processor, the number of threads and the devices, each None if it is unknown."""
+        return [self.status.platform.get(name) for name in ("processor", "threads", "devices")]
 
     @property
     def family(self) -> str:
@@ -182,6 +190,8 @@ class Sources:
             if source.is_dir():
                 for folder, files in walk_folders(source):
                     self._read_folder(folder, files, source)
+            elif source.name in epymarl.FILES and self._read_sacred_run(source.parent, source):
+                continue
             else:
                 self._read_file(source, source)
         self._find_absent_runs()
@@ -196,11 +206,36 @@ class Sources:
             else:
                 self._planned |= {(folder / name).resolve(): run for name, run in plan.runs.items()}
                 self.skipped |= set(plan.skipped)
+        if epymarl.is_sacred_folder(files) and self._read_sacred_run(folder, source):
+            return
         for name in files:
             if name.lower().endswith(".json"):
                 self._read_file(folder / name, source)
         if is_run_folder(files) and folder.resolve() not in self._planned:
             self._planned[folder.resolve()] = PlannedRun(str(folder))
+
+    def _read_sacred_run(self, folder: Path, source: Path) -> bool:
+        """Read the run of EPyMARL in a folder, and return whether there is one."""
+        if folder.resolve() in self._files_read:
+            return True
+        try:
+            found = epymarl.read_run(folder) if (folder / epymarl.CONFIG).is_file() else None
+        except RecordError as error:
+            self._warnings.add("Not read", str(error))
+            return True
+        if found is None:
+            return False
+        self._files_read.add(folder.resolve())
+        if found.evaluations is None:
+            pair = f"{found.algorithm} ({EPYMARL}) on {found.task}"
+            self.absent.append(PlannedRun(pair))
+            kind = "Failed" if found.state == "failed" else "Missing"
+            reason = found.status.error or f"{found.state}, and has logged no test return"
+            self._warnings.add_for_seeds(kind, pair, [found.seed], reason)
+        else:
+            self.runs.append(run := Run(**vars(found), path=folder, source=source, origin=EPYMARL))
+            _normalize_task_settings(run)
+        return True
 
     def _read_file(self, path: Path, source: Path) -> None:
         if path.resolve() in self._files_read:
@@ -212,7 +247,7 @@ class Sources:
             self._warnings.add("Not read", str(error))
             return
         if not any(len(names) == 4 and marl_eval.is_run(node) for names, node in nodes):
-            self._warnings.add("Skipped", f"{path} holds no results in marl-eval's format.")
+            self._warnings.add_about("Skipped", str(path), "no results in marl-eval's format")
             return
         for names, node in nodes:
             try:
@@ -226,7 +261,7 @@ class Sources:
                 run.planned = self._planned.get(path.parent.resolve(), run.planned)
             if run.evaluations.return_name == marl_eval.TRAINING_RETURN:
                 text = f"it has only {marl_eval.TRAINING_RETURN}, the return while exploring"
-                self._warnings.add("Scores", f"{run.algorithm} in {path}: {text}.")
+                self._warnings.add_about("Scores", f"{run.algorithm} in {path}", text)
             self.runs.append(run)
 
     def _find_absent_runs(self) -> None:
@@ -250,7 +285,7 @@ class Sources:
             kind = "Failed" if has_failed else "Missing"
             self._warnings.add_for_seeds(kind, label, seeds, str(reason))
         for pair in sorted(self.skipped):
-            self._warnings.add("Skipped", f"{pair}: they have no action type in common.")
+            self._warnings.add_about("Skipped", pair, "they have no action type in common")
 
 
 def walk_folders(root: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -18,12 +18,10 @@ from benchmarl.reporting.sources import SHORT_RUN_FRACTION, Run, Sources
 
 def describe_score(analysis: Analysis) -> str:
     """Return the sentence that defines a run's score in this analysis."""
-    frames = analysis.options.frames
-    policy = f"{analysis.score} policy" if frames is None else f"last policy by {frames:,} frames"
     direction = ", and lower is better" if analysis.options.lower_is_better else ""
     names = sorted(set(analysis.task_metrics.values()))
     metric = names[0] if len(names) == 1 else f"task's main metric ({' or '.join(names)})"
-    return f"A score is the {metric} of a run's {policy}{direction}."
+    return f"A score is the {metric} of a run's {analysis.scored_policy}{direction}."
 
 
 def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
@@ -34,22 +32,42 @@ def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
     lines = _describe_differences(analysis)
     caveats = list(_describe_caveats(analysis, sources)) if lines else []
     if _find_significant_pairs(analysis.final) != _find_significant_pairs(analysis):
-        lines = [f"By best policies: {line}" for line in lines]
-        lines += [f"By final policies: {line}" for line in _describe_differences(analysis.final)]
+        final_lines = _describe_differences(analysis.final)
+        lines = [
+            *(f"By best policies: {line}" for line in lines if line not in final_lines),
+            *(f"By final policies: {line}" for line in final_lines if line not in lines),
+            *(line for line in lines if line in final_lines),
+        ]
     if analysis.final.ranks != analysis.ranks:
         lines.append(f"By final policies the order is: {_format_order(analysis.final.ranks)}.")
     return [*lines, *_describe_collapses(analysis), *caveats]
 
 
 def warn_of_collapses(analysis: Analysis, warnings: ReportWarnings) -> None:
-    """Add a warning for each of the user's cells in which a run collapsed."""
+    """Add a warning for each of the user's cells with a collapse that the summary does not name."""
     for (method, task), collapses in _group_by_cell(analysis.collapses).items():
-        if method not in analysis.references:
+        if method not in analysis.references and not _is_summarized(analysis, collapses):
             best = ", ".join(f"{each.best:.4g}" for each in collapses)
             final = ", ".join(f"{each.final:.4g}" for each in collapses)
             text = f"its {collapses[0].metric} was {best} at best, and {final} at the end"
             seeds = [each.seed for each in collapses]
             warnings.add_for_seeds("Collapse", f"{method} on {task}", seeds, text)
+
+
+def warn_of_sick_runs(analysis: Analysis, warnings: ReportWarnings) -> None:
+    """Add one warning for each health check that a counted run failed, with one run's finding."""
+    collapsed = {(each.method, each.task, each.seed) for each in analysis.collapses}
+    texts: dict[str, str] = {}
+    for (method, task), runs in analysis.cells.items():
+        seeds_by_check = collections.defaultdict(set)
+        for run in runs:
+            for finding in run.status.findings:
+                if finding.check != "collapsed_return" or (method, task, run.seed) not in collapsed:
+                    seeds_by_check[finding.check].add(run.seed)
+                    text = f"{finding.check}. The first run found: {finding.text}"
+                    texts.setdefault(finding.check, text)
+        for check, seeds in seeds_by_check.items():
+            warnings.add_for_seeds("Sick", f"{method} on {task}", seeds, texts[check])
 
 
 def warn_of_identical_results(analysis: Analysis, warnings: ReportWarnings) -> None:
@@ -93,21 +111,28 @@ def _group_by_cell(collapses: Sequence[Collapse]) -> dict[tuple[str, str], list[
     return cells
 
 
-def _describe_collapses(analysis: Analysis) -> Iterator[str]:
-    """Yield a sentence for each cell with collapses.
+def _is_summarized(analysis: Analysis, collapses: Sequence[Collapse]) -> bool:
+    """Return whether one cell's collapses belong in the summary, rather than among the warnings.
 
     Final scores already reflect a collapse, so with those a minority of seeds gets only a warning.
     """
-    is_hidden = analysis.score == "best"
-    remark = ", which its best-policy score hides" if is_hidden else ""
+    n_seeds = len(analysis.cells[collapses[0].method, collapses[0].task])
+    return analysis.score == "best" or 2 * len(collapses) >= n_seeds
+
+
+def _describe_collapses(analysis: Analysis) -> Iterator[str]:
+    """Yield a sentence for each cell with collapses."""
+    remark = ", which its best-policy score hides" if analysis.score == "best" else ""
     for (method, task), collapses in _group_by_cell(analysis.collapses).items():
-        n_seeds = len(analysis.cells[method, task])
-        if is_hidden or 2 * len(collapses) >= n_seeds:
+        if _is_summarized(analysis, collapses):
+            n_seeds = len(analysis.cells[method, task])
+            seeds = f"{len(collapses)} of {format_count(n_seeds, 'seed')}"
+            if len(collapses) < n_seeds:
+                seeds += f" ({', '.join(each.seed for each in collapses)})"
             best = statistics.fmean(each.best for each in collapses)
             final = statistics.fmean(each.final for each in collapses)
             yield (
-                f"{method} collapsed on {task} in {len(collapses)} of "
-                f"{format_count(n_seeds, 'seed')}, from {best:.4g} to {final:.4g} "
+                f"{method} collapsed on {task} in {seeds}, from {best:.4g} to {final:.4g} "
                 f"at the end{remark}."
             )
 
@@ -120,13 +145,14 @@ def _describe_differences(analysis: Analysis) -> list[str]:
     """Say which method beats which, and why the other pairs are undecided."""
     significant = [pair for pair in analysis.comparisons if pair.is_supported]
     ranks, lines = analysis.ranks, []
+    statistic = "IQM" if analysis.only_task is None else "mean"
     for method, rank in ranks.items():
         beaten = [pair.behind for pair in significant if pair.ahead == method]
         below = [name for name in ranks if ranks[name] > rank]
         names = [
             name
             if name in below
-            else f"{name} (which has the {'same' if ranks[name] == rank else 'higher'} IQM)"
+            else f"{name} (which has the {'same' if ranks[name] == rank else 'higher'} {statistic})"
             for name in beaten
         ]
         if len(below) > 2 and set(below) <= set(beaten):
@@ -139,7 +165,9 @@ def _describe_differences(analysis: Analysis) -> list[str]:
         family = set(map(frozenset, analysis.list_pairs(n_references)))
         in_family = [pair for pair in undecided if {pair.ahead, pair.behind} in family]
         if len(in_family) == len(family) and analysis.lacks_seeds(n_references):
-            lines.append(f"There are too few seeds to tell {what}, whatever their scores.")
+            lines.append(
+                f"There are too few seeds to tell {what} by a rank test, whatever their scores."
+            )
             undecided = [pair for pair in undecided if pair not in in_family]
     if undecided:
         subject = "No other difference" if significant else "No difference"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -18,6 +19,14 @@ _GREEK = {
     )
     for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
 }
+# LaTeX's default font encoding stops with an error at these.
+_NEED_T1 = {
+    **{letter: f"k {unicodedata.normalize('NFD', letter)[0]}" for letter in "ąĄęĘįĮųŲǫǪ"},
+    **dict(zip("ðÐþÞđĐŋŊ", ["dh", "DH", "th", "TH", "dj", "DJ", "ng", "NG"], strict=True)),
+    "«": "guillemotleft",
+    "»": "guillemotright",
+    "„": "quotedblbase",
+}
 _LATEX_ESCAPES = {
     **{letter: rf"\ensuremath{{\{name}}}" for letter, name in _GREEK.items()},
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
@@ -28,6 +37,14 @@ _LATEX_ESCAPES = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "±": r"\ensuremath{\pm}",
+    "↑": r"\ensuremath{\uparrow}",
+    "↓": r"\ensuremath{\downarrow}",
+    **{
+        letter: rf"{{\fontencoding{{T1}}\selectfont\{command}}}"
+        for letter, command in _NEED_T1.items()
+    },
 }
 
 
@@ -46,9 +63,35 @@ def format_csv(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def format_latex_comments(lines: Iterable[str]) -> str:
-    """Return each text as a LaTeX comment of one line."""
-    return "".join(f"% {' '.join(line.split())}\n" for line in lines)
+def escape_latex(text: str) -> str:
+    """Return LaTeX that prints a text as it is, on one line."""
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    text = "".join(letter for letter in text if unicodedata.category(letter) != "Cc")
+    return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX_ESCAPES)))
+
+
+def format_latex_file(comments: Iterable[str], body: str) -> str:
+    """Return a file to `\\input`, with each comment on one line.
+
+    pdfLaTeX stops at a letter that no package has set up. Such a letter prints its code instead.
+    """
+    lines = [f"% {' '.join(comment.split())}" for comment in comments]
+    lines += [
+        rf"\ifdefined\CJK\else\expandafter\providecommand\csname u8:\detokenize{{{letter}}}"
+        rf"\endcsname{{{{[U+{ord(letter):04X}]}}}}\fi%"
+        for letter in sorted(set(body))
+        if not letter.isascii()
+    ]
+    return "\n".join([*lines, body])
+
+
+def format_booktabs(header: Sequence[str], rows: Iterable[Sequence[str]], alignment: str) -> str:
+    """Return a `tabular` for the booktabs package, from cells that are LaTeX already."""
+    head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
+    start = rf"\begin{{tabular}}{{{alignment}}}"
+    return "\n".join(
+        [start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
+    )
 
 
 def format_latex_table(
@@ -61,18 +104,19 @@ def format_latex_table(
 
     def format_cell(value: str | Estimate | None) -> str:
         if isinstance(value, str):
-            return " ".join(value.split()).translate(str.maketrans(_LATEX_ESCAPES))
+            return escape_latex(value)
         if value is None or not math.isfinite(value.value):
             return "--"
         center, interval = format_estimate(value)
         return f"${center}$ {{\\scriptsize ${interval}$}}" if interval else f"${center}$"
 
-    head, *body = (" & ".join(map(format_cell, row)) + r" \\" for row in (header, *rows))
-    alignment = "l" * n_text_columns + "r" * (len(header) - n_text_columns)
-    start = rf"\begin{{tabular}}{{{alignment}}}"
-    return "\n".join(
-        [start, r"\toprule", head, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
-    )
+    head, *body = (list(map(format_cell, row)) for row in (header, *rows))
+    return format_booktabs(head, body, "l" * n_text_columns + "r" * (len(header) - n_text_columns))
+
+
+def choose_decimals(magnitude: float) -> int:
+    """Return two decimals, or enough for two significant digits of a number below 0.1."""
+    return 1 - math.floor(math.log10(magnitude)) if 1e-8 < magnitude < 0.1 else 2
 
 
 def format_estimate(estimate: Estimate, decimals: int | None = None) -> tuple[str, str]:
@@ -82,7 +126,7 @@ def format_estimate(estimate: Estimate, decimals: int | None = None) -> tuple[st
     """
     magnitude = max((abs(number) for number in estimate if math.isfinite(number)), default=0)
     if decimals is None:
-        decimals = 1 - math.floor(math.log10(magnitude)) if 1e-8 < magnitude < 0.1 else 2
+        decimals = choose_decimals(magnitude)
     value, low, high = (f"{number:z.{decimals}f}" for number in estimate)
     interval = f"[{low}, {high}]" if math.isfinite(estimate.low) else ""
     return value if math.isfinite(estimate.value) else "", interval

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmarl.configuration.field_roles import NOT_IDENTIFYING
@@ -18,6 +19,8 @@ from benchmarl.configuration.fields import read_yaml
 from benchmarl.configuration.registry import conf_folder
 
 SECTIONS = ("task", "algorithm", "model", "critic_model", "experiment")
+LABEL_DIGITS = 3  # The significant digits of a number in a label, if these tell it from the others.
+_TYPED_DIGITS = 5  # A number with no more digits was probably typed, and is shown whole.
 # The options that these tasks have gained, with the values that describe the runs stored before.
 _FORMER_TASK_FIELDS = {
     "LbfClass": {"backend": "original", "rules": "v3"},
@@ -107,6 +110,44 @@ def find_distinguishing_settings(settings: Sequence[Mapping[str, Any]]) -> list[
         }
         for each in settings
     ]
+
+
+def round_settings(settings: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return the runs' settings with floats rounded for labels. Distinct ones stay distinct."""
+    floats: dict[str, set[float]] = {}
+    for each in settings:
+        for name, value in each.items():
+            # No value may become 1, which means something else for a discount factor.
+            floats.setdefault(name, {1.0}).update(_iter_floats(value))
+    digits = {
+        name: next(
+            n for n in range(LABEL_DIGITS, 18) if len({_round(x, n) for x in all_}) == len(all_)
+        )
+        for name, all_ in floats.items()
+    }
+    return [
+        {name: _round(value, digits[name]) for name, value in each.items()} for each in settings
+    ]
+
+
+def _iter_floats(value: Any) -> Iterator[float]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _iter_floats(item)
+    elif isinstance(value, int | float) and math.isfinite(value):
+        yield value
+
+
+def _round(value: Any, digits: int) -> Any:
+    """Round the floats in a setting's value to a number of significant digits."""
+    if isinstance(value, dict):
+        return {key: _round(item, digits) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_round(item, digits) for item in value]
+    if not isinstance(value, float) or value.is_integer():
+        return value
+    is_typed = math.isclose(float(f"{value:.{_TYPED_DIGITS}g}"), value, rel_tol=1e-12)
+    return float(f"{value:.{max(digits, _TYPED_DIGITS) if is_typed else digits}g}")
 
 
 def format_label(name: str, settings: Mapping[str, Any]) -> str:

@@ -18,7 +18,11 @@ from benchmarl.errors import RecordError
 from benchmarl.main_metric import RETURN
 from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.lock import is_locked
-from benchmarl.storage.run_identity import find_distinguishing_settings, format_label
+from benchmarl.storage.run_identity import (
+    find_distinguishing_settings,
+    format_label,
+    round_settings,
+)
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -230,9 +234,8 @@ def label_runs(runs: Mapping[Key, PlannedRun]) -> dict[Key, str]:
     result = {}
     for pair in {run.pair for run in runs.values()}:
         alike = {key: run.settings for key, run in runs.items() if run.pair == pair}
-        for key, differences in zip(
-            alike, find_distinguishing_settings(list(alike.values())), strict=True
-        ):
+        rounded = round_settings(find_distinguishing_settings(list(alike.values())))
+        for key, differences in zip(alike, rounded, strict=True):
             result[key] = format_label(pair, differences)
     return result
 

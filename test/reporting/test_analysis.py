@@ -134,7 +134,7 @@ def test_methods_are_ranked_on_the_same_tasks():
     runs = grid({"x": 1, "y": 2}, "abc") | grid({"z": 3}, "a")
     result = write_report(write_json("r.json", runs))
     assert list(result.ranking) == ["y", "x"]
-    assert get_warnings(result, "Not ranked") == ["z: it has no score on vmas/b, vmas/c."]
+    assert get_warnings(result, "Not ranked") == ["z: no score on vmas/b, vmas/c."]
     result = write_report(write_json("r.json", runs | grid({"z": 3}, "b")))
     assert list(result.ranking) == ["z", "y", "x"]
     assert get_warnings(result, "Not ranked")[0].startswith("vmas/c")

@@ -55,9 +55,9 @@ def test_the_command_writes_every_file_without_torch_and_names_stay_text():
     assert r"\_50\% \$a\textasciicircum{}\{b\$ \textbackslash{}input\{x\} \& \#" in latex
     assert "\n{[}x{]}{*} &" in latex
 
-    names = ["aggregates", "improvement", "profiles", "overall_frames", "task_vmas_b_frames"]
+    names = ["aggregates", "improvement", "profiles", "task_vmas_b_frames"]
     assert page.tags.count("img") == len(names)
-    for name in names:
+    for name in [*names, "overall_frames", "tasks_frames"]:
         assert Path(f"out/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert Path(f"out/figures/{name}.png").read_bytes().startswith(b"\x89PNG")
     assert [Path("out/figures", name).exists() for name in ("old.png", "mine.png")] == [False, True]

@@ -86,7 +86,8 @@ def test_other_damaged_and_huge_files_are_named(monkeypatch):
     assert {re.search(r"(\w+)\.json", text)[1] for text in get_warnings(result, "Not read")} == set(
         bad
     )
-    assert len(get_warnings(result, "Skipped")) == 2
+    (skipped,) = get_warnings(result, "Skipped")
+    assert skipped.startswith("out/list.json; out/package.json:")
     assert list(result.ranking) == ["x"]
     with pytest.raises(RecordError, match=r"cut\.json is damaged"):
         write_report("out/cut.json")

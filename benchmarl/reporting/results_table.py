@@ -1,0 +1,256 @@
+"""Build the table of tasks by methods, in which the best results are bold, as LaTeX and as CSV."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchmarl.formatting import format_count
+from benchmarl.main_metric import spell_out
+from benchmarl.reporting import tables, welch
+from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
+from benchmarl.reporting.estimators import Estimate, estimate_mean
+from benchmarl.reporting.sources import SHORT_RUN_FRACTION
+
+FLOAT, TABULAR, CSV = "results_table.tex", "results_tabular.tex", "results_table.csv"
+CSV_COLUMNS = "task", "metric", "statistic"
+BETTER, WORSE = "↑", "↓"
+_CHARACTER_WIDTH = 4.4 / 72  # In inches, on average, in a table of 9 points.
+_HEADER_WIDTH = 14  # In characters. Longer names are broken between words.
+
+
+class Cell(NamedTuple):
+    """The result of one method on one task.
+
+    Attributes:
+        estimate: The mean score over seeds, with its 95% confidence interval.
+        n_seeds: The number of seeds.
+        is_bold: Whether the mean is the best, or not significantly worse than the best.
+        p_against_best: The corrected p-value against the best method, or NaN if there is no test.
+        p_against_baseline: The same against the baseline.
+        mark: An arrow if the method is significantly better or worse than the baseline.
+    """
+
+    estimate: Estimate
+    n_seeds: int
+    is_bold: bool = False
+    p_against_best: float = math.nan
+    p_against_baseline: float = math.nan
+    mark: str = ""
+
+
+@dataclasses.dataclass
+class Row:
+    """One task of the table, or one group of a task whose groups earn different returns.
+
+    Attributes:
+        task: The task's name.
+        metric: The metric of the scores.
+        label: The text in the first column.
+        cells: The results of the methods that ran on the task.
+    """
+
+    task: str
+    metric: str
+    label: str
+    cells: dict[str, Cell]
+
+    def format_cell(self, method: str) -> tuple[str, str]:
+        """Return a mean and the half-width of its interval, which is empty with one seed."""
+        value, _, high = self.cells[method].estimate
+        decimals = self._choose_decimals()
+        return f"{value:z.{decimals}f}", f"{high - value:.{decimals}f}" if high >= value else ""
+
+    def _choose_decimals(self) -> int:
+        """Show about three digits, or more if a bold mean would look like a plain one."""
+        largest = max(abs(cell.estimate.value) for cell in self.cells.values())
+        usual = 0 if largest >= 1000 else 1 if largest >= 10 else tables.choose_decimals(largest)
+        for decimals in range(usual, usual + 4):
+            shown = {(round(c.estimate.value, decimals), c.is_bold) for c in self.cells.values()}
+            if len(shown) == len(dict(shown)):
+                break
+        return decimals
+
+
+@dataclasses.dataclass
+class ResultsTable:
+    """The scores of every method on every task.
+
+    Attributes:
+        methods: The columns, in their order.
+        rows: The tasks, in their order.
+        caption: What the numbers, the bold type and the arrows mean.
+    """
+
+    methods: list[str]
+    rows: list[Row]
+    caption: str
+
+    def get_bold(self, task: str) -> list[str]:
+        """Return the best method on a task, and those that cannot be told from it."""
+        rows = (row for row in self.rows if row.task == task)
+        return [method for row in rows for method, cell in row.cells.items() if cell.is_bold]
+
+
+def build_results_table(analysis: Analysis) -> ResultsTable:
+    """Score and test the methods on each task."""
+    rows = []
+    for task in analysis.tasks:
+        for metric in analysis.list_scored_metrics(task):
+            is_plain = metric == analysis.metric
+            label = task if is_plain else f"{task} ({spell_out(metric)})"
+            rows.append(Row(task, metric, label, _compute_cells(analysis, task, metric)))
+    rows = [row for row in rows if row.cells]
+    return ResultsTable(analysis.methods, rows, " ".join(_write_caption(analysis, rows)))
+
+
+def _compute_cells(analysis: Analysis, task: str, metric: str) -> dict[str, Cell]:
+    methods = (method for method in analysis.methods if (method, task) in analysis.cells)
+    scores = {method: analysis.get_scores(method, task, metric) for method in methods}
+    cells = {
+        method: Cell(Estimate(*map(float, estimate_mean(seeds))), len(seeds))
+        for method, seeds in scores.items()
+        if math.isfinite(seeds.mean())
+    }
+    # A group's return depends on its opponents as much as on itself, so none of those is the best.
+    if metric != analysis.task_metrics[task] or len(cells) < 2:
+        return cells
+    sign = -1 if analysis.options.lower_is_better else 1
+    means = {method: sign * cell.estimate.value for method, cell in cells.items()}
+    p_values = welch.compare_all_pairs({method: scores[method] for method in cells})
+    leaders = [method for method in cells if means[method] == max(means.values())]
+    baseline = analysis.arrangement.baseline or ""
+    for method, cell in cells.items():
+        # Among tied leaders, the order of the columns must not decide.
+        tests = (p_values.get(frozenset((method, leader))) for leader in leaders)
+        against_best = min((p for p in tests if p is not None), default=math.nan)
+        against_baseline = p_values.get(frozenset((method, baseline)), math.nan)
+        mark = ""
+        if against_baseline < SIGNIFICANCE:
+            mark = BETTER if means[method] > means[baseline] else WORSE
+        is_bold = not against_best < SIGNIFICANCE
+        cells[method] = Cell(*cell[:2], is_bold, against_best, against_baseline, mark)
+    return cells
+
+
+def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
+    cells = [cell for row in rows for cell in row.cells.values()]
+    counts = sorted({cell.n_seeds for cell in cells}) or [0]
+    seeds = format_count(counts[-1], "seed")
+    if len(counts) > 1:
+        seeds = f"{counts[0]} to {seeds}"
+    what = f"{spell_out(analysis.metric)} of each run's {analysis.scored_policy}"
+    direction = "lower" if analysis.options.lower_is_better else "higher"
+    spread = f"mean ± 95% confidence interval over {seeds}" if counts[-1] > 1 else seeds
+    yield f"{what[0].upper()}{what[1:]} ({spread}; {direction} is better)."
+    if any(cell.is_bold for cell in cells):
+        yield (
+            "Bold marks the best mean on each task, and all that are not significantly worse "
+            f"(two-sided Welch's t-test at the {SIGNIFICANCE:.0%} level, with Holm's correction "
+            "over the task's pairs of methods)."
+        )
+        if counts[0] < welch.MIN_SEEDS:
+            yield f"Results of fewer than {welch.MIN_SEEDS} seeds cannot be told from any other."
+        if (baseline := analysis.arrangement.baseline) in analysis.methods:
+            if any(cell.mark for cell in cells):
+                yield f"{BETTER} / {WORSE}: significantly better / worse than {baseline}."
+            else:
+                yield f"No result differs significantly from {baseline}."
+    if any(_has_unequal_training(analysis, row) for row in rows):
+        yield "The methods were trained for different numbers of frames."
+    if any(row.metric != analysis.task_metrics[row.task] for row in rows):
+        yield "The returns of single groups are not compared."
+
+
+def _has_unequal_training(analysis: Analysis, row: Row) -> bool:
+    frames = [max(run.frames for run in analysis.cells[method, row.task]) for method in row.cells]
+    return min(frames) < SHORT_RUN_FRACTION * max(frames)
+
+
+def format_results_csv(table: ResultsTable) -> str:
+    """Return one column for each method, and one line for each task and statistic."""
+    statistics = "mean", "low", "high", "seeds", "bold", "p_against_best", "p_against_baseline"
+    lines: list[Sequence[object]] = [(*CSV_COLUMNS, *table.methods)]
+    for row in table.rows:
+        values = {method: (*cell.estimate, *cell[1:]) for method, cell in row.cells.items()}
+        for i, statistic in enumerate(statistics):
+            entries = (values[method][i] if method in values else "" for method in table.methods)
+            lines.append((row.task, row.metric, statistic, *entries))
+    return tables.format_csv(lines)
+
+
+def format_results_latex(
+    table: ResultsTable, remarks: Sequence[str], column_width: float
+) -> dict[str, str]:
+    """Return the table as a float with its caption, and as a bare `tabular`, by file name.
+
+    A table that is wider than `column_width` inches gets a row for each method if it then fits.
+    Otherwise it spans both columns of the page.
+    """
+    labels = [row.label for row in table.rows]
+    texts = [[_format_latex_cell(row, method) for method in table.methods] for row in table.rows]
+    tabular, width = _format_tabular("Task", table.methods, labels, texts)
+    if width > column_width and texts:
+        turned = _format_tabular("Method", labels, table.methods, list(zip(*texts, strict=True)))
+        tabular, width = turned if turned[1] <= column_width else (tabular, width)
+    environment = "table*" if width > column_width else "table"
+    lines = [
+        rf"\begin{{{environment}}}[t]",
+        r"\centering",
+        rf"\caption{{{tables.escape_latex(table.caption)}}}",
+        r"\label{tab:results}",
+        r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+        r"\providecommand{\resizebox}[3]{#3}% With graphicx, a table that is too wide shrinks.",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        f"{tabular.rstrip()}}}",
+        rf"\end{{{environment}}}",
+    ]
+    return {
+        FLOAT: tables.format_latex_file(remarks, "\n".join(lines) + "\n"),
+        TABULAR: tables.format_latex_file([table.caption, *remarks], tabular),
+    }
+
+
+def _format_tabular(
+    corner: str,
+    headers: Sequence[str],
+    labels: Sequence[str],
+    cells: Sequence[Sequence[tuple[str, int]]],
+) -> tuple[str, float]:
+    """Return a `tabular` and about its width in inches, from each cell's LaTeX and its length."""
+    wrapped = [
+        textwrap.wrap(header, _HEADER_WIDTH, break_long_words=False, break_on_hyphens=False)
+        for header in headers
+    ]
+    body = [
+        [tables.escape_latex(label), *(text for text, _ in row)]
+        for label, row in zip(labels, cells, strict=True)
+    ]
+    lengths = [max(map(len, [corner, *labels]))]
+    for i, lines in enumerate(wrapped):
+        lengths.append(max([0, *map(len, lines), *(row[i][1] for row in cells)]))
+    tabular = tables.format_booktabs(
+        [corner, *map(_stack, wrapped)], body, "l" + "c" * len(headers)
+    )
+    return tabular, sum(length + 2 for length in lengths) * _CHARACTER_WIDTH
+
+
+def _format_latex_cell(row: Row, method: str) -> tuple[str, int]:
+    """Return a cell's LaTeX, and the number of characters that it prints."""
+    if method not in row.cells:
+        return "--", 1
+    cell, (mean, half_width) = row.cells[method], row.format_cell(method)
+    text = rf"{{\boldmath${mean}$}}" if cell.is_bold else f"${mean}$"
+    if half_width:
+        text += rf"\,{{\scriptsize$\pm{half_width}$}}"
+    if cell.mark:
+        text += rf"\rlap{{\scriptsize{tables.escape_latex(cell.mark)}}}"
+    return text, len(f"{mean}±{half_width}")
+
+
+def _stack(lines: Sequence[str]) -> str:
+    text = r"\\".join(map(tables.escape_latex, lines))
+    return text if len(lines) < 2 else rf"\begin{{tabular}}[b]{{@{{}}c@{{}}}}{text}\end{{tabular}}"
