@@ -74,6 +74,8 @@ nav:
   - Compare:
       - sweeps.md
       - reports.md
+      - papers.md
+      - other_results.md
   - After training:
       - policies.md
       - opponents.md

@@ -139,9 +139,8 @@ def assign_styles(
         method: Style(COLORS[i % 10], _MARKERS[(i + i // 10) % 10], _LINE_STYLES[i % 5])
         for method, i in indices.items()
     }
-    for method, color in {baseline: _BASELINE_COLOR, **(colors or {})}.items():
-        if method is not None and method in styles:
-            styles[method] = styles[method]._replace(color=color)
+    chosen = {**({baseline: _BASELINE_COLOR} if baseline else {}), **(colors or {})}
+    styles |= {m: style._replace(color=chosen[m]) for m, style in styles.items() if m in chosen}
     return styles | {method: styles[method]._replace(is_faint=True) for method in references}
 
 

@@ -22,7 +22,8 @@ LAYOUT = "report.yaml"
 _AUTO = "auto"
 _NOTHING = (None, "", "null", "~")
 _SECTIONS = {"methods": ("name", "color"), "tasks": ("name",), "plots": ("name",)}
-_SIZES = {  # The bounds catch a width in centimeters or points.
+# The bounds catch a width in centimeters or points.
+_SIZES: dict[str, dict[str, float]] = {
     "column_width": {"at_least": 1.5, "at_most": 8},
     "page_width": {"at_least": 3, "at_most": 12},
     "font_size": {"at_least": 5, "at_most": 14},
