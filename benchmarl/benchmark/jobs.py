@@ -22,8 +22,10 @@ from benchmarl.configuration.registry import find_registered_name, get_registry
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.experiment.dotted_fields import Configs
 from benchmarl.experiment.experiment import launch_experiment
-from benchmarl.experiment.recommended_settings import Configs, apply_recommended_settings
+from benchmarl.experiment.preset_files import describe_seed_reuse
+from benchmarl.experiment.recommended_settings import apply_recommended_settings
 from benchmarl.experiment.validation import check_configs
 from benchmarl.formatting import log_message
 from benchmarl.models import ModelConfig
@@ -83,8 +85,9 @@ class Job:
         self.seed = int(self.seed)
         models = self.model_config, self.critic_model_config
         configs = Configs(self.algorithm_config, self.config, *models)
-        configs, self.startup_messages = apply_recommended_settings(configs, self.task)
+        configs, lines = apply_recommended_settings(configs, self.task)
         self.algorithm_config, self.config, self.model_config, self.critic_model_config = configs
+        self.startup_messages = [*lines, *describe_seed_reuse(self.config, self.seed)]
         if self.startup_messages:
             self._check_configs(runs_here)
         if self.config.restore_file is not None:

@@ -25,7 +25,7 @@ from benchmarl.configuration.fields import (
     option,
     read_yaml,
 )
-from benchmarl.configuration.presets import PRESETS
+from benchmarl.configuration.presets import PRESETS, is_preset_path
 from benchmarl.configuration.registry import LOGGERS
 from benchmarl.errors import ConfigError, ConflictError, require, suggest_nearest
 from benchmarl.gpu_memory import is_out_of_gpu_memory
@@ -131,6 +131,18 @@ class EpisodesConfig(NestedConfig):
         "Episodes that the replay buffer holds, as far as they fit off_policy_memory_size.",
         at_least=1,
     )
+
+
+@dataclass
+class TuningConfig(NestedConfig):
+    """How much tuning the settings had, for reports to show. It has no effect on training."""
+
+    trials: int = option(0, "Settings that were tried. 0 records nothing.", at_least=0)
+    seeds: list[int] = option([], "Seeds that they were tried on, which are unfit for tests.")
+    frames: int = option(0, "Frames that all trials trained for together.", at_least=0)
+    algorithm: str | None = option(None, "The algorithm that was tuned. null means the run's.")
+    tasks: list[str] = option([], "The tasks that it was tuned on.")
+    started_from: str | None = option(None, "The packaged preset that the tuning started from.")
 
 
 @dataclass
@@ -643,9 +655,8 @@ class ExperimentConfig(TracksExplicitFields):
     preset: str | None = option(
         None,
         "A set of values for the fields that you leave unset. tuned is tuned for return against "
-        "time on a laptop. The others are published settings: BenchMARL's for VMAS, those of "
-        "Papoudakis et al. 2021, and JaxMARL's.",
-        choices=PRESETS,
+        "time on a laptop. benchmarl_vmas, papoudakis2021 and jaxmarl are published settings. "
+        "Anything else is the path of a preset file, of a study, or of a folder of studies.",
         same_for_all_groups=True,
         section=_GROUPS,
     )
@@ -667,6 +678,11 @@ class ExperimentConfig(TracksExplicitFields):
         "Device for the whole run, such as cuda or cuda:1. It fills each of sampling_device, "
         "train_device and buffer_device that you leave unset.",
         section=_DEVICES,
+    )
+    tuning: TuningConfig = nested(
+        TuningConfig,
+        "How much tuning the settings had. A study's preset fills this in.",
+        section=_GROUPS,
     )
 
     @classmethod
@@ -848,6 +864,7 @@ class ExperimentConfig(TracksExplicitFields):
         self.resume.check_fields(f"{where}.resume")
         if self.resume.accept_changes and self.resume.retrain:
             raise ConfigError(f"Set only one of {where}.resume.accept_changes and retrain.")
+        self._check_preset(where)
         super().check_fields(where)
 
     def validate(self, on_policy: bool) -> None:
@@ -902,6 +919,19 @@ class ExperimentConfig(TracksExplicitFields):
             if not {"foreach", "differentiable"} & keywords.keys():
                 keywords.setdefault("fused", True)
         return kind(parameters, lr=self.lr, **keywords)
+
+    def _check_preset(self, where: str) -> None:
+        """Tell a packaged preset's name, in any case, from a path and from a typing error."""
+        if isinstance(self.preset, os.PathLike):
+            vars(self)["preset"] = os.path.abspath(os.path.expanduser(self.preset))
+        preset = check_value(f"{where}.preset", self.preset, str | None, {})
+        if is_preset_path(preset) and preset.lower() in PRESETS:
+            vars(self)["preset"] = preset.lower()
+        elif is_preset_path(preset) and not ({"/", "."} & set(preset) or os.path.exists(preset)):
+            raise ConfigError(
+                f"{where}.preset is {preset!r}. {suggest_nearest(preset, PRESETS)} There is no "
+                "file or folder of that name either."
+            )
 
     def _check_devices(self, on_policy: bool) -> None:
         if self.device is not None:

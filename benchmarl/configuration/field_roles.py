@@ -23,6 +23,7 @@ _CHECKPOINT_FIELDS = (
     "keep_checkpoints_num",
     "exclude_buffer_from_checkpoint",
 )
+_TUNING_FIELDS = ("trials", "seeds", "frames", "algorithm", "tasks", "started_from")
 # `device` is the default of each of these.
 DEVICE_FIELDS = ("sampling_device", "train_device", "buffer_device")
 # These leave the method as it is, and a sweep that moves to another machine has to continue.
@@ -54,6 +55,7 @@ NOT_IDENTIFYING = frozenset(
         *_LOGGING_FIELDS,
         *_CHECKPOINT_FIELDS,
         *MACHINE_FIELDS,
+        *(f"tuning.{name}" for name in _TUNING_FIELDS),
     )
 )
 _RUNTIME_ONLY = NOT_IDENTIFYING | {f"experiment.{name}" for name in _EVALUATION_FIELDS}

@@ -16,6 +16,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Valu
 from hydra.errors import OverrideParseException
 
 from benchmarl.configuration.limits import MAX_RUNS, check_run_count
+from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import list_choices
 from benchmarl.errors import ConfigError
 
@@ -63,7 +64,7 @@ def _normalize(argument: str, is_sweep: bool) -> str:
 
     # Short forms of keys.
     if key == "preset":
-        return f"experiment.{argument}"
+        return _normalize(f"experiment.{argument}", is_sweep)
     if key == "critic_model" and not value.startswith("{"):
         key = "model@critic_model"
     # These mappings take any key, so a new one is not a typing error.
@@ -81,6 +82,11 @@ def _normalize(argument: str, is_sweep: bool) -> str:
         return f"{key}={','.join(names)}"
     # A path may contain accents, brackets and commas, and may look like a number.
     is_path = key in _PATH_KEYS or (key in _PATH_OR_COLLECTION_KEYS and value[:1] not in "[{")
+    if key == "experiment.preset" and (value[:1] in _QUOTES or value.startswith("choice(")):
+        return argument
+    if key == "experiment.preset":  # A list may mix paths with names, and with null.
+        names = (n if n.lower() in ("null", *PRESETS) else quote(n) for n in values)
+        return f"{key}={','.join(names)}"
     if (is_path or is_opponent) and value[:1] not in _QUOTES and value.lower() != "null":
         prefix = "++" if is_opponent else ""
         return f"{prefix}{key}={','.join(map(quote, values))}"

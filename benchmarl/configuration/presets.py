@@ -35,6 +35,8 @@ TUNED, BENCHMARL_VMAS = "tuned", "benchmarl_vmas"
 # These have values only for the algorithms and families that their authors ran.
 PUBLISHED = ("papoudakis2021", "jaxmarl")
 PRESETS = (TUNED, BENCHMARL_VMAS, *PUBLISHED)
+PRESET_FILE = "preset.yaml"  # In a study's folder.
+FROM_FILE = "from_file"  # A run has this in place of the path, once it has read a preset file.
 VMAS = "vmas"
 MODEL_SECTIONS = ("model", "critic_model")
 _SECTIONS = ("experiment", "algorithm", *MODEL_SECTIONS, "task")
@@ -60,6 +62,11 @@ Block = dict[str, Any]
 def fine_tuned_folder() -> Path:
     """Return the folder of the presets and the reference results."""
     return Path(str(resources.files("benchmarl.fine_tuned")))
+
+
+def is_preset_path(preset: str | None) -> bool:
+    """Return whether a value of `experiment.preset` is a path, which has yet to be read."""
+    return preset not in (None, FROM_FILE, *PRESETS)
 
 
 def list_families(preset: str) -> list[str]:

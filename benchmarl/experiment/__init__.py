@@ -1,7 +1,12 @@
 """One run: an algorithm, a task, models and a seed."""
 
 from benchmarl.callbacks import Callback
-from benchmarl.configuration.experiment import EpisodesConfig, ResumeConfig, RewardsConfig
+from benchmarl.configuration.experiment import (
+    EpisodesConfig,
+    ResumeConfig,
+    RewardsConfig,
+    TuningConfig,
+)
 from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.experiment import Experiment
 
@@ -12,4 +17,5 @@ __all__ = [
     "ExperimentConfig",
     "ResumeConfig",
     "RewardsConfig",
+    "TuningConfig",
 ]

@@ -31,13 +31,15 @@ from benchmarl.errors import BenchmarlError
 from benchmarl.experiment import memory_checks
 from benchmarl.experiment.builder import RunBuilder, TaskFacts
 from benchmarl.experiment.checkpointer import Checkpointer
+from benchmarl.experiment.dotted_fields import Configs
 from benchmarl.experiment.fixed_settings import FixedSettings
 from benchmarl.experiment.from_benchmarl import restore_benchmarl_run
 from benchmarl.experiment.idle_gpu import mention_idle_gpu
 from benchmarl.experiment.out_of_memory import explain_full_gpu
 from benchmarl.experiment.parts import RunParts
+from benchmarl.experiment.preset_files import describe_seed_reuse
 from benchmarl.experiment.private_overrides import refuse_assignment, refuse_ignored_overrides
-from benchmarl.experiment.recommended_settings import Configs, apply_recommended_settings
+from benchmarl.experiment.recommended_settings import apply_recommended_settings
 from benchmarl.experiment.requeue import JobRecord
 from benchmarl.experiment.restorer import Restorer, find_config_changes
 from benchmarl.experiment.run_state import RunState
@@ -656,6 +658,7 @@ def _make_spec(
     (algorithm_config, config, model_config, critic), lines = (
         (given, []) if is_complete else apply_recommended_settings(given, task)
     )
+    lines += describe_seed_reuse(config, seed)
     if lines:
         log_message("\n".join(lines))
         check_configs(task, algorithm_config, model_config, seed, config, critic)

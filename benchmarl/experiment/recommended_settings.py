@@ -21,20 +21,23 @@ from benchmarl.configuration.fields import get_default
 from benchmarl.configuration.option_help import format_class
 from benchmarl.configuration.presets import (
     BENCHMARL_VMAS,
+    FROM_FILE,
     MODEL_SECTIONS,
     PUBLISHED,
     TUNED,
     VMAS,
     TaskPreset,
+    is_preset_path,
     is_tuned,
     list_families,
 )
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError
+from benchmarl.experiment.dotted_fields import Configs
+from benchmarl.experiment.preset_files import apply_preset_file
 from benchmarl.formatting import format_count
 from benchmarl.models import (
     EnsembleModelConfig,
-    ModelConfig,
     SequenceModelConfig,
     model_config_registry,
 )
@@ -50,15 +53,6 @@ _ENSEMBLE_FIELDS = {
 _LR_END = "experiment.lr_end"
 # Where a recommendation comes from, in the words of the start-up messages.
 _PRESET, _ALGORITHM = "preset", "recommended"
-
-
-class Configs(NamedTuple):
-    """The four configs of a run, under their names on the command line."""
-
-    algorithm: AlgorithmConfig
-    experiment: ExperimentConfig
-    model: ModelConfig
-    critic_model: ModelConfig
 
 
 class _Recommendation(NamedTuple):
@@ -81,9 +75,13 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
         lines if nothing was changed.
 
     Raises:
-        ConfigError: If the preset is a published one, and does not cover the algorithm or task.
+        ConfigError: If the preset is a published one, and does not cover the algorithm or task,
+            or if it is a file that cannot be used.
     """
     configs, device_lines = _fill_devices(configs)
+    file_lines: list[str] = []
+    if is_preset_path(configs.experiment.preset):
+        configs, file_lines = apply_preset_file(configs, name_task(task))
     preset = _Preset.find(configs, task)
     values = {} if preset is None else preset.values
     configs, model_lines = _choose_models(configs, values)
@@ -107,7 +105,12 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
             f"preset={configs.experiment.preset} changes nothing, since you have set every field "
             "that it would fill. The run is still recorded with the preset's name."
         )
-    return applied.configs, [*lines, *device_lines]
+    return applied.configs, [*file_lines, *lines, *device_lines]
+
+
+def name_task(task: TaskClass) -> str:
+    """Return the name under which presets know a task, such as `vmas/balance`."""
+    return f"{task.env_name()}/{task.name}".lower()
 
 
 def _fill_devices(configs: Configs) -> tuple[Configs, list[str]]:
@@ -133,9 +136,9 @@ class _Preset(NamedTuple):
     @classmethod
     def find(cls, configs: Configs, task: TaskClass) -> _Preset | None:
         """Read the run's preset, if it has one. Raise `ConfigError` if nothing was published."""
-        if (name := configs.experiment.preset) is None:
+        if (name := configs.experiment.preset) is None or name == FROM_FILE:
             return None
-        source = TaskPreset(name, f"{task.env_name()}/{task.name}".lower(), task.config)
+        source = TaskPreset(name, name_task(task), task.config)
         own, covered = algorithm_name(configs.algorithm), source.list_algorithms()
         if name in PUBLISHED:
             algorithm = _find_built_in_base(configs.algorithm)

@@ -32,6 +32,7 @@ from benchmarl.configuration.fields import (
     flatten_registered_dataclasses,
     get_nested_configs,
 )
+from benchmarl.configuration.presets import FROM_FILE, is_preset_path
 from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.common import Factory
 from benchmarl.environments.vmas.heuristics import is_heuristic
@@ -157,6 +158,8 @@ def deserialize_configs(
             "Change the fields one by one, or start a new run."
         )
     kept = {k: v for k, v in experiment["fields"].items() if k not in experiment_patch}
+    if is_preset_path(kept.get("preset")):  # No run stores one. The file could name a module.
+        kept["preset"] = FROM_FILE
     kept.pop("resume", None)  # Only the user may accept changes, not a file.
     if experiment_patch.get("device") is not None:
         # A replay buffer is on disk because it is too large for a device.

@@ -327,9 +327,24 @@ init_from: null
 frozen_groups: []
 
 # A set of values for the fields that you leave unset. tuned is tuned for return against time on a
-# laptop. The others are published settings: BenchMARL's for VMAS, those of Papoudakis et al. 2021,
-# and JaxMARL's. Allowed: tuned, benchmarl_vmas, papoudakis2021, jaxmarl.
+# laptop. benchmarl_vmas, papoudakis2021 and jaxmarl are published settings. Anything else is the
+# path of a preset file, of a study, or of a folder of studies.
 preset: null
+
+# How much tuning the settings had. A study's preset fills this in.
+tuning:
+  # Settings that were tried. 0 records nothing. Allowed: at least 0.
+  trials: 0
+  # Seeds that they were tried on, which are unfit for tests.
+  seeds: []
+  # Frames that all trials trained for together. Allowed: at least 0.
+  frames: 0
+  # The algorithm that was tuned. null means the run's.
+  algorithm: null
+  # The tasks that it was tuned on.
+  tasks: []
+  # The packaged preset that the tuning started from.
+  started_from: null
 
 # ---- Opponents and self-play ----
 

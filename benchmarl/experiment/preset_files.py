@@ -1,0 +1,219 @@
+"""Read and write the preset files that `preset=PATH` takes, such as the result of a study.
+
+```yaml
+tuning: {algorithm: mappo, trials: 27}   # For `experiment.tuning`. Every section may be left out.
+experiment: {lr: 0.001}                  # Values, also under algorithm, model and critic_model.
+model: {name: gru}                       # The model to use, if the user has not chosen one.
+```
+
+A run reads the file once, and then has `preset=from_file`. So it is identified by the values and
+not by the path, and it resumes, or trains on another machine, without the file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarl.algorithms.common import algorithm_name
+from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.field_roles import is_runtime_only
+from benchmarl.configuration.fields import check_value, read_yaml
+from benchmarl.configuration.option_help import format_class
+from benchmarl.configuration.presets import FROM_FILE, MODEL_SECTIONS, PRESET_FILE, PRESET_KEY
+from benchmarl.errors import ConfigError, suggest_nearest
+from benchmarl.experiment.dotted_fields import Configs, list_fields, set_fields
+from benchmarl.formatting import format_count
+from benchmarl.models import ModelConfig, model_config_registry
+from benchmarl.saved_runs.run_location import resolve_path
+from benchmarl.storage.run_identity import format_label
+
+FORMAT_VERSION = 1
+_RECORD = "tuning"
+# These may change when a run resumes, but belong to a recipe, as they do in the packaged presets.
+_RECIPE_FIELDS = (
+    *("max_n_frames", "max_n_iters", "compile", "render"),
+    *("evaluation_interval", "evaluation_episodes", "evaluation_deterministic_actions"),
+)
+# These name other runs, data or code. They set the problem, which a preset leaves as it is.
+_PROBLEM_FIELDS = ("opponents", "init_from", "offline_data", "frozen_groups")
+
+
+def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
+    """Fill the unset fields from the file that `experiment.preset` names, as if the user had.
+
+    Args:
+        configs: The configs as the user gave them.
+        task: The task's name, such as `vmas/balance`.
+
+    Returns:
+        The new configs, and a few lines that tell the user what was changed.
+
+    Raises:
+        ConfigError: If there is no such file, or it has an unknown field or a bad value.
+    """
+    algorithm = algorithm_name(configs.algorithm)
+    path = _find_file(resolve_path(str(configs.experiment.preset)), algorithm, task)
+    content, lines = _read(path), []
+    record = content.pop(_RECORD)
+    content["experiment"][_RECORD] = record
+    # Another algorithm or model may lack some of the fields. Elsewhere, that is a typing error.
+    foreign = set()
+    if (tuned_for := record.get("algorithm") or algorithm) != algorithm:
+        lines.append(f"Untuned: {algorithm} uses the settings tuned for {tuned_for}.")
+        foreign.add("algorithm")
+    if task not in (tasks := record.get("tasks") or [task]):
+        lines.append(f"Untuned: {task} uses the settings tuned on {', '.join(map(str, tasks))}.")
+    for section in MODEL_SECTIONS:
+        own = _name_model(getattr(configs, section))
+        if (name := str(content[section].pop("name", own)).lower()) == own:
+            continue
+        if getattr(configs, section).is_placeholder():
+            configs = configs._replace(**{section: _build_model(path, section, name)})
+        else:
+            lines.append(f"Your {section} is {own}, where the preset's is {name}.")
+            foreign.add(section)
+
+    fields, values = list_fields(configs), {}
+    for key, value in flatten_sections(content, fields):
+        if key in fields and key != PRESET_KEY:
+            values[key] = value
+        elif key.partition(".")[0] not in foreign:
+            hint = suggest_nearest(key, fields.keys() - {PRESET_KEY})
+            raise ConfigError(f"{path} sets {key}, which a preset cannot set in this run. {hint}")
+    kept = {key: fields[key].value for key in values if fields[key].is_set}
+    accepted = {key: value for key, value in values.items() if key not in kept}
+    with _blame(path):
+        configs = set_fields(configs, accepted | {PRESET_KEY: FROM_FILE})
+        for section, config in configs._asdict().items():
+            config.check_fields(section)
+    count = sum(not key.startswith(f"experiment.{_RECORD}.") for key in accepted)
+    lines.append(f"The preset {path} sets {format_count(count, 'option')} for {algorithm}.")
+    if changed := {k: _to_plain(v) for k, v in kept.items() if _to_plain(v) != values[k]}:
+        lines.append(format_label("Your overrides of it:", changed))
+    return configs, lines
+
+
+def describe_seed_reuse(config: ExperimentConfig, seed: int) -> list[str]:
+    """Return a warning line if the run's settings were tuned on its own seed."""
+    if seed not in config.tuning.seeds:
+        return []
+    return [f"Seed {seed} was used to tune these settings, so it flatters them. Test on others."]
+
+
+def make_preset(configs: Configs, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the content of a preset file that repeats a run with these configs.
+
+    Args:
+        configs: The run's configs, with any preset and recommended settings applied.
+        record: The values for `experiment.tuning`.
+
+    Returns:
+        The content, and the dotted names of the values that a preset cannot hold.
+    """
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION, _RECORD: dict(record)}
+    content |= {"experiment": {}, "algorithm": {}}
+    content |= {name: {"name": _name_model(getattr(configs, name))} for name in MODEL_SECTIONS}
+    left_out = []
+    for key, field in list_fields(configs).items():
+        section, _, name = key.partition(".")
+        is_local = is_runtime_only(key) and name not in _RECIPE_FIELDS
+        if is_local or key == PRESET_KEY or (field.is_default and not field.is_set):
+            continue
+        value = _to_plain(field.value)
+        if _is_plain(value) and not (section == "experiment" and name in _PROBLEM_FIELDS):
+            content[section][name] = value
+        else:
+            left_out.append(key)
+    return content, left_out
+
+
+def flatten_sections(
+    tree: Mapping[str, Any], fields: Collection[str], prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Yield the values in nested mappings by dotted name. One of `fields` keeps its mapping."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and f"{prefix}{name}" not in fields:
+            yield from flatten_sections(value, fields, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _find_file(path: Path, algorithm: str, task: str) -> Path:
+    """Return the file that `path` is, the preset of that study, or that of a study within it."""
+    for candidate in (path, path / PRESET_FILE):
+        if candidate.is_file():
+            return candidate
+    records = {file: _read(file)[_RECORD] for file in sorted(path.glob(f"*/{PRESET_FILE}"))}
+    if not records:
+        raise ConfigError(
+            f"experiment.preset names {path}, which is neither a file nor a folder with a "
+            f"{PRESET_FILE}. A study writes that file when it ends."
+        )
+    own = [file for file, record in records.items() if record.get("algorithm") == algorithm]
+    best = [file for file in own if task in (records[file].get("tasks") or ())] or own
+    if len(best) != 1:
+        found = ", ".join(f"{f.parent.name} ({r.get('algorithm')})" for f, r in records.items())
+        raise ConfigError(
+            f"{path} has {'several studies' if best else 'no study'} that could serve {algorithm} "
+            f"on {task}. It holds {found}. Name one, as in preset={next(iter(best or records))}."
+        )
+    return best[0]
+
+
+def _read(path: Path) -> dict[str, dict[str, Any]]:
+    """Return each section of a preset file."""
+    content, sections = read_yaml(path), (_RECORD, *Configs._fields)
+    with _blame(path):
+        if (
+            check_value("format_version", content.pop("format_version", 1), int, {})
+            > FORMAT_VERSION
+        ):
+            raise ConfigError("A newer release has written it. Install that release.")
+        for name in sorted(map(str, content.keys() - set(sections))):
+            raise ConfigError(f"{name} is not a section. {suggest_nearest(name, sections)}")
+        return {name: check_value(name, content.get(name) or {}, dict, {}) for name in sections}
+
+
+@contextlib.contextmanager
+def _blame(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"In the preset {path}: {error}") from error
+
+
+def _name_model(config: ModelConfig) -> str:
+    names = {cls: name.lower() for name, cls in model_config_registry.items()}
+    return names.get(type(config), type(config).__name__.removesuffix("Config").lower())
+
+
+def _build_model(path: Path, section: str, name: str) -> ModelConfig:
+    known = {key.lower(): cls for key, cls in model_config_registry.items()}
+    with contextlib.suppress(KeyError, TypeError):  # It is unregistered, or has required fields.
+        return known[name]()
+    raise ConfigError(
+        f"{path} was made for a {section} of the kind {name!r}, which a preset cannot build. "
+        f"Choose the {section} yourself, as you did for the study."
+    )
+
+
+def _to_plain(value: Any) -> Any:
+    """Return a value as YAML holds it, as far as that is possible."""
+    if isinstance(value, Mapping):
+        return {key: _to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_plain, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return format_class(value) if isinstance(value, type) else value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return type(value) in (type(None), bool, int, float, str)
