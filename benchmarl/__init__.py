@@ -22,6 +22,7 @@ _SUBMODULES = {
     "models",
     "policies",
     "reporting",
+    "tuning",
     "utils",
 }
 _FUNCTIONS = {

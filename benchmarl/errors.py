@@ -45,6 +45,10 @@ class FolderInUseError(ConfigError):
     """Another process is writing to the run's folder."""
 
 
+class WorkerCodeError(ConfigError):
+    """A worker has other code or global values than the process that gave it the run."""
+
+
 class RecordError(BenchmarlError, ValueError):
     """A results file, or the status file of a run or a sweep, cannot be used."""
 

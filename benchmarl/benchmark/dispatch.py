@@ -17,12 +17,11 @@ from benchmarl.benchmark.group import Group
 from benchmarl.benchmark.group_size import MAX_DEFAULT_SIZE
 from benchmarl.benchmark.jobs import Job
 from benchmarl.benchmark.progress import SweepProgress
-from benchmarl.benchmark.worker import LOG, Attempt, AttemptResult, record_failure
+from benchmarl.benchmark.worker import LOG, Attempt, AttemptResult, is_done, record_failure
 from benchmarl.experiment.signals import StopRequest
 from benchmarl.formatting import log_message
 from benchmarl.storage.lock import is_locked
 from benchmarl.storage.run_folder import RunFolder
-from benchmarl.storage.status_files import Status
 
 # A run fails once this many of its workers have died with no new checkpoint in between.
 MAX_WORKER_DEATHS = 5
@@ -55,15 +54,25 @@ class Dispatcher:
         workers: The pool.
         progress: The sweep's progress bar.
         together: The most runs in a group. With None, a group fills its GPU, or has one run.
+        closes_workers: Whether to close the pool at the end. If not, the caller has to.
 
     Attributes:
         errors: The error message of each failed run, by its name.
+        external_errors: Those of them that have a reason outside the run, such as a full disk.
     """
 
     def __init__(
-        self, folder: Path, workers: WorkerPool, progress: SweepProgress, together: int | None
+        self,
+        folder: Path,
+        workers: WorkerPool,
+        progress: SweepProgress,
+        together: int | None,
+        *,
+        closes_workers: bool = True,
     ):
         self.errors: dict[str, str] = {}
+        self.external_errors: dict[str, str] = {}
+        self._closes_workers = closes_workers
         self._folder, self._workers, self._progress = folder, workers, progress
         self._together = together
         self._max_group_sizes: dict[str, int] = {}  # By run name.
@@ -100,7 +109,8 @@ class Dispatcher:
             self._wait_for_saves()
             raise
         finally:
-            self._workers.close()
+            if self._closes_workers:
+                self._workers.close()
             self._stop_file.unlink(missing_ok=True)
         log_message("Stopped. Runs are saved. Repeat the command to continue.")
         stop.exit()
@@ -132,6 +142,7 @@ class Dispatcher:
                     job.budget,
                     self._stop_file,
                     Path(os.getcwd()),
+                    job.pause_at,
                 )
                 for job in jobs
             ]
@@ -178,7 +189,7 @@ class Dispatcher:
             size = math.ceil(len(jobs) / 2) if is_repeated else None
             return [
                 AttemptResult("finished")
-                if Status.read_or_failed(path).is_finished(job.budget)
+                if is_done(path, job.budget, job.pause_at)
                 else AttemptResult("lost", max_group_size=size)
                 for job, path in zip(jobs, folders, strict=True)
             ]
@@ -196,11 +207,13 @@ class Dispatcher:
         folder = self._folder / job.name
         if result.max_group_size is not None:
             self._max_group_sizes[job.name] = result.max_group_size
-        for message in result.messages:
+        for message in () if job.is_quiet else result.messages:
             if message not in job.startup_messages:  # The sweep has printed those itself.
                 self._log_once(message, f"{job.name}: {message}")
         if result.state == "failed":
             self.errors[job.name] = result.error
+            if result.is_external:
+                self.external_errors[job.name] = result.error
             record_failure(folder, result.error)
             log_message(f"Failed: {job.name}. {result.error}\n  See {folder / LOG}")
         elif result.state == "in use":

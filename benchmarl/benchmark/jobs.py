@@ -20,7 +20,7 @@ from benchmarl.configuration.field_roles import DEVICE_FIELDS, MACHINE_FIELDS, N
 from benchmarl.configuration.fields import Config, flatten_registered_dataclasses
 from benchmarl.configuration.registry import find_registered_name, get_registry
 from benchmarl.environments import TaskClass
-from benchmarl.errors import ConfigError
+from benchmarl.errors import ConfigError, WorkerCodeError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.experiment.dotted_fields import Configs
 from benchmarl.experiment.experiment import launch_experiment
@@ -47,6 +47,10 @@ class Job:
     Attributes:
         callbacks: The class and the keyword arguments of each callback. The worker builds them.
         startup_messages: What `check` has to tell the user about presets and recommendations.
+        pause_at: If set, the run saves and pauses once it has this many frames. Its budget, and so
+            its schedules, stay as they are, and a later job can continue it.
+        name_prefix: The beginning of the folder's name.
+        is_quiet: Whether the run's warnings go only to its own log.
         origin: The sweep's command, commit and source files. It is set together with `code`.
     """
 
@@ -58,6 +62,9 @@ class Job:
     critic_model_config: ModelConfig
     callbacks: Sequence[tuple[type[Callback], dict[str, Any]]] = ()
     startup_messages: Sequence[str] = ()
+    pause_at: int | None = None
+    name_prefix: str = ""
+    is_quiet: bool = False
     origin: Origin | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[str, str, type]]]:
@@ -83,9 +90,7 @@ class Job:
         """
         self._check_configs(runs_here)
         self.seed = int(self.seed)
-        models = self.model_config, self.critic_model_config
-        configs = Configs(self.algorithm_config, self.config, *models)
-        configs, lines = apply_recommended_settings(configs, self.task)
+        configs, lines = apply_recommended_settings(self.configs, self.task)
         self.algorithm_config, self.config, self.model_config, self.critic_model_config = configs
         self.startup_messages = [*lines, *describe_seed_reuse(self.config, self.seed)]
         if self.startup_messages:
@@ -127,6 +132,12 @@ class Job:
         """The task, the configs and the seed."""
         models = self.model_config, self.critic_model_config
         return RunSpec(self.task, self.algorithm_config, *models, self.config, self.seed)
+
+    @property
+    def configs(self) -> Configs:
+        """The four configs."""
+        models = self.model_config, self.critic_model_config
+        return Configs(self.algorithm_config, self.config, *models)
 
     @property
     def budget(self) -> int:
@@ -190,7 +201,7 @@ class Job:
         # Registering a config must not rename the folders of runs that are already trained.
         algorithm = algorithm_class_name(self.algorithm_config)
         words = re.sub(r"\W", "_", f"{algorithm}_{self.task.name}".lower())[:60]
-        return f"{words}_{digest}_seed{self.seed}"
+        return f"{self.name_prefix}{words}_{digest}_seed{self.seed}"
 
     @property
     def planned(self) -> PlannedRun:
@@ -243,7 +254,7 @@ class Job:
             return
         text = f"A worker's code differs from the sweep's: {summarize(describe_changes(changes))}."
         if not self.config.resume.accept_changes:
-            raise ConfigError(
+            raise WorkerCodeError(
                 f"{text} It imports your modules anew, so set such values in their files or in a "
                 "config, and edit no file while a sweep runs. Or use run_sequential()."
             )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarl.benchmark.jobs import Job
+from benchmarl.benchmark.worker import is_done
 from benchmarl.monitoring.console import ProgressBar
 from benchmarl.storage.status_files import Status
 
@@ -18,7 +19,7 @@ class SweepProgress(ProgressBar):
         self._frames: dict[str, int] = {}
         self._finished: set[str] = set()
         self._read_statuses(jobs)
-        budget = sum(job.budget for job in jobs)
+        budget = sum(job.pause_at or job.budget for job in jobs)
         super().__init__(sum(self._frames.values()), budget, self._format_summary(0, 0))
 
     def refresh_runs(self, ended: Iterable[Job], active: Iterable[Job], n_failed: int) -> None:
@@ -30,8 +31,8 @@ class SweepProgress(ProgressBar):
     def _read_statuses(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             status = Status.read_or_failed(self._folder / job.name)
-            self._frames[job.name] = min(status.frames, job.budget)
-            if status.is_finished(job.budget):
+            self._frames[job.name] = min(status.frames, job.pause_at or job.budget)
+            if is_done(self._folder / job.name, job.budget, job.pause_at):
                 self._finished.add(job.name)
 
     def _format_summary(self, n_running: int, n_failed: int) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import cloudpickle
 
 from benchmarl.benchmark.cluster import Cluster
-from benchmarl.benchmark.dispatch import Dispatcher
+from benchmarl.benchmark.dispatch import Dispatcher, WorkerPool
 from benchmarl.benchmark.jobs import Job, deduplicate_jobs
 from benchmarl.benchmark.pool import LocalPool
 from benchmarl.benchmark.progress import SweepProgress
@@ -70,6 +70,29 @@ class SweepResults:
         return [run for run in self.runs if run.error is not None]
 
 
+@dataclasses.dataclass
+class WorkerOptions:
+    """Where runs train, and how many at a time. `Benchmark.run` documents each option."""
+
+    workers: int | None = None
+    ray_address: str | None = None
+    gpus_per_run: float | None = None
+    together: int | None = None
+
+    def __post_init__(self) -> None:
+        self.workers = check_value("workers", self.workers, int | None, {"at_least": 1})
+        self.together = check_value("together", self.together, int | None, {"at_least": 1})
+        self.gpus_per_run = check_value(
+            "gpus_per_run", self.gpus_per_run, float | None, {"above": 0, "at_most": 1}
+        )
+
+    def make_pool(self, jobs: Sequence[Job]) -> WorkerPool:
+        """Return enough workers for `jobs`, on this machine or on the cluster."""
+        if self.ray_address is None:
+            return LocalPool(jobs, self.workers, self.gpus_per_run)
+        return Cluster(jobs, self.ray_address, self.workers, self.gpus_per_run)
+
+
 def sweep(
     jobs: Sequence[Job],
     folder: PathLike | None,
@@ -79,34 +102,26 @@ def sweep(
     together: int | None = None,
 ) -> SweepResults:
     """Train the jobs that `folder` lacks, and report. `Benchmark.run` documents the arguments."""
-    workers = check_value("workers", workers, int | None, {"at_least": 1})
-    together = check_value("together", together, int | None, {"at_least": 1})
-    gpus_per_run = check_value(
-        "gpus_per_run", gpus_per_run, float | None, {"above": 0, "at_most": 1}
-    )
+    options = WorkerOptions(workers, ray_address, gpus_per_run, together)
     jobs, skipped = _select_jobs(jobs, runs_here=ray_address is None)
     path = _choose_folder(folder, jobs[0])
     _read_plan(path)  # Refuse a foreign sweep.yaml before any stale run is moved.
     handle_stale_runs(path, jobs)
     statuses = {job.name: Status.read_or_failed(path / job.name) for job in jobs}
     unfinished = [job for job in jobs if not statuses[job.name].is_finished(job.budget)]
-    pickled = {job.name: _pickle_job(job) for job in unfinished}
+    pickled = {job.name: pickle_job(job) for job in unfinished}
     n_begun = sum(statuses[job.name].frames > 0 for job in unfinished)
     n_finished, n_new = len(jobs) - len(unfinished), len(unfinished) - n_begun
     counts = f"{n_finished} finished, {n_begun} to resume, {n_new} new"
     errors: dict[str, str] = {}
     if unfinished:
-        pool = (
-            LocalPool(unfinished, workers, gpus_per_run)
-            if ray_address is None
-            else Cluster(unfinished, ray_address, workers, gpus_per_run)
-        )
-        counts += f", {_describe_groups(unfinished, together)}{pool}"
+        pool = options.make_pool(unfinished)
+        counts += f", {_describe_groups(unfinished, options.together)}{pool}"
     run_labels = label_runs(_extend_plan(path, jobs, skipped).runs)
     log_message(f"{format_count(len(jobs), 'run')} in {path}: {counts}.")
     if unfinished:
         with SweepProgress(path, jobs) as progress:
-            dispatcher = Dispatcher(path, pool, progress, together)
+            dispatcher = Dispatcher(path, pool, progress, options.together)
             dispatcher.run(unfinished, pickled)
         errors = dispatcher.errors
     runs = [
@@ -160,7 +175,8 @@ def _choose_folder(folder: PathLike | None, job: Job) -> Path:
     return path
 
 
-def _pickle_job(job: Job) -> bytes:
+def pickle_job(job: Job) -> bytes:
+    """Serialize a job for a worker."""
     try:
         return cloudpickle.dumps(job)  # Unlike pickle, this can send the classes of a script.
     except (pickle.PicklingError, TypeError) as error:

@@ -16,7 +16,13 @@ from pathlib import Path
 from typing import Literal, TextIO, cast
 
 from benchmarl.benchmark.isolation import InitialState
-from benchmarl.errors import BenchmarlError, FolderInUseError, one_line_warnings
+from benchmarl.errors import (
+    BenchmarlError,
+    CheckpointError,
+    FolderInUseError,
+    WorkerCodeError,
+    one_line_warnings,
+)
 from benchmarl.experiment import Experiment
 from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.storage.run_folder import RunFolder
@@ -46,6 +52,7 @@ class Attempt:
         stop_file: The run saves and stops once this file exists. Unlike a signal, a file also
             reaches other machines.
         working_folder: The sweep's working directory, against which relative paths resolve.
+        pause_at: The frame count at which the attempt saves and ends instead, if any.
     """
 
     job: bytes
@@ -53,6 +60,7 @@ class Attempt:
     budget: int
     stop_file: Path
     working_folder: Path
+    pause_at: int | None = None
 
     @property
     def is_stopped(self) -> bool:
@@ -71,6 +79,7 @@ class AttemptResult:
         messages: The run's first warnings, for the sweep to print.
         needs_new_worker: Whether the run left changes in its process that cannot be reset.
         max_group_size: If set, the run has to be tried again in a group of at most this many.
+        is_external: Whether the run failed for a reason outside it, such as a full disk.
     """
 
     state: Literal["finished", "stopped", "failed", "in use", "lost"]
@@ -78,6 +87,7 @@ class AttemptResult:
     messages: list[str] = dataclasses.field(default_factory=list)
     needs_new_worker: bool = False
     max_group_size: int | None = None
+    is_external: bool = False
 
 
 Train = Callable[[Attempt], Literal["finished", "stopped"]]
@@ -90,22 +100,30 @@ def run_attempt(attempt: Attempt, train: Train | None = None) -> AttemptResult:
     """
     if not (attempt.folder.parent / PLAN).exists():
         where = f"{platform.node()} does not see {attempt.folder.parent}"
-        return AttemptResult("failed", f"{where}. Sweep in a folder that all machines share.")
+        advice = "Sweep in a folder that all machines share."
+        return AttemptResult("failed", f"{where}. {advice}", is_external=True)
     if attempt.is_stopped:
         return AttemptResult("stopped")
     folder = RunFolder(attempt.folder)
     try:
         folder.claim()  # Lock first: another writer could outdate the checkpoint that we read.
-        if Status.read_or_failed(attempt.folder).is_finished(attempt.budget):
+        if is_done(attempt.folder, attempt.budget, attempt.pause_at):
             return AttemptResult("finished")
         result = _train_with_log(attempt, train or _train_alone)
         return dataclasses.replace(result, needs_new_worker=needs_new_worker())
     except FolderInUseError:
         return AttemptResult("in use")
     except (BenchmarlError, OSError) as error:
-        return AttemptResult("failed", str(error))
+        return AttemptResult("failed", str(error), is_external=True)
     finally:
         folder.release()
+
+
+def is_done(folder: Path, budget: int, pause_at: int | None) -> bool:
+    """Return whether the run in `folder` has finished, or has been saved at its pause."""
+    if pause_at is not None and max(RunFolder(folder).checkpoints(), default=0) >= pause_at:
+        return True
+    return Status.read_or_failed(folder).is_finished(budget)
 
 
 def needs_new_worker() -> bool:
@@ -176,14 +194,17 @@ def _train_with_log(attempt: Attempt, train: Train) -> AttemptResult:
             traceback.print_exc(file=log)
             note_gpu_fault(error)
             kind = "" if isinstance(error, BenchmarlError) else f"{type(error).__name__}: "
-            return AttemptResult("failed", f"{kind}{error}", messages.lines)
+            is_external = isinstance(error, OSError | CheckpointError | WorkerCodeError)
+            return AttemptResult(
+                "failed", f"{kind}{error}", messages.lines, is_external=is_external
+            )
 
 
 def _prepare_process(attempt: Attempt) -> None:
     if attempt.working_folder.is_dir():  # A task's config may hold relative paths.
         os.chdir(attempt.working_folder)
     if _unrestorable_changes:  # A local pool replaces such a worker, but Ray may reuse it.
-        raise BenchmarlError(
+        raise WorkerCodeError(
             f"An earlier run in this worker has changed {', '.join(_unrestorable_changes)}, "
             "which cannot be reset. Create it anew for each run, or repeat the sweep."
         )
@@ -211,6 +232,9 @@ def train_experiment(
                     experiment.save_checkpoint()
                 return "stopped"
             experiment.step()
+            if attempt.pause_at is not None and experiment.total_frames >= attempt.pause_at:
+                experiment.save_checkpoint()
+                return "finished"
             after_iteration()
         if experiment.total_frames == start:  # Nothing was trained, but the status needs a save.
             experiment.save_checkpoint()

@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _dispatch(arguments: Sequence[str]) -> None:
     modules, arguments = extract_flag(arguments, "--import")
     command, rest = arguments[0] if arguments else None, arguments[1:]
-    if command in ("run", "sweep", "check"):
+    if command in ("run", "sweep", "tune", "check"):
         _reject_keys_as_flags(rest)
 
     def import_modules() -> None:
@@ -101,6 +101,13 @@ def _sweep(parsed: Namespace) -> None:
     results = sweep(jobs, parsed.folder, *options)
     if results.failed:
         sys.exit(1)
+
+
+def _tune(parsed: Namespace) -> None:
+    preload("benchmarl.tuning.study")
+    from benchmarl.cli.tune import tune_from_command
+
+    tune_from_command(parsed, _resolve_config_dir(parsed.config_dir))
 
 
 def _status(parsed: Namespace) -> None:
@@ -240,6 +247,7 @@ def _list(parsed: Namespace) -> None:
 
 _COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "sweep": _sweep,
+    "tune": _tune,
     "status": _status,
     "report": _report,
     "resume": _resume,

@@ -38,6 +38,7 @@ def build_parser() -> ArgumentParser:
     for name, summary, declare in (
         ("run", "train one algorithm on one task", _declare_run),
         ("sweep", "train a grid of runs in parallel, and write a report", _declare_sweep),
+        ("tune", "search for an algorithm's best settings, and write a preset", _declare_tune),
         ("status", "show the progress of each run of a sweep", _declare_status),
         ("report", "compare runs, with confidence intervals and figures", _declare_report),
         ("resume", "continue a run from its checkpoint", _declare_resume),
@@ -103,6 +104,68 @@ def _declare_sweep(parser: ArgumentParser) -> None:
         help="folder for the runs and the report (default: experiment.save_folder and "
         "experiment.run_name if they are set, or else sweep)",
     )
+    _add_workers(parser)
+    _add_import(parser)
+    _add_config_dir(parser)
+
+
+def _declare_tune(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        "Example: benchmarl tune algorithm=mappo task=vmas/balance --trials 27 --folder study. "
+        "Repeating the command continues the study. preset=study then uses its result."
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="settings as for `run`, with one task or several; a setting is searched if it has "
+        'several values or a range, as in "experiment.lr=tag(log,interval(1e-4,1e-2))"',
+    )
+    parser.add_argument(
+        "--trials",
+        type=int,
+        default=27,
+        metavar="N",
+        help="number of settings to try in all; a larger number extends a study (default: 27)",
+    )
+    parser.add_argument(
+        "--folder", default="study", help="folder for the trials and the result (default: study)"
+    )
+    parser.add_argument(
+        "--space",
+        metavar="FILE",
+        help="YAML file of ranges that replace the algorithm's default ones, or none to search "
+        "only the ranges on the command line",
+    )
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        default=2,
+        metavar="N",
+        help="number of seeds that a trial is averaged over; finalists get as many again "
+        "(default: 2)",
+    )
+    parser.add_argument(
+        "--rungs",
+        type=int,
+        default=3,
+        metavar="N",
+        help="3 stops poor trials at a ninth and a third of the budget, 2 only at a third, and 1 "
+        "never (default: 3)",
+    )
+    parser.add_argument(
+        "--round-size",
+        type=int,
+        default=9,
+        metavar="N",
+        help="number of trials that train at the same time, and compete (default: 9)",
+    )
+    _add_workers(parser)
+    _add_import(parser)
+    _add_config_dir(parser)
+
+
+def _add_workers(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--workers",
         type=int,
@@ -128,8 +191,6 @@ def _declare_sweep(parser: ArgumentParser) -> None:
         help="fraction of a GPU for each worker on a cuda device; 0.5 puts two on each "
         "(default: 1)",
     )
-    _add_import(parser)
-    _add_config_dir(parser)
 
 
 def _declare_status(parser: ArgumentParser) -> None:

@@ -299,6 +299,10 @@ class TracksExplicitFields(Config):
         )
         return name in self._explicit or getattr(self, name) != get_default(field)
 
+    def is_named(self, name: str) -> bool:
+        """Return whether the user has named a field, whatever value they gave it."""
+        return name in self._explicit
+
     def with_recommended_value(self, name: str, value: Any) -> Self:
         """Return a copy in which `name` has `value`, without counting as set by the user."""
         config = copy.copy(self)

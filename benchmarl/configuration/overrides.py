@@ -119,10 +119,16 @@ def quote(text: str) -> str:
 
 def parse_value(argument: str) -> Any:
     """Return the value that the override `KEY=VALUE` assigns."""
-    return _parse([_normalize(argument, is_sweep=False)])[0].value()
+    return parse_overrides([_normalize(argument, is_sweep=False)])[0].value()
 
 
-def _parse(arguments: list[str]) -> list[Override]:
+def has_several_values(argument: str) -> bool:
+    """Return whether an override has several values, or a range."""
+    return parse_overrides([_normalize(argument, is_sweep=True)])[0].is_sweep_override()
+
+
+def parse_overrides(arguments: list[str]) -> list[Override]:
+    """Parse overrides that are in Hydra's own grammar."""
     try:
         return OverridesParser.create().parse_overrides(arguments)
     except OverrideParseException as error:
@@ -159,7 +165,7 @@ def parse_sweep_axes(arguments: Sequence[str]) -> list[list[str]]:
         ConfigError: If an override does not list its values, or the grid is too large.
     """
     arguments = [_normalize(argument, is_sweep=True) for argument in arguments]
-    for override in _parse(arguments):
+    for override in parse_overrides(arguments):
         if override.is_interval_sweep() or override.value_type == ValueType.GLOB_CHOICE_SWEEP:
             raise ConfigError(
                 f"{override.input_line!r} does not list its values. Write A,B,C or range(0,5)."
@@ -175,7 +181,7 @@ def expand_overrides(arguments: list[str]) -> list[list[str]]:
     An override whose values cannot be listed, such as an interval for Optuna, is left out.
     """
     axes = []
-    for override in _parse(arguments):
+    for override in parse_overrides(arguments):
         if override.is_discrete_sweep():
             key = str(override.input_line).partition("=")[0]
             values = itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1)

@@ -34,8 +34,16 @@ class Field(NamedTuple):
 
     @property
     def is_set(self) -> bool:
-        """Whether the user has set it."""
-        return self.config.is_set(self.name)
+        """Whether the user has set it for this run. The default of their own class is not that."""
+        is_chosen = self.config.is_named(self.name) or not self.is_default
+        return is_chosen and self.config.is_set(self.name)
+
+    @property
+    def has_new_default(self) -> bool:
+        """Whether the config's class has replaced the default that it inherits."""
+        declared = (getattr(cls, "__dataclass_fields__", {}) for cls in type(self.config).__mro__)
+        own, *others = (get_default(each[self.name]) for each in declared if self.name in each)
+        return any(default != own for default in others)
 
     @property
     def is_default(self) -> bool:

@@ -4,6 +4,8 @@
 tuning: {algorithm: mappo, trials: 27}   # For `experiment.tuning`. Every section may be left out.
 experiment: {lr: 0.001}                  # Values, also under algorithm, model and critic_model.
 model: {name: gru}                       # The model to use, if the user has not chosen one.
+by_task:                                 # Further values, which only one task gets.
+  vmas/balance: {experiment: {gamma: 0.9}}
 ```
 
 A run reads the file once, and then has `preset=from_file`. So it is identified by the values and
@@ -33,7 +35,7 @@ from benchmarl.saved_runs.run_location import resolve_path
 from benchmarl.storage.run_identity import format_label
 
 FORMAT_VERSION = 1
-_RECORD = "tuning"
+_RECORD, _BY_TASK = "tuning", "by_task"
 # These may change when a run resumes, but belong to a recipe, as they do in the packaged presets.
 _RECIPE_FIELDS = (
     *("max_n_frames", "max_n_iters", "compile", "render"),
@@ -61,6 +63,9 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
     content, lines = _read(path), []
     record = content.pop(_RECORD)
     content["experiment"][_RECORD] = record
+    with _blame(path):
+        for name, extra in _check_sections(content.pop(_BY_TASK).get(task) or {}).items():
+            content[name] |= extra
     # Another algorithm or model may lack some of the fields. Elsewhere, that is a typing error.
     foreign = set()
     if (tuned_for := record.get("algorithm") or algorithm) != algorithm:
@@ -85,7 +90,13 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
         elif key.partition(".")[0] not in foreign:
             hint = suggest_nearest(key, fields.keys() - {PRESET_KEY})
             raise ConfigError(f"{path} sets {key}, which a preset cannot set in this run. {hint}")
-    kept = {key: fields[key].value for key in values if fields[key].is_set}
+    # A subclass that only changes a default may be an ablation, which the preset must not undo.
+    kept = {
+        key: field.value
+        for key, field in fields.items()
+        if key in values
+        and (field.is_set or (key.partition(".")[0] in foreign and field.has_new_default))
+    }
     accepted = {key: value for key, value in values.items() if key not in kept}
     with _blame(path):
         configs = set_fields(configs, accepted | {PRESET_KEY: FROM_FILE})
@@ -93,7 +104,7 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
             config.check_fields(section)
     count = sum(not key.startswith(f"experiment.{_RECORD}.") for key in accepted)
     lines.append(f"The preset {path} sets {format_count(count, 'option')} for {algorithm}.")
-    if changed := {k: _to_plain(v) for k, v in kept.items() if _to_plain(v) != values[k]}:
+    if changed := {k: to_plain(v) for k, v in kept.items() if to_plain(v) != values[k]}:
         lines.append(format_label("Your overrides of it:", changed))
     return configs, lines
 
@@ -105,31 +116,45 @@ def describe_seed_reuse(config: ExperimentConfig, seed: int) -> list[str]:
     return [f"Seed {seed} was used to tune these settings, so it flatters them. Test on others."]
 
 
-def make_preset(configs: Configs, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the content of a preset file that repeats a run with these configs.
+def make_preset(
+    configs: Mapping[str, Configs], record: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the content of a preset file that repeats the runs with these configs.
 
     Args:
-        configs: The run's configs, with any preset and recommended settings applied.
+        configs: A run's configs for each task, with any preset and recommended settings applied.
         record: The values for `experiment.tuning`.
 
     Returns:
         The content, and the dotted names of the values that a preset cannot hold.
     """
     content: dict[str, Any] = {"format_version": FORMAT_VERSION, _RECORD: dict(record)}
-    content |= {"experiment": {}, "algorithm": {}}
-    content |= {name: {"name": _name_model(getattr(configs, name))} for name in MODEL_SECTIONS}
-    left_out = []
-    for key, field in list_fields(configs).items():
-        section, _, name = key.partition(".")
-        is_local = is_runtime_only(key) and name not in _RECIPE_FIELDS
-        if is_local or key == PRESET_KEY or (field.is_default and not field.is_set):
-            continue
-        value = _to_plain(field.value)
-        if _is_plain(value) and not (section == "experiment" and name in _PROBLEM_FIELDS):
-            content[section][name] = value
-        else:
-            left_out.append(key)
-    return content, left_out
+    chosen = {task: dict(_list_chosen_values(each)) for task, each in configs.items()}
+    by_task: dict[str, Any] = {}
+    left_out = set()
+    for task, values in chosen.items():
+        for key, value in values.items():
+            section, _, name = key.partition(".")
+            if not is_plain(value) or (section == "experiment" and name in _PROBLEM_FIELDS):
+                left_out.add(key)
+            elif all(key in each and each[key] == value for each in chosen.values()):
+                content.setdefault(section, {})[name] = value
+            else:
+                by_task.setdefault(task, {}).setdefault(section, {})[name] = value
+    return content | ({_BY_TASK: by_task} if by_task else {}), sorted(left_out)
+
+
+def _list_chosen_values(configs: Configs) -> Iterator[tuple[str, Any]]:
+    """Yield the values that make up the method, other than untouched defaults."""
+    fields = list_fields(configs)
+    for section in ("experiment", "algorithm", *MODEL_SECTIONS):
+        if section in MODEL_SECTIONS:
+            yield f"{section}.name", _name_model(getattr(configs, section))
+        for key, field in fields.items():
+            prefix, _, name = key.partition(".")
+            is_local = key == PRESET_KEY or (is_runtime_only(key) and name not in _RECIPE_FIELDS)
+            if prefix == section and not is_local and (field.is_set or not field.is_default):
+                yield key, to_plain(field.value)
 
 
 def flatten_sections(
@@ -167,16 +192,20 @@ def _find_file(path: Path, algorithm: str, task: str) -> Path:
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:
     """Return each section of a preset file."""
-    content, sections = read_yaml(path), (_RECORD, *Configs._fields)
+    content = read_yaml(path)
     with _blame(path):
-        if (
-            check_value("format_version", content.pop("format_version", 1), int, {})
-            > FORMAT_VERSION
-        ):
+        version = check_value("format_version", content.pop("format_version", 1), int, {})
+        if version > FORMAT_VERSION:
             raise ConfigError("A newer release has written it. Install that release.")
-        for name in sorted(map(str, content.keys() - set(sections))):
-            raise ConfigError(f"{name} is not a section. {suggest_nearest(name, sections)}")
-        return {name: check_value(name, content.get(name) or {}, dict, {}) for name in sections}
+        return _check_sections(content, _RECORD, _BY_TASK)
+
+
+def _check_sections(content: Any, *further: str) -> dict[str, dict[str, Any]]:
+    """Return a mapping for each of the four configs and of `further`, and allow no others."""
+    content, sections = check_value("An entry", content, dict, {}), (*Configs._fields, *further)
+    for name in sorted(map(str, content.keys() - set(sections))):
+        raise ConfigError(f"{name} is not a section. {suggest_nearest(name, sections)}")
+    return {name: check_value(name, content.get(name) or {}, dict, {}) for name in sections}
 
 
 @contextlib.contextmanager
@@ -202,18 +231,19 @@ def _build_model(path: Path, section: str, name: str) -> ModelConfig:
     )
 
 
-def _to_plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """Return a value as YAML holds it, as far as that is possible."""
     if isinstance(value, Mapping):
-        return {key: _to_plain(item) for key, item in value.items()}
+        return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_to_plain, value))
+        return list(map(to_plain, value))
     if isinstance(value, np.generic):
         return value.item()
     return format_class(value) if isinstance(value, type) else value
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Return whether YAML can hold a value."""
     if isinstance(value, dict | list):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return type(value) in (type(None), bool, int, float, str)

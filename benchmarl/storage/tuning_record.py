@@ -11,6 +11,9 @@ from benchmarl.configuration.presets import PRESET_KEY, PRESETS, TUNED, VMAS, Ta
 from benchmarl.formatting import format_count
 from benchmarl.storage.run_identity import SECTIONS, get_non_default_settings
 
+# A run's identity lists its layers' classes even where they are the defaults.
+_DEFAULT_CLASSES = ("Linear", "Tanh")
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
@@ -61,14 +64,14 @@ def read_tuning(saved: Mapping[str, Any], algorithm: str, task: str) -> Tuning:
     if preset in PRESETS:
         return Tuning(note=f"the published settings of preset={preset}")
     # The defaults of a user's own class are not on record, so its fields count as chosen too.
-    chosen = [
-        name
-        for name in get_non_default_settings(saved)
-        if name.partition(".")[0] in SECTIONS[1:]
+    is_chosen = (
+        name.partition(".")[0] in SECTIONS[1:]
         and name not in (*SECTIONS, PRESET_KEY)
         and not is_runtime_only(name)
-    ]
-    return Tuning(note="not the package's defaults") if chosen else Tuning(0)
+        and not (name.endswith("_class") and value in _DEFAULT_CLASSES)
+        for name, value in get_non_default_settings(saved).items()
+    )
+    return Tuning() if any(is_chosen) else Tuning(0)
 
 
 def _describe_tuned_preset(algorithm: str, task: str) -> Tuning:

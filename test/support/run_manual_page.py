@@ -8,6 +8,7 @@ output that belongs on the page.
 """
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -23,12 +24,14 @@ from hydra.core.hydra_config import HydraConfig
 
 import benchmarl.benchmark.benchmark as benchmark_module
 import benchmarl.benchmark.sweep as sweep_module
+import benchmarl.tuning.study as study_module
 from benchmarl.cli.commands import main
 from benchmarl.experiment import ExperimentConfig
 from support.manual_pages import ROOT, read_blocks
 
 # The tests' environment is already installed.
 SKIPPED_PROGRAMS = ("make", "pip", "source", "sudo")
+MOST_TRIALS = 3
 LARGEST_VALUES = {
     "max_n_iters": 2,
     "on_policy_n_envs_per_worker": 2,
@@ -68,15 +71,19 @@ def shrink_every_run():
         check_fields(config, where)
         shrink(config)
 
-    def shrink_and_sweep(jobs, *arguments):
+    def shrink_and_call(function, jobs, *arguments):
         for job in jobs:
             shrink(job.config)
         # The workers lack the patch, so the sweep would refuse it as a difference in code.
         with mock.patch.object(ExperimentConfig, "check_fields", check_fields):
-            return sweep(jobs, *arguments)
+            return function(jobs, *arguments)
 
+    def shrink_study(jobs, folder, trials, *arguments):
+        return shrink_and_call(run_study, jobs, folder, min(trials, MOST_TRIALS), *arguments)
+
+    run_study, study_module.run_study = study_module.run_study, shrink_study
     ExperimentConfig.check_fields = check_and_shrink
-    sweep_module.sweep = benchmark_module.sweep = shrink_and_sweep
+    sweep_module.sweep = benchmark_module.sweep = functools.partial(shrink_and_call, sweep)
 
 
 def run_command(words):

@@ -1,1 +1,0 @@
-"""The search spaces of `tune.py`, as Hydra configs."""

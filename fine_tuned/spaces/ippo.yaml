@@ -1,1 +1,0 @@
-defaults: [on_policy, _self_]

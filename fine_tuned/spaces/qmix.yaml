@@ -1,1 +1,0 @@
-defaults: [q_learning, _self_]
