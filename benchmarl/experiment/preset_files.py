@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from benchmarl.algorithms.common import algorithm_name
-from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.configuration.experiment import ExperimentConfig, TuningConfig
 from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.configuration.fields import check_value, read_yaml
 from benchmarl.configuration.option_help import format_class
@@ -197,7 +197,9 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
         version = check_value("format_version", content.pop("format_version", 1), int, {})
         if version > FORMAT_VERSION:
             raise ConfigError("A newer release has written it. Install that release.")
-        return _check_sections(content, _RECORD, _BY_TASK)
+        sections = _check_sections(content, _RECORD, _BY_TASK)
+        TuningConfig.from_mapping(sections[_RECORD], _RECORD)
+    return sections
 
 
 def _check_sections(content: Any, *further: str) -> dict[str, dict[str, Any]]:

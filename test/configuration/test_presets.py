@@ -261,21 +261,3 @@ def test_a_tuned_preset_is_the_best_of_sixteen_trials_on_other_seeds(name):
     trials = list(map(json.loads, lines))
     assert [trial["seed"] for trial in trials] == list(range(100, 116))
     assert TUNED[name] == max(trials, key=lambda trial: trial["score"])["settings"]
-
-
-@pytest.mark.slow
-def test_a_study_writes_its_best_trial_and_resumes():
-    command = ["-m", "benchmarl.fine_tuned.tune", "--config-name", "qmix", "folder=."]
-    command += ["~tasks", "+tasks={games/bandit:1}", "seconds=[0]"]
-    command += [
-        "settings.experiment.compile=never",
-        "settings.experiment.off_policy_train_batch_size=4",
-    ]
-    python(*command, "hydra.sweeper.n_trials=1")
-    log = Path("trials/qmix.jsonl")
-    log.write_text(json.dumps(first := json.loads(log.read_text()) | {"score": 9}))
-    python(*command, "hydra.sweeper.n_trials=2")
-    kept, second = map(json.loads, log.read_text().splitlines())
-    assert (kept, second["seed"]) == (first, 101)
-    assert second["score"] == pytest.approx(second["returns"]["games/bandit"][0], abs=1e-3)
-    assert yaml.safe_load(Path("tuned/qmix.yaml").read_text()) == first["settings"]

@@ -51,12 +51,12 @@ class InProcessPool:
         pass
 
 
-def start(*arguments, log="sweep.log"):
-    """Start `benchmarl sweep` in a process group of its own, as a terminal does."""
+def start(*arguments, log="sweep.log", command="sweep"):
+    """Start a sweep or a study in a process group of its own, as a terminal does."""
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TEST)]))
     with open(log, "a") as file:
         return subprocess.Popen(
-            [sys.executable, "-m", "benchmarl", "sweep", *arguments],
+            [sys.executable, "-m", "benchmarl", command, *arguments],
             env={**os.environ, "PYTHONPATH": paths},
             stdout=file,
             stderr=file,
