@@ -54,9 +54,12 @@ def find_explicit_keys(cfg: DictConfig) -> set[str]:
 
 
 def select_fields(keys: set[str], section: str) -> set[str]:
-    """Return the field names of one section, such as `experiment`, among dotted keys."""
-    inside = (key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}."))
-    return {key.partition(".")[0] for key in inside}
+    """Return the field names of one section, such as `experiment`, among dotted keys.
+
+    A key within a field is returned too, since a preset file fills a dataclass's other keys.
+    """
+    inside = {key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")}
+    return inside | {key.partition(".")[0] for key in inside}
 
 
 def _find_user_folders(hydra: Any) -> Iterator[Path]:

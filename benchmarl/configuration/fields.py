@@ -300,8 +300,13 @@ class TracksExplicitFields(Config):
         return name in self._explicit or getattr(self, name) != get_default(field)
 
     def is_named(self, name: str) -> bool:
-        """Return whether the user has named a field, whatever value they gave it."""
-        return name in self._explicit
+        """Return whether the user has named a field, whatever value they gave it.
+
+        A plain dataclass that was given whole, and not key by key, names each of its dotted fields.
+        """
+        outer = name.partition(".")[0]
+        is_by_key = any(key.startswith(f"{outer}.") for key in self._explicit)
+        return (name if is_by_key else outer) in self._explicit
 
     def with_recommended_value(self, name: str, value: Any) -> Self:
         """Return a copy in which `name` has `value`, without counting as set by the user."""

@@ -1,8 +1,9 @@
 """Read and write the preset files that `preset=PATH` takes, such as the result of a study.
 
 ```yaml
-tuning: {algorithm: mappo, trials: 27}   # For `experiment.tuning`. Every section may be left out.
+tuning: {trials: 27}                     # For `experiment.tuning`. Every section may be left out.
 experiment: {lr: 0.001}                  # Values, also under algorithm, model and critic_model.
+algorithm: {name: mappo}                 # The algorithm that they are for.
 model: {name: gru}                       # The model to use, if the user has not chosen one.
 by_task:                                 # Further values, which only one task gets.
   vmas/balance: {experiment: {gamma: 0.9}}
@@ -21,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarl.algorithms.common import algorithm_name
+from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.configuration.experiment import ExperimentConfig, TuningConfig
 from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.configuration.fields import check_value, read_yaml
@@ -58,7 +59,7 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
     Raises:
         ConfigError: If there is no such file, or it has an unknown field or a bad value.
     """
-    algorithm = algorithm_name(configs.algorithm)
+    algorithm = _name_config(configs.algorithm)
     path = _find_file(resolve_path(str(configs.experiment.preset)), algorithm, task)
     content, lines = _read(path), []
     record = content.pop(_RECORD)
@@ -68,13 +69,13 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
             content[name] |= extra
     # Another algorithm or model may lack some of the fields. Elsewhere, that is a typing error.
     foreign = set()
-    if (tuned_for := record.get("algorithm") or algorithm) != algorithm:
+    if (tuned_for := str(content["algorithm"].pop("name", algorithm)).lower()) != algorithm:
         lines.append(f"Untuned: {algorithm} uses the settings tuned for {tuned_for}.")
         foreign.add("algorithm")
     if task not in (tasks := record.get("tasks") or [task]):
         lines.append(f"Untuned: {task} uses the settings tuned on {', '.join(map(str, tasks))}.")
     for section in MODEL_SECTIONS:
-        own = _name_model(getattr(configs, section))
+        own = _name_config(getattr(configs, section))
         if (name := str(content[section].pop("name", own)).lower()) == own:
             continue
         if getattr(configs, section).is_placeholder():
@@ -148,8 +149,8 @@ def _list_chosen_values(configs: Configs) -> Iterator[tuple[str, Any]]:
     """Yield the values that make up the method, other than untouched defaults."""
     fields = list_fields(configs)
     for section in ("experiment", "algorithm", *MODEL_SECTIONS):
-        if section in MODEL_SECTIONS:
-            yield f"{section}.name", _name_model(getattr(configs, section))
+        if section != "experiment":
+            yield f"{section}.name", _name_config(getattr(configs, section))
         for key, field in fields.items():
             prefix, _, name = key.partition(".")
             is_local = key == PRESET_KEY or (is_runtime_only(key) and name not in _RECIPE_FIELDS)
@@ -173,19 +174,20 @@ def _find_file(path: Path, algorithm: str, task: str) -> Path:
     for candidate in (path, path / PRESET_FILE):
         if candidate.is_file():
             return candidate
-    records = {file: _read(file)[_RECORD] for file in sorted(path.glob(f"*/{PRESET_FILE}"))}
-    if not records:
+    contents = {file: _read(file) for file in sorted(path.glob(f"*/{PRESET_FILE}"))}
+    names = {file: str(each["algorithm"].get("name")).lower() for file, each in contents.items()}
+    if not names:
         raise ConfigError(
             f"experiment.preset names {path}, which is neither a file nor a folder with a "
             f"{PRESET_FILE}. A study writes that file when it ends."
         )
-    own = [file for file, record in records.items() if record.get("algorithm") == algorithm]
-    best = [file for file in own if task in (records[file].get("tasks") or ())] or own
+    own = [file for file, name in names.items() if name == algorithm]
+    best = [file for file in own if task in contents[file][_RECORD].get("tasks", ())] or own
     if len(best) != 1:
-        found = ", ".join(f"{f.parent.name} ({r.get('algorithm')})" for f, r in records.items())
+        found = ", ".join(f"{file.parent.name} ({name})" for file, name in names.items())
         raise ConfigError(
             f"{path} has {'several studies' if best else 'no study'} that could serve {algorithm} "
-            f"on {task}. It holds {found}. Name one, as in preset={next(iter(best or records))}."
+            f"on {task}. It holds {found}. Name one, as in preset={next(iter(best or names))}."
         )
     return best[0]
 
@@ -218,8 +220,10 @@ def _blame(path: Path) -> Iterator[None]:
         raise ConfigError(f"In the preset {path}: {error}") from error
 
 
-def _name_model(config: ModelConfig) -> str:
-    names = {cls: name.lower() for name, cls in model_config_registry.items()}
+def _name_config(config: Any) -> str:
+    """Return the name that a config is registered under, or else that of its class."""
+    entries = [*algorithm_config_registry.items(), *model_config_registry.items()]
+    names = {cls: name.lower() for name, cls in reversed(entries)}
     return names.get(type(config), type(config).__name__.removesuffix("Config").lower())
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from hydra.core.override_parser.types import Override, RangeSweep
 
 from benchmarl.configuration.field_roles import is_runtime_only
-from benchmarl.configuration.fields import get_field_type
 from benchmarl.configuration.overrides import parse_overrides
 from benchmarl.configuration.presets import PRESET_KEY
 from benchmarl.errors import ConfigError, suggest_nearest
@@ -105,7 +104,7 @@ def format_value(value: Any) -> str:
 def _parse_range(key: str, given: Any, field: Field) -> Interval | Choice:
     if isinstance(given, list | tuple | range):
         return _make_choice(key, to_plain(list(given)))
-    override = parse_overrides([f"key={given}"])[0] if isinstance(given, str) else None
+    override = parse_overrides([f"{key}={given}"])[0] if isinstance(given, str) else None
     if override is not None and override.is_interval_sweep():
         return _make_interval(key, override, field)
     if override is None or not override.is_discrete_sweep():
@@ -126,7 +125,7 @@ def _make_interval(key: str, override: Override, field: Field) -> Interval:
     if not (0 if is_log else -math.inf) < low < high < math.inf:
         rule = "0 < A < B" if is_log else "A < B"
         raise ConfigError(f"The range of {key} is from {low:g} to {high:g}, but needs {rule}.")
-    if type(low) is int or get_field_type(type(field.config), field.name) in _INTEGER_TYPES:
+    if type(low) is int or field.annotation in _INTEGER_TYPES:
         if low % 1 or high % 1:
             raise ConfigError(f"{key} is a whole number, so the ends of its range have to be too.")
         return Interval(int(low), int(high), is_log, step=1)

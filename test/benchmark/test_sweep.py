@@ -266,17 +266,21 @@ def test_hydras_launchers_give_the_bits_of_a_plain_run(launcher):
 
 
 @pytest.mark.slow
-def test_optuna_is_given_the_final_return_also_of_a_run_that_had_ended():
-    for folder in ("first", "again"):
+def test_a_sweeper_is_given_the_final_return_also_of_a_run_that_had_ended():
+    Path("returned.py").write_text(
+        "from hydra.experimental.callback import Callback\n"
+        "class Print(Callback):\n"
+        "    def on_job_end(self, config, job_return, **_):\n"
+        "        print(job_return.return_value, file=open('returned', 'a'), flush=True)\n"
+    )
+    for _ in range(2):
         python(
-            *("-m", "benchmarl", "run", "-m", *BANDIT, *TOY, "hydra/sweeper=optuna"),
-            *("hydra.sweeper.direction=maximize", "hydra.sweeper.n_trials=2"),
-            *("hydra.sweeper.sampler.seed=0", f"hydra.sweep.dir={folder}"),
-            *("experiment.gamma=interval(0.5,1)", "experiment.run_name=trial${hydra:job.num}"),
+            *("-m", "benchmarl", "run", "-m", *BANDIT, *TOY, "experiment.gamma=0.5,0.9"),
+            "+hydra.callbacks.print._target_=returned.Print",
+            "experiment.run_name=trial${hydra:job.num}",
         )
-        best = yaml.safe_load(Path(folder, "optimization_results.yaml").read_text())["best_value"]
-        finals = [Status.read(Path(f"trial{i}")).latest_returns["agents"] for i in (0, 1)]
-        assert best == pytest.approx(max(finals))
+    finals = [Status.read(Path(f"trial{i}")).latest_returns["agents"] for i in (0, 1)]
+    assert list(map(float, Path("returned").read_text().split())) == pytest.approx(finals * 2)
 
 
 def test_a_finished_run_without_checkpoints_is_stale_once_its_code_has_changed(monkeypatch):

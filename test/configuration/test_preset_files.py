@@ -96,16 +96,36 @@ def test_a_classs_own_default_yields_to_its_own_preset_but_not_to_anothers():
         lmbda: float = 0.1
 
     for tuned_for, expected in (("short", 0.5), ("mappo", 0.1)):
-        save("p.yaml", {"tuning": {"algorithm": tuned_for}, "algorithm": {"lmbda": 0.5}})
+        save("p.yaml", {"algorithm": {"name": tuned_for, "lmbda": 0.5}})
         made = job(ShortConfig(), preset=Path("p.yaml"))
         assert made.algorithm_config.lmbda == expected
     assert "Untuned: short uses the settings tuned for mappo." in made.startup_messages
 
 
+def test_a_dataclass_within_a_config_is_filled_and_overridden_key_by_key(monkeypatch):
+    @dataclasses.dataclass
+    class Bonus:
+        weight: float = 0.0
+        size: int = 4
+
+    @dataclasses.dataclass
+    class BonusConfig(MappoConfig):
+        bonus: Bonus = dataclasses.field(default_factory=Bonus)
+
+    monkeypatch.setitem(algorithm_config_registry, "bonus", BonusConfig)
+    save("p.yaml", make_preset({BALANCE: job(BonusConfig(bonus=Bonus(0.5, 8))).configs}, {})[0])
+    assert job(BonusConfig(), preset="p.yaml").algorithm_config.bonus == Bonus(0.5, 8)
+    assert job(BonusConfig(bonus=Bonus()), preset="p.yaml").algorithm_config.bonus == Bonus()
+    command = ["algorithm=bonus", f"task={BALANCE}", "preset=p.yaml", "algorithm.bonus.weight=0"]
+    (ablation,) = compose_jobs(command)
+    ablation.check(runs_here=True)
+    assert ablation.algorithm_config.bonus == Bonus(0, 8)
+
+
 def test_a_folder_of_studies_serves_by_algorithm_and_then_by_task():
     for lr, (name, task) in enumerate([("mappo", BALANCE), ("mappo", LBF), ("ippo", LBF)], 1):
-        record = {"algorithm": name, "tasks": [task]}
-        save(f"all/{lr}/preset.yaml", {"tuning": record, "experiment": {"lr": lr}})
+        content = {"tuning": {"tasks": [task]}, "algorithm": {"name": name}}
+        save(f"all/{lr}/preset.yaml", content | {"experiment": {"lr": lr}})
     assert [job(task=task, preset="all").config.lr for task in (BALANCE, LBF)] == [1, 2]
     assert job(IppoConfig(), preset="all").config.lr == 3
     with pytest.raises(ConfigError, match="several studies"):
@@ -150,7 +170,7 @@ def test_each_kind_of_run_says_how_much_tuning_it_had():
         return str(read_tuning(saved, name, task))
 
     assert describe(max_n_frames=10, evaluation_episodes=3) == "none"
-    assert describe(lr=0.1) == "unknown (not the package's defaults)"
+    assert describe(lr=0.1) == "unknown"
     assert describe(preset="tuned").startswith("16 trials, 16 seeds, frames unknown (preset=tuned")
     assert describe(task=LBF, preset="tuned").startswith("16 trials, 2 seeds")
     assert describe("vdn", preset="tuned").startswith("none (preset=tuned")

@@ -58,7 +58,7 @@ def searched(monkeypatch):
         ("algorithm.beta", "0,0.5,0.5", Choice([0, 0.5])),
         ("model.num_cells", "[8],[8,8]", Choice([[8], [8, 8]])),
         ("model.num_cells", [(8,), (8, 8)], Choice([[8], [8, 8]])),
-        ("experiment.rewards.standardize", "choice(null,batch)", Choice([None, "batch"])),
+        ("experiment.rewards.standardize", "null,batch", Choice([None, "batch"])),
     ],
 )
 def test_a_range_is_read(key, given, expected):
