@@ -43,6 +43,7 @@ class ScriptedPool:
 def dispatch_jobs(pool, names="ab", together=None, needs_gpu=False):
     """Return the errors of the jobs with these names. Those in capitals are of another kind."""
     alike = {"budget": 10, "startup_messages": ["Known."], "needs_gpu": needs_gpu}
+    alike |= {"pause_at": None, "is_quiet": False}
     jobs = [SimpleNamespace(name=name, kind=name.isupper(), **alike) for name in names]
     with SweepProgress(Path(), jobs) as progress:
         dispatcher = dispatch.Dispatcher(Path.cwd(), pool, progress, together)

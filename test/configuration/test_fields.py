@@ -14,6 +14,7 @@ from benchmarl import hydra_config
 from benchmarl.algorithms import MappoConfig, algorithm_config_registry
 from benchmarl.cli.write_defaults import render_defaults
 from benchmarl.configuration.field_roles import NOT_IDENTIFYING, is_runtime_only
+from benchmarl.configuration.fields import flatten_nested_configs
 from benchmarl.configuration.option_help import describe_options
 from benchmarl.configuration.registry import conf_folder, list_choices
 from benchmarl.environments import VmasTask, _task_class_registry, task_config_registry
@@ -56,6 +57,8 @@ def test_an_option_is_described_with_its_type_default_range_and_section():
 
 def test_the_roles_of_fields_name_real_fields():
     fields = {f"experiment.{name}" for name in ExperimentConfig.__dataclass_fields__}
+    nested = flatten_nested_configs(vars(ExperimentConfig()))
+    fields |= {f"experiment.{name}" for name in nested}
     assert fields >= NOT_IDENTIFYING
     scoring = set(filter(is_runtime_only, fields)) - NOT_IDENTIFYING
     assert scoring == {name for name in fields if name.startswith("experiment.evaluation")}
