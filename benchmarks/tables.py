@@ -114,6 +114,22 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
         "Sweep",
         {"Rounds": "{rounds}", "Speedup with 2 workers": "{speedup_min:.2f} to {speedup_max:.2f}"},
     ),
+    "tuning": (
+        "Problem",
+        {
+            "Studies": "{studies}",
+            "Frames, in full runs": "{full_runs:.1f}",
+            "`tune`": "{tune:.3f}",
+            "Random, 2 seeds a draw": "{random_two:.3f}",
+            "Gain over it (studies won)": (
+                "{gain_random_two:+.3f} ± {margin_random_two:.3f} ({wins_random_two})"
+            ),
+            "Random, 1 seed a draw": "{random_one:.3f}",
+            "Gain over that (studies won)": (
+                "{gain_random_one:+.3f} ± {margin_random_one:.3f} ({wins_random_one})"
+            ),
+        },
+    ),
     "together": (
         "Runs",
         {

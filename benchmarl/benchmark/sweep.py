@@ -176,7 +176,8 @@ def _choose_folder(folder: PathLike | None, job: Job) -> Path:
 
 
 def pickle_job(job: Job) -> bytes:
-    """Serialize a job for a worker."""
+    """Serialize a job for a worker, with the fingerprint that the worker's code has to match."""
+    _ = job.code
     try:
         return cloudpickle.dumps(job)  # Unlike pickle, this can send the classes of a script.
     except (pickle.PicklingError, TypeError) as error:
