@@ -88,7 +88,7 @@ class PastRun:
         return run
 
     @classmethod
-    def _read_folder(cls, folder: Path) -> tuple[Self, str]:
+    def _read_folder(cls, folder: Path) -> tuple[Self, str | None]:
         if RunFolder(folder).holds_users_records():
             raise CheckpointError(f"{folder} is not a run folder: no run wrote its {CONFIG}.")
         config, status = read_versioned(folder / CONFIG, FORMAT_VERSION), Status.read(folder)
@@ -101,7 +101,7 @@ class PastRun:
             callbacks = [str(next(iter(c)) if isinstance(c, dict) else c) for c in listed]
         run = cls(folder, folder, config, callbacks, status.platform, status.first_budget)
         run.frames = status.frames
-        return run, str(config.get("run_id"))
+        return run, config.get("run_id")
 
     @classmethod
     def _read_checkpoint(cls, source: Path) -> tuple[Self, str | None]:

@@ -21,6 +21,7 @@ from benchmarl.hydra_config import compose_jobs
 from benchmarl.models import MlpConfig
 from benchmarl.reporting import exports
 from benchmarl.storage import run_identity
+from benchmarl.storage.provenance_record import Provenance
 from benchmarl.storage.status_files import Status
 from support.helpers import TINY, assert_same, contents, outcome, python, trained
 from support.sweeps import TEST, TOY, InProcessPool
@@ -263,6 +264,10 @@ def test_hydras_launchers_give_the_bits_of_a_plain_run(launcher):
     assert len(list(Path().glob("imported.*"))) > 1
     alone = trained("games/bandit", seed=1, max_n_iters=6, evaluation_interval=24)
     assert_same(outcome(alone.folder_name)["json"], outcome("job1")["json"])
+    command = Provenance.read(Path("job1")).starts[0].command
+    assert command.startswith("benchmarl run algorithm=")
+    assert " seed=1 " in command
+    assert command.endswith(" --import=mine")
 
 
 @pytest.mark.slow

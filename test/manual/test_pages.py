@@ -92,7 +92,7 @@ def check_command(command, arguments):
     overrides = [word for word in arguments if "=" in word]
     flags = [word for word in arguments if word not in overrides and word != "-m"]
     build_parser().parse_args([command, *flags])
-    if command in ("run", "sweep"):
+    if command in ("run", "sweep") and "--from" not in flags:
         main(["run", *itertools.chain(*map(take_one_value, overrides)), "--cfg", "job"])
 
 
