@@ -7,7 +7,7 @@ import dataclasses
 import io
 import itertools
 import math
-import textwrap
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -193,10 +193,15 @@ def _choose_grid(n_panels: int, width: float) -> tuple[int, int]:
 
 
 def _wrap(text: str, n_characters: int) -> str:
-    """Break a text into lines, where possible between words or else after a slash."""
-    if "/" in text and max(map(len, text.split())) > n_characters:
-        return "/\n".join(textwrap.fill(part, n_characters) for part in text.split("/", 1))
-    return textwrap.fill(text, n_characters, break_on_hyphens=False)
+    """Break a text into lines between words. A long word breaks after a slash or an underscore."""
+    lines = [""]
+    for word in re.findall(r"\S+\s*", text):
+        is_long = len(word.rstrip()) > n_characters
+        for piece in re.findall(rf"[^/_=]{{0,{n_characters - 1}}}.", word) if is_long else [word]:
+            if lines[-1] and len((lines[-1] + piece).rstrip()) > n_characters:
+                lines.append("")
+            lines[-1] += piece
+    return "\n".join(line.strip() for line in lines)
 
 
 @_use_report_style()
@@ -279,7 +284,8 @@ def plot_panels(
                 axes.set_ylabel(_wrap(panel.y_label, size.count_characters(panel_height)))
             if i + n_columns >= len(panels):
                 axes.set_xlabel(x_label)
-            axes.locator_params(nbins=4 if panel_width < 2.5 else 6, steps=[1, 2, 5, 10])
+            axes.locator_params("x", nbins=4 if panel_width < 2.5 else 7, steps=[1, 2, 5, 10])
+            axes.locator_params("y", nbins=5 if panel_height < 2 else 7, steps=[1, 2, 2.5, 5, 10])
         handles = [Line2D([], [], **styles[method].to_line_kwargs()) for method in methods]
         legend = figure.legend(
             handles,

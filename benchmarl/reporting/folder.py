@@ -19,7 +19,7 @@ _FIGURE_LIST = ".written"
 _FOOTER = re.compile(rb"Written on [\d-]+ by benchmarl \S+</p>\s*</body>\s*</html>\s*\Z")
 _LATEX = re.compile(
     rb"(% .*\n)+(\\ifdefined.*\n)*(\\begin\{table\*?\}.*\n(\\.*\n){6})?"
-    rb"\\begin\{tabular\}\{[lrc]+\}\n\\toprule\n(Task|Method|Algorithm) & .*\n"
+    rb"\\begin\{tabular\}\{l.*\}\n\\toprule\n(Task|Method|Algorithm) & .*\n"
     rb"\\midrule\n(.* \\\\\n)*\\bottomrule\n\\end\{tabular\}(\}\n\\end\{table\*?\})?\n"
 )
 _CSV_STARTS = {

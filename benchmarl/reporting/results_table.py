@@ -202,7 +202,7 @@ def format_results_latex(
         r"\centering",
         rf"\caption{{{tables.escape_latex(table.caption)}}}",
         r"\label{tab:results}",
-        r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+        r"\medskip\small\setlength{\tabcolsep}{4pt}",
         r"\providecommand{\resizebox}[3]{#3}% With graphicx, a table that is too wide shrinks.",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         f"{tabular.rstrip()}}}",
@@ -232,23 +232,20 @@ def _format_tabular(
     lengths = [max(map(len, [corner, *labels]))]
     for i, lines in enumerate(wrapped):
         lengths.append(max([0, *map(len, lines), *(row[i][1] for row in cells)]))
-    tabular = tables.format_booktabs(
-        [corner, *map(_stack, wrapped)], body, "l" + "c" * len(headers)
-    )
+    # The means and their intervals have a column each, so that they line up.
+    header = [corner, *(rf"\multicolumn{{2}}{{c}}{{{_stack(lines)}}}" for lines in wrapped)]
+    tabular = tables.format_booktabs(header, body, "l" + r"r@{\,}l" * len(headers))
     return tabular, sum(length + 2 for length in lengths) * _CHARACTER_WIDTH
 
 
 def _format_latex_cell(row: Row, method: str) -> tuple[str, int]:
     """Return a cell's LaTeX, and the number of characters that it prints."""
     if method not in row.cells:
-        return "--", 1
+        return r"\multicolumn{2}{c}{--}", 1
     cell, (mean, half_width) = row.cells[method], row.format_cell(method)
-    text = rf"{{\boldmath${mean}$}}" if cell.is_bold else f"${mean}$"
-    if half_width:
-        text += rf"\,{{\scriptsize$\pm{half_width}$}}"
-    if cell.mark:
-        text += rf"\rlap{{\scriptsize{tables.escape_latex(cell.mark)}}}"
-    return text, len(f"{mean}±{half_width}")
+    bold, spread = r"\boldmath" * cell.is_bold, rf"$\pm{half_width}$" if half_width else ""
+    text = rf"{bold}${mean}$ & \scriptsize{spread}{tables.escape_latex(cell.mark)}"
+    return text, len(f"{mean}±{half_width}{cell.mark}")
 
 
 def _stack(lines: Sequence[str]) -> str:

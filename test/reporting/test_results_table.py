@@ -40,10 +40,13 @@ def test_the_p_value_is_welchs_with_holms_correction():
         ({"a": [9, 10, 11], "b": [8, 9, 11], "c": [0, 1, 2]}, "ab", "c"),
         ({"a": [1, 1, 1], "b": [1, 1, 1], "c": [0, 0, 0]}, "ab", "c"),
         ({"a": [1, 1, 1], "b": [0.99999994] * 3}, "ab", "ab"),
+        ({"a": [1, 1, 1], "b": [0, 0, 0.01], "c": [0, 0, 0]}, "a", "bc"),
+        ({"a": [1, 1, 1], "b": [0, 1, 1], "c": [0, 0, 0]}, "abc", "abc"),
+        ({"a": [1] * 5, "b": [0, 0, 1, 1, 1], "c": [0] * 5}, "ab", "bc"),
         ({"a": [100], "b": [0]}, "ab", "ab"),
         ({"a": [100, 100], "b": [0, 0]}, "ab", "ab"),
         ({"a": [9, 10, 11], "b": [5], "c": [0, 1, 2]}, "ab", "bc"),
-        ({"a": [0, 10, 20], "b": [10, 10, 10], "c": [5, 5, 5]}, "ab", "ac"),
+        ({"a": [0, 10, 20], "b": [9.5, 10, 10.5], "c": [5, 5, 5]}, "ab", "ac"),
     ],
 )
 def test_the_best_and_those_that_cannot_be_told_from_it_are_bold(
@@ -80,6 +83,17 @@ def test_equal_methods_are_told_apart_on_about_one_task_in_twenty_at_most(deviat
     assert rate < 0.05 + 2 * math.sqrt(0.05 * 0.95 / repeats)
 
 
+@pytest.mark.parametrize("n_methods", [2, 3, 4])
+def test_the_error_rate_holds_for_three_seeds_that_succeed_or_fail(n_methods):
+    outcomes = {wins: (np.arange(3) < wins).astype(float) for wins in range(4)}
+    rate = 0.0
+    for wins in itertools.product(outcomes, repeat=n_methods):
+        p_values = welch.compare_all_pairs({str(i): outcomes[n] for i, n in enumerate(wins)})
+        if min(p_values.values()) < 0.05:
+            rate += math.prod(math.comb(3, n) / 8 for n in wins)
+    assert 0 < rate < 0.05
+
+
 def test_a_difference_of_three_standard_deviations_is_found_with_five_seeds():
     assert count_rejections([0, 3], [1, 1], [5, 5], 200) > 0.93
 
@@ -88,12 +102,9 @@ def test_the_latex_and_the_csv_agree_and_mark_differences_from_the_baseline():
     scores = {"a": [9, 10, 11], "b": [-21, -20, -19], "c": [0, 1, 2]}
     report = report_on(scores, layout={"baseline": "c"})
     latex = Path("results_table.tex").read_text()
-    up, down = (rf"\rlap{{\scriptsize\ensuremath{{\{x}arrow}}}}" for x in ("up", "down"))
-    spread = r"\,{\scriptsize$\pm2.5$}"  # 4.303 / sqrt(3)
-    assert (
-        rf"vmas/a & {{\boldmath$10.0$}}{spread}{up} & $-20.0${spread}{down} & $1.0${spread} \\"
-        in latex
-    )
+    up, down = (rf"\ensuremath{{\{x}arrow}}" for x in ("up", "down"))
+    spread = r" & \scriptsize$\pm2.5$"  # 4.303 / sqrt(3)
+    assert rf"a & \boldmath$10.0${spread}{up} & $-20.0${spread}{down} & $1.0${spread} \\" in latex
     assert "Welch's t-test at the 5\\% level, with Holm's correction" in latex
     assert f"% {report.table.caption}\n" in Path("results_tabular.tex").read_text()
     rows = {row["statistic"]: row for row in read_csv("results_table.csv")}
