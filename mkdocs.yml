@@ -65,6 +65,7 @@ nav:
       - functional.md
       - games.md
       - logging.md
+      - health.md
       - trackers.md
       - resuming.md
       - checkpoints.md

@@ -5,7 +5,8 @@
 The command fails if a run differs, unless --out asks for new reference files. With --folder it
 can be interrupted and resumed. The default grid is that of preset=tuned on VMAS, and any other is
 given by its values, as in `preset=papoudakis2021 algorithm=mappo task=rware/tiny_4ag`. With
-`--from FOLDER`, finished runs are read instead of trained.
+`--from FOLDER`, finished runs are read instead of trained. A run whose health checks have found
+anything always fails the command, and no file is written.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.reference import extract_results, format_reference, load_reference_runs
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.sources import OURS, Run, Sources
+from benchmarl.reporting.status import format_findings
 from benchmarl.storage.atomic_write import write_text
 
 GRID = {
@@ -138,6 +140,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if len(alike) > 1:
             sys.exit(f"Error: {alike[0].path} and {alike[1].path} would both be {name}. Keep one.")
     print(format_tables(runs))
+    findings = [(format_run_name(run), each) for run in runs for each in run.status.findings]
+    if findings:
+        sys.exit("\n".join(["Error: a reference run must be healthy.", *format_findings(findings)]))
     if parsed.out is not None:
         for run in runs:
             write_text(parsed.out / f"{format_run_name(run)}.json", format_reference(run))

@@ -20,7 +20,7 @@ from benchmarl.benchmark.progress import SweepProgress
 from benchmarl.benchmark.worker import LOG, Attempt, AttemptResult, is_done, record_failure
 from benchmarl.experiment.signals import StopRequest
 from benchmarl.formatting import log_message
-from benchmarl.storage.lock import is_locked
+from benchmarl.storage.lock import is_locked, mark_sweeping
 from benchmarl.storage.run_folder import RunFolder
 
 # A run fails once this many of its workers have died with no new checkpoint in between.
@@ -95,7 +95,7 @@ class Dispatcher:
         self._queue = [(0.0, job) for job in jobs]
         self._max_group_sizes = {job.name: self._choose_group_size(job, len(jobs)) for job in jobs}
         try:
-            with self._stop as stop:
+            with self._stop as stop, mark_sweeping(self._folder):
                 while (self._queue or self._active) and not stop.is_final:
                     self._start_ready_jobs(pickled)
                     self._collect_results()

@@ -19,8 +19,9 @@ from benchmarl.configuration.fields import PathLike, check_value
 from benchmarl.errors import ConfigError, RecordError
 from benchmarl.formatting import format_count, log_message
 from benchmarl.reporting.report import Report, write_sweep_report
+from benchmarl.reporting.status import format_findings
 from benchmarl.storage.lock import make_sweep_lock
-from benchmarl.storage.status_files import PLAN, Status, SweepPlan, has_keys, label_runs
+from benchmarl.storage.status_files import PLAN, Finding, Status, SweepPlan, has_keys, label_runs
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ class RunResult:
         error: Why the run failed, or None.
         main_metric: The name of the metric by which the task is judged, such as "win_rate".
         score: Its mean, from the same episodes as `returns`, or None if there is none yet.
+        findings: What the run's health checks have found.
     """
 
     label: str
@@ -46,6 +48,7 @@ class RunResult:
     error: str | None
     main_metric: str
     score: float | None
+    findings: list[Finding] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -129,6 +132,7 @@ def sweep(
         for job in jobs
     ]
     results = SweepResults(path, runs, skipped, _write_report(path))
+    _log_findings(results)
     if errors:
         log_message(
             f"{len(errors)} of {len(jobs)} runs failed. Repeating the sweep tries them again."
@@ -221,7 +225,21 @@ def _extend_plan(path: Path, jobs: Sequence[Job], skipped: list[str]) -> SweepPl
 def _read_result(job: Job, folder: Path, label: str, error: str | None) -> RunResult:
     status = Status.read_or_failed(folder)
     returns, metric, score = status.latest_returns, status.main_metric, status.latest_score
-    return RunResult(label, job.seed, folder, status.frames, returns, error, metric, score)
+    return RunResult(
+        label, job.seed, folder, status.frames, returns, error, metric, score, status.findings
+    )
+
+
+def _log_findings(results: SweepResults) -> None:
+    """Print the findings that the report has not: it may leave out a run, or not exist."""
+    reported = " ".join(map(str, results.report.notes)) if results.report else ""
+    for line in format_findings(
+        (run.folder.name, finding)
+        for run in results.runs
+        for finding in run.findings
+        if run.error or finding.check not in reported
+    ):
+        log_message(line)
 
 
 def _write_report(path: Path) -> Report | None:

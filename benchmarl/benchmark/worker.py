@@ -26,14 +26,15 @@ from benchmarl.errors import (
 from benchmarl.experiment import Experiment
 from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.storage.run_folder import RunFolder
-from benchmarl.storage.status_files import PLAN, Status
+from benchmarl.storage.status_files import FINDING_PREFIX, PLAN, Status
 
 LOG = "log.txt"
 _MAX_MESSAGES = 10
 _GPU_FAULT = re.compile(r"CUDA error: |CUDA_ERROR_|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED")
 _GPU_STATE = "the state of the GPU"
-# Messages that are normal in a sweep, and so go only to the run's log.
-_ROUTINE_PREFIXES = ("Restored ", "The folder held")
+# Messages that are normal in a sweep, and so go only to the run's log. The sweep reads the
+# findings of health checks from the runs' status files, and sums them up at its end.
+_ROUTINE_PREFIXES = (FINDING_PREFIX, "Restored ", "The folder held")
 
 # Set when this process has to save its run and stop.
 stop_requested = threading.Event()

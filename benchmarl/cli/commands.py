@@ -111,9 +111,12 @@ def _tune(parsed: Namespace) -> None:
 
 
 def _status(parsed: Namespace) -> None:
-    from benchmarl.reporting.status import format_status_table
+    from benchmarl.reporting.status import format_status_table, watch_status
 
-    print(format_status_table(parsed.folder))
+    if parsed.watch:
+        watch_status(parsed.folder)
+    else:
+        print(format_status_table(parsed.folder))
 
 
 def _report(parsed: Namespace) -> None:

@@ -197,6 +197,9 @@ def _declare_status(parser: ArgumentParser) -> None:
     parser.add_argument(
         "folder", nargs="?", default="sweep", help="the sweep's folder (default: sweep)"
     )
+    parser.add_argument(
+        "--watch", action="store_true", help="keep the table up to date until the sweep ends"
+    )
 
 
 def _declare_report(parser: ArgumentParser) -> None:

@@ -39,6 +39,18 @@ SHORT_EPISODE_STEPS = 25
 # A run of whole episodes may have 100,000 iterations, which are too many to log one by one.
 EPISODES_LOG_INTERVAL = 10_000
 
+# The names of the rules in `monitoring/health_rules.py`.
+HEALTH_CHECKS = (
+    "one_step_episodes",
+    "constant_rewards",
+    "identical_agents",
+    "exploding_kl",
+    "collapsed_entropy",
+    "no_actor_gradient",
+    "useless_critic",
+    "collapsed_return",
+)
+
 _ENSEMBLE_HINT = (
     "To give a group its own algorithm or model, use EnsembleAlgorithmConfig or "
     "EnsembleModelConfig."
@@ -143,6 +155,17 @@ class TuningConfig(NestedConfig):
     algorithm: str | None = option(None, "The algorithm that was tuned. null means the run's.")
     tasks: list[str] = option([], "The tasks that it was tuned on.")
     started_from: str | None = option(None, "The packaged preset that the tuning started from.")
+
+
+@dataclass
+class HealthConfig(NestedConfig):
+    """The checks that say when a run is sick. They never change what is learned."""
+
+    enabled: bool = option(True, "Check the run's health, and print one line for each finding.")
+    ignore: list[str] = option([], "Checks that stay silent.", choices=HEALTH_CHECKS)
+    page: bool = option(
+        True, "Write diagnostics.html, with the findings and a chart of each logged value."
+    )
 
 
 @dataclass
@@ -683,6 +706,9 @@ class ExperimentConfig(TracksExplicitFields):
         TuningConfig,
         "How much tuning the settings had. A study's preset fills this in.",
         section=_GROUPS,
+    )
+    health: HealthConfig = nested(
+        HealthConfig, "Health checks, and the page of diagnostics.", section=_LOGGING
     )
 
     @classmethod

@@ -15,6 +15,10 @@ _LOGGING_FIELDS = (
     "record_to",
     "record_episodes",
     "record_fraction",
+    "health",
+    "health.enabled",
+    "health.ignore",
+    "health.page",
 )
 _CHECKPOINT_FIELDS = (
     "checkpoint_interval",

@@ -220,6 +220,7 @@ class RunBuilder:
             task_name=names["task_name"],
             seed=spec.seed,
             iteration=lambda: self._progress.n_iters_performed,
+            frames=lambda: self._progress.total_frames,
             frames_left=frames_left,
         )
         self._cleanup.callback(logger.finish)

@@ -52,6 +52,7 @@ from benchmarl.formatting import log_message
 from benchmarl.gpu_memory import Phase, note_phase
 from benchmarl.models import MlpConfig, ModelConfig
 from benchmarl.monitoring.console import ProgressBar, format_resume_command
+from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.logger import Logger
 from benchmarl.monitoring.results import Results
 from benchmarl.monitoring.status import StatusWriter
@@ -326,6 +327,7 @@ class Experiment(CallbackNotifier):
         with explain_full_gpu(self._run_spec, self._run_location.folder, "saving"):
             path = self._checkpointer.save(self.state_dict)
         self.results.write_status()
+        self.results.write_diagnostics()
         return path
 
     def state_dict(self) -> dict[str, Any]:
@@ -421,6 +423,7 @@ class Experiment(CallbackNotifier):
             self.folder_name,
             parts.learners,
             parts.collector.compiler,
+            parts.health,
             n_agents=n_agents,
             platform=fixed.describe_platform(spec),
             first_budget=fixed.first_budget,
@@ -436,10 +439,12 @@ class Experiment(CallbackNotifier):
             parts.evaluator,
             parts.opponents,
             parts.recorder,
+            parts.health,
             n_agents=n_agents,
             collects=bool(parts.offline_data.live_envs),
             render=self._render if facts.has_render else None,
         )
+        self._cleanup.callback(lambda: self.results.close(has_ended=not self.frames_left))
         self._checkpointer = Checkpointer(spec, parts, location, fixed, initial_configs)
         self._restorer = Restorer(spec, parts, location, self._checkpointer, vars(self))
         self._run_trainer = Trainer(spec, parts, self.results, first_budget=fixed.first_budget)
@@ -494,6 +499,7 @@ class Experiment(CallbackNotifier):
             offline_data=self.offline_data,
             recorder=self.recorder,
             logger=self.logger,
+            health=HealthMonitor(spec, self._run_progress, policies, learners, self.opponents),
             random_streams=streams,
         )
 
@@ -519,6 +525,9 @@ class Experiment(CallbackNotifier):
         if checkpoint is not None and is_ours:
             if location.is_fork:  # The source's logged points are not this run's.
                 checkpoint[OWN_SECTION]["logger"] = self.logger.state_dict()
+                checkpoint[OWN_SECTION]["health"] = None
+            elif not location.is_branch:
+                self._parts.health.recall_printed(self.folder_name)
             with note_phase("restoring"):
                 self.load_state_dict(checkpoint)
             if location.is_fork or self._lineage.is_task_changed:
@@ -558,6 +567,8 @@ class Experiment(CallbackNotifier):
         self.recorder.start(Owner.from_run(self.folder_name, self._lineage.watch.fingerprint))
         self.logger.start(self._run_location.earlier_logs)
         self._run_location.earlier_logs = None
+        if self.total_frames:
+            self.results.write_diagnostics()
         self.results.log_settings(configs, continuous_actions=self.continuous_actions)
 
     def _train_to_budget(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from benchmarl.callbacks import CallbackDispatcher
+from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.logger import Logger
 from benchmarl.policies.construction import RunPolicies
 from benchmarl.progress import Progress
@@ -32,6 +33,7 @@ class RunParts:
     offline_data: OfflineData
     recorder: EpisodeRecorder
     logger: Logger
+    health: HealthMonitor
     random_streams: dict[str, RandomStream]  # By role: "training" and "callbacks".
 
     def get_stateful_parts(self) -> dict[str, Stateful]:
@@ -49,4 +51,5 @@ class RunParts:
             "opponents": self.opponents,
             "recorder": self.recorder,
             "offline_data": self.offline_data,
+            "health": self.health,
         }

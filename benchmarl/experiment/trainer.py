@@ -44,10 +44,12 @@ class Trainer:
         is_logged = self._is_logged(frames_before)
 
         # Update each group's networks.
+        trained_groups = []
         with parts.random_streams["training"].active(), note_phase("training"):
             for group in list(progress.train_group_map):
-                values = self._train_group(group, detach_if_needed(batch))
-                if is_logged or parts.hooks.callbacks:
+                if values := self._train_group(group, detach_if_needed(batch)):
+                    trained_groups.append(group)
+                if is_logged or parts.hooks.callbacks or parts.health.is_sampling:
                     metrics |= episode_metrics.average_metrics(f"train/{group}", values)
         if parts.opponents.pools and self.has_crossed(config.self_play_interval, frames_before):
             parts.opponents.add_snapshots()
@@ -58,6 +60,15 @@ class Trainer:
         evaluates = is_due and self._results.evaluates
         with note_phase("evaluating"):
             evaluation_metrics = self._results.evaluate_in_training() if evaluates else {}
+
+        # Check the run's health.
+        if not parts.offline_data.live_envs:
+            parts.health.observe_offline(progress.total_frames - frames_before, evaluation_metrics)
+        if parts.health.is_sampling:
+            parts.logger.traces.add(progress.total_frames, metrics)
+        if parts.health.end_iteration(trained_groups, metrics):
+            self._results.write_status()
+            self._results.write_diagnostics()
 
         # Log.
         metrics |= self._advance_clock(start, collected, trained) | self._read_counters(batch)
@@ -139,10 +150,13 @@ class Trainer:
                 parts.hooks.call("on_batch_collected", batch)
 
     def _count_frames(self, batch: TensorDictBase, is_counted: bool) -> None:
+        frames_before = self._progress.total_frames
         if is_counted and self._config.episodes.enabled:
             self._progress.total_frames += batch.numel()
         elif is_counted:  # Use the configured size, since offline frames may be added to the batch.
             self._progress.total_frames += self._config.frames_per_batch(self._on_policy)
+        if is_counted:
+            self._parts.health.start_iteration(frames_before)
         self._collected_at = time.perf_counter()  # Callbacks' time counts as training time.
 
     def _summarize_episodes(self, batch: TensorDictBase) -> Metrics:
@@ -153,6 +167,7 @@ class Trainer:
         metrics = episode_metrics.summarize_batch(batch, groups)
         metrics |= episode_metrics.summarize_returns("collection", returns)
         metrics |= episode_metrics.summarize_infos(batch, self._task)
+        self._parts.health.observe_batch(batch, metrics, len(returns[groups[0]]) if returns else 0)
         if returns:
             self._progress.mean_return = metrics["collection/reward/episode_reward_mean"]
         if self._config.episodes.enabled:  # An iteration has few episodes, so a log pools them.

@@ -31,6 +31,7 @@ from benchmarl.monitoring.marl_eval_json import JsonWriter
 from benchmarl.monitoring.mlflow_tracker import MlflowTracker
 from benchmarl.monitoring.plots import History
 from benchmarl.monitoring.tensorboard_logger import SingleRunTensorboardLogger
+from benchmarl.monitoring.traces import Traces
 from benchmarl.monitoring.tracker import TrackedRun, Tracker
 from benchmarl.monitoring.wandb_tracker import WandbTracker
 from benchmarl.storage.atomic_write import atomic_replace, sync
@@ -59,11 +60,13 @@ class Logger:
         task_name: The task's key in the JSON file, and the run's group in wandb.
         seed: The run's seed.
         iteration: A function that returns the number of finished iterations.
+        frames: A function that returns the number of frames collected so far.
         frames_left: A function that returns the number of frames still to be collected.
 
     Attributes:
         json_writer: The writer of the marl-eval JSON file, or None if `create_json` is off.
         history: The points of the learning curve.
+        traces: A few hundred points of each other logged value, for the page of diagnostics.
         is_writing: Whether the logger has been started and not yet finished.
     """
 
@@ -79,11 +82,13 @@ class Logger:
         task_name: str,
         seed: int,
         iteration: Callable[[], int] = lambda: 0,
+        frames: Callable[[], int] = lambda: 0,
         frames_left: Callable[[], int] = lambda: 0,
     ):
         self._name, self._folder, self._config, self._task_name = name, folder, config, task_name
         self._run_id, self._log_folder = run_id, folder / name
         self._get_iteration, self._get_frames_left = iteration, frames_left
+        self._get_frames, self.traces = frames, Traces()
         self.is_writing = False
         self.history: History = {"collection": {}, "evaluation": {}}
         # The evaluations are checkpointed even while the file is off, in case it is turned on.
@@ -133,6 +138,7 @@ class Logger:
                 scalars[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
             else:
                 objects[name] = value
+        self.traces.add(self._get_frames(), scalars)
         counts = self._value_counts
         steps = [counts[name] for name in scalars] if step is None else [int(step)] * len(scalars)
         counts.update(scalars.keys())
@@ -273,6 +279,7 @@ class Logger:
                 for source, curves in self.history.items()
             },
             "json": {key: entry for key, entry in evaluations.items() if key != "absolute_metrics"},
+            "traces": self.traces.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -283,6 +290,7 @@ class Logger:
         state = copy.deepcopy(state)
         self._file_sizes, self.history = state["sizes"], state["history"]
         self._value_counts = collections.Counter(state["counts"])
+        self.traces.load_state_dict(state.get("traces"))
         self._json.run_data.clear()
         self._json.run_data.update(state["json"])
 

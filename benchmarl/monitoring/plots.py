@@ -27,8 +27,8 @@ _Point = tuple[float, float]
 _SHRINK = 2
 _WIDTH, _TOP, _RIGHT, _BOTTOM, _LEGEND_TOP = 1820, 66, 1730, 880, 1030
 _FONT_SIZE, _LINE_HEIGHT, _TICK = 36, 56, 12
-_COLORS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"]
-_COLORS += ["#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
+COLORS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"]
+COLORS += ["#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
 
 
 class Axis(NamedTuple):
@@ -69,7 +69,7 @@ def draw_curve(history: History, title: str, path: Path, metric: str = RETURN) -
     averaged = "agents and episodes" if metric == RETURN else "episodes"
     canvas.draw_axes(title, "frames", f"{spell_out(metric)} (mean over {averaged})")
     for place, (source, group, points) in enumerate(curves):
-        color = _COLORS[groups.index(group) % len(_COLORS)]
+        color = COLORS[groups.index(group) % len(COLORS)]
         canvas.draw_series(points, f"{group}, {source}", color, source == "evaluation", place)
     if not groups:
         canvas.write((_WIDTH / 2, _BOTTOM / 2), "No episode has ended", "mm")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,8 +14,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from benchmarl.callbacks import CallbackDispatcher
+from benchmarl.configuration.experiment import HEALTH_CHECKS
+from benchmarl.errors import DivergedError
 from benchmarl.formatting import log_message
 from benchmarl.main_metric import RETURN, SUMMED_RETURN, format_result, spell_out, sum_over_agents
+from benchmarl.monitoring.diagnostics import render_diagnostics
+from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.logger import Logger
 from benchmarl.monitoring.marl_eval_json import EpisodeLists, JsonWriter, to_episode_lists
 from benchmarl.monitoring.plots import History, draw_curve
@@ -32,7 +38,7 @@ from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs.run_location import RunLocation
 from benchmarl.storage.atomic_write import atomic_replace, write_text
 from benchmarl.storage.fingerprint_record import summarize
-from benchmarl.storage.status_files import CURVE
+from benchmarl.storage.status_files import CURVE, DIAGNOSTICS, Finding, sign_page
 
 
 class Results:
@@ -60,6 +66,7 @@ class Results:
         evaluator: Evaluator,
         opponents: Opponents,
         recorder: EpisodeRecorder,
+        health: HealthMonitor,
         *,
         n_agents: Mapping[str, int],
         collects: bool,
@@ -71,7 +78,10 @@ class Results:
         self._location, self._logger, self._status = location, logger, status
         self._collector, self._evaluator = collector, evaluator
         self._opponents, self._recorder, self._collects = opponents, recorder, collects
-        self._n_agents = n_agents
+        self._n_agents, self._health = n_agents, health
+        self._title = "{algorithm_name} on {environment_name}/{task_name}".format(**spec.names)
+        self._title += f", seed {spec.seed}"
+        self._finalized_at: int | None = None
         records_video = spec.config.render and render is not None and bool(spec.config.loggers)
         self._video = VideoRecorder(lambda data: render and render(data), enabled=records_video)
         if records_video and self.evaluates:
@@ -99,6 +109,11 @@ class Results:
         return points[-1][1] if points else None
 
     @property
+    def findings(self) -> list[Finding]:
+        """What the run's health checks have found, oldest first."""
+        return self._health.findings
+
+    @property
     def _latest_source(self) -> str:
         return "collection" if self._collects else "evaluation"
 
@@ -113,6 +128,44 @@ class Results:
         self._status.write(
             self.latest_returns, self.latest_score, final_evaluation=final_evaluation
         )
+
+    def write_diagnostics(
+        self, state: str = "The run was still training.", history: History | None = None
+    ) -> None:
+        """Write the page of diagnostics. `history` replaces the logger's learning curves."""
+        config, frames = self._config.health, self._progress.total_frames
+        if not config.page:
+            return
+        page = render_diagnostics(
+            title=self._title,
+            state=f"{frames:,} frames. {state}",
+            frames=frames,
+            groups=self._n_agents,
+            findings=self._health.findings,
+            unchecked=config.ignore if config.enabled else HEALTH_CHECKS,
+            history=history or self._logger.history,
+            traces=self._logger.traces.points,
+        )
+        self._location.keep_users_files(DIAGNOSTICS)
+        write_text(self._location.folder.path / DIAGNOSTICS, sign_page(page))
+
+    def close(self, *, has_ended: bool) -> None:
+        """Leave the findings and the page of a run that is closed without `finalize`."""
+        frames, error = self._progress.total_frames, sys.exception()
+        is_ours = self._logger.is_writing and self._location.folder.is_claimed
+        if not is_ours or not frames or self._finalized_at == frames:
+            return
+        state = "The run has ended." if has_ended else "The run was stopped."
+        if isinstance(error, Exception):
+            state = f"The run ended with {type(error).__name__}: {error}"
+        known = self._health.findings
+        if has_ended or isinstance(error, DivergedError):
+            self._health.conclude()
+        with contextlib.suppress(OSError):  # A full disk may be what has ended the run.
+            if self._location.folder.path.is_dir():
+                if self._health.findings != known:
+                    self.write_status()
+                self.write_diagnostics(state)
 
     def note_collected_episodes(self, metrics: Metrics, groups: list[str]) -> Metrics:
         """Add a batch's episodes to the learning curve, and return any further metrics to log."""
@@ -204,15 +257,19 @@ class Results:
             summary = f"{latest} (in collection, while exploring)"
         else:
             summary = "no episode has ended"
-        title = "{algorithm_name} on {environment_name}/{task_name}".format(**self._spec.names)
         folder = self._location.folder.path
+        self._health.conclude()
+        self.write_diagnostics("The run has finished.", history)
         self.write_status(final_metrics)
+        self._finalized_at = frames
         self._location.keep_users_files(CURVE)
         curves = self._select_curves(history)
-        draw_curve(curves, f"{title}, seed {self._spec.seed}", folder / CURVE, metric)
+        draw_curve(curves, self._title, folder / CURVE, metric)
         print(f"Final {spell_out(metric)}:".ljust(15), summary)
         print(f"Run folder:     {folder}")
         print(f"Learning curve: {folder / CURVE}")
+        if self._config.health.page:
+            print(f"Diagnostics:    {folder / DIAGNOSTICS}")
 
     def _add_curve_points(
         self, source: str, returns: Mapping[str, float], score: float | None

@@ -11,6 +11,7 @@ import torch
 
 from benchmarl.compilation.api import Compiler
 from benchmarl.formatting import log_message
+from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.marl_eval_json import EpisodeLists
 from benchmarl.progress import Progress
 from benchmarl.run_spec import RunSpec
@@ -39,16 +40,18 @@ class StatusWriter:
         folder: Path,
         learners: Mapping[str, Learner],
         compiler: Compiler,
+        health: HealthMonitor,
         *,
         n_agents: Mapping[str, int],
         platform: Mapping[str, Any],
         first_budget: int,
     ):
         self.due_at = 0.0
+        self._first_writes: list[tuple[int, float]] = []  # Their frames and seconds.
         self._task, self._config, self._on_policy = spec.task, spec.config, spec.on_policy
         self._progress, self._folder, self._learners = progress, folder, learners
         self._compiler, self._n_agents, self._first_budget = compiler, n_agents, first_budget
-        self._platform = dict(platform)
+        self._health, self._platform = health, dict(platform)
         if torch.device(device := spec.config.train_device).type == "cuda":
             self._platform["gpu"] = torch.cuda.get_device_name(device)
 
@@ -79,6 +82,8 @@ class StatusWriter:
             first_budget=self._first_budget,
             unlike_fresh=self._list_budget_dependent_settings() if is_extended else [],
             doubt=self._compiler.doubt,
+            findings=self._health.findings,
+            seconds_per_frame=self._measure_pace(),
         ).write(self._folder)
         self.due_at = time.monotonic() + SECONDS_BETWEEN_WRITES
 
@@ -92,6 +97,17 @@ class StatusWriter:
                 f"The learning rate stays at lr_end after the first budget of {first_budget:,} "
                 "frames. To stretch its schedule, set experiment.schedule_frames."
             )
+
+    def _measure_pace(self) -> float | None:
+        """Return the seconds per frame since the first write after this process began to train."""
+        frames, seconds = self._progress.total_frames, self._progress.total_time
+        writes = self._first_writes
+        if len(writes) < 2 and (not writes or frames != writes[0][0]):
+            writes.append((frames, seconds))
+        frames_before, seconds_before = writes[-1]
+        if frames <= frames_before:
+            return None
+        return float(f"{(seconds - seconds_before) / (frames - frames_before):.3g}")
 
     def _list_budget_dependent_settings(self) -> list[str]:
         """Name the settings that the first budget fixed, which a fresh run would not share."""

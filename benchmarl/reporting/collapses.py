@@ -10,14 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from benchmarl.collapse import estimate_std, is_collapse
 from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.sources import Run
 
-# A collapse is a drop from the best score to the final one that exceeds all three thresholds.
-FRACTION_OF_OWN_GAIN = 0.5
-FRACTION_OF_LARGEST_GAIN = 0.1  # Of any run on the task. A run that never learned cannot collapse.
-STANDARD_DEVIATIONS = 4.0  # Of the difference between two evaluations.
-_MAD_TO_STD = 1.4826  # Converts a normal variable's median absolute deviation.
 # With fewer evaluations, the changes along a single seed's curve are mostly learning, not noise.
 _MIN_EVALUATIONS_FOR_ONE_SEED = 8
 
@@ -71,13 +67,10 @@ def find_collapses(runs: Sequence[Run], metric: str, *, lower_is_better: bool) -
         for run in seeds:
             peak, final = float(peaks[run]), float(curves[run][-1])
             noise = max(noise_across_seeds, run.evaluations.standard_errors.get(metric, 0.0))
-            threshold = max(
-                FRACTION_OF_OWN_GAIN * (peak - min(untrained, curves[run][0])),
-                FRACTION_OF_LARGEST_GAIN * largest_gain,
-                STANDARD_DEVIATIONS * noise * 2**0.5,
-                1e-6 * abs(peak),  # A smaller drop is rounding error.
-            )
-            if peak - final > threshold:
+            start = min(untrained, curves[run][0])
+            if is_collapse(
+                untrained=start, peak=peak, final=final, largest_gain=largest_gain, noise=noise
+            ):
                 names = run.method, run.task_variant, metric, run.seed
                 collapses.append(Collapse(*names, sign * peak, sign * final))
     return collapses
@@ -108,5 +101,4 @@ def _estimate_noise(curves: Sequence[np.ndarray]) -> float:
         noise = [changes[0] / 2**0.5]
     else:
         noise = []
-    magnitudes = np.abs(np.concatenate([[], *noise]))
-    return _MAD_TO_STD * statistics.median_low(magnitudes.tolist() or [0.0])
+    return estimate_std(np.concatenate([[], *noise]).tolist())

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jinja2
 
 import benchmarl
+from benchmarl import collapse
 from benchmarl.configuration.presets import PRESET_KEY
 from benchmarl.formatting import format_count, format_duration
-from benchmarl.reporting import collapses
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
 from benchmarl.reporting.exports import Drawing, FigureOptions, tabulate_ranking
 from benchmarl.reporting.grouping import get_method_settings, group_by
@@ -60,7 +60,7 @@ def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOp
     return environment.get_template("page.html").render(
         analysis=analysis,
         final=None if analysis.final is analysis else analysis.final,
-        collapses=collapses,
+        collapses=collapse,
         score_definition=describe_score(analysis),
         ranking=tabulate_ranking(analysis),
         significance_summary=content.summary,

@@ -42,4 +42,5 @@ def unpack_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         "progress": {"counters": checkpoint["state"], **progress},
         "collector": section.get("collector") or checkpoint["collector"],
         "learners": learners,
+        "health": section.get("health"),  # Earlier releases have none.
     }

@@ -21,7 +21,15 @@ from benchmarl.storage.checkpoint import OWN_SECTION
 from benchmarl.storage.migrations import FORMAT_VERSION
 from benchmarl.storage.outputs import SUPERSEDED, make_superseded_folder
 from benchmarl.storage.run_folder import RunFolder, open_checkpoint
-from benchmarl.storage.status_files import ACCEPTED, CONFIG, CURVE, CURVE_SIGNATURE, read_record
+from benchmarl.storage.status_files import (
+    ACCEPTED,
+    CONFIG,
+    CURVE,
+    CURVE_SIGNATURE,
+    DIAGNOSTICS,
+    read_record,
+    sign_page,
+)
 
 _END_OF_PNG = b"IEND\xaeB`\x82"
 _CONFIG_KEYS = {
@@ -98,8 +106,9 @@ class RunLocation:
                 f"They are kept in {aside}."
             )
         else:
-            self.keep_users_files(CONFIG, CURVE)
-        (root / CURVE).unlink(missing_ok=True)
+            self.keep_users_files(CONFIG, CURVE, DIAGNOSTICS)
+        for name in (CURVE, DIAGNOSTICS):
+            (root / name).unlink(missing_ok=True)
         header = {"format_version": FORMAT_VERSION, "name": self.name, "run_id": self.run_id}
         text = yaml.safe_dump({**header, **settings}, sort_keys=False, allow_unicode=True)
         write_text(root / CONFIG, text)
@@ -213,12 +222,15 @@ def find_run_location(
 
 
 def _is_as_written(path: Path) -> bool:
-    """Return whether a learning curve or a `config.yaml` is as this package wrote it.
+    """Return whether a learning curve, a page or a `config.yaml` is as this package wrote it.
 
-    A curve must have its signature. A config must have only known keys, in the original layout.
-    Any other file is taken to be edited.
+    The first two must have their signatures. A config must have only known keys, in the original
+    layout. Any other file is taken to be edited.
     """
     content = path.read_bytes()
+    if path.name == DIAGNOSTICS:
+        text = content.decode(errors="replace")
+        return text == sign_page(text.rpartition("\n")[0])
     if path.name == CURVE:
         return CURVE_SIGNATURE.encode() in content and content.endswith(_END_OF_PNG)
     if path.name != CONFIG:

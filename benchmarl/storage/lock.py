@@ -5,8 +5,11 @@ The operating system frees a lock when the process that holds it dies, so a kill
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -14,6 +17,7 @@ import filelock
 from benchmarl.errors import FolderInUseError
 
 LOCK = ".lock"
+_SWEEPING = ".sweeping_{}.lock"
 # Seconds to wait for a lock. This is longer than `is_locked` holds it in another process.
 _TIMEOUT = 0.5
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
@@ -58,10 +62,30 @@ def make_sweep_lock(folder: Path) -> filelock.BaseFileLock:
 
 def is_locked(folder: Path) -> bool:
     """Return whether some process is training in `folder`."""
-    if not (folder / LOCK).is_file():
+    return _is_held(folder / LOCK)
+
+
+@contextlib.contextmanager
+def mark_sweeping(folder: Path) -> Iterator[None]:
+    """Show other processes that a sweep is at work in `folder`, even while no run is."""
+    path = folder / _SWEEPING.format(uuid.uuid4().hex)  # Several sweeps may share the folder.
+    try:
+        with make_lock(path):
+            yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def is_sweeping(folder: Path) -> bool:
+    """Return whether a sweep is at work in `folder`. One that was killed is not."""
+    return any(map(_is_held, folder.glob(_SWEEPING.format("*"))))
+
+
+def _is_held(path: Path) -> bool:
+    if not path.is_file():
         return False
     try:
-        with make_lock(folder / LOCK).acquire(timeout=0.05):
+        with make_lock(path).acquire(timeout=0.05):
             return False
     except filelock.Timeout:
         return True

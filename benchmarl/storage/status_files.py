@@ -5,6 +5,7 @@ every `.json` file in a folder.
 """
 
 import dataclasses
+import hashlib
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ PLAN = "sweep.yaml"
 STATUS_VERSION = 1
 PLAN_VERSION = 1
 
+FINDING_PREFIX = "Health check: "
 ACCEPTED = "accepted_changes"  # The key in CONFIG of the list of {frames, changes}.
 
 Key = TypeVar("Key")
@@ -69,6 +71,14 @@ class Finding:
     frames: int
     text: str
 
+    def describe_place(self) -> str:
+        """Return the check's name, the group and the frame count, in parentheses."""
+        group = f" in {self.group}" if self.group else ""
+        return f"({self.check}{group}, at {self.frames:,} frames)"
+
+    def __str__(self) -> str:
+        return f"{FINDING_PREFIX}{self.text} {self.describe_place()}"
+
 
 @dataclass
 class Status:
@@ -92,6 +102,7 @@ class Status:
             new run with the current budget.
         doubt: A description of a disagreement between compiled and eager code, if one was found.
         findings: What the run's health checks have found, oldest first.
+        seconds_per_frame: The present pace, without the first iteration, which compiles.
     """
 
     frames: int = 0
@@ -110,6 +121,7 @@ class Status:
     unlike_fresh: list[str] = field(default_factory=list)
     doubt: str | None = None
     findings: list[Finding] = field(default_factory=list)
+    seconds_per_frame: float | None = None
 
     @staticmethod
     def read(folder: Path) -> "Status":
@@ -219,6 +231,11 @@ class SweepPlan:
     def write(self, folder: Path) -> None:
         """Write this plan into the sweep's `folder`."""
         write_record(folder / PLAN, {"format_version": PLAN_VERSION} | dataclasses.asdict(self))
+
+
+def sign_page(page: str) -> str:
+    """Append a digest to a page of diagnostics, by which an edited page can be told from it."""
+    return f"{page}\n<!-- {hashlib.sha256(page.encode()).hexdigest()} -->"
 
 
 def has_keys(path: Path, keys: set[str]) -> bool:

@@ -16,7 +16,7 @@ from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
-from benchmarl.errors import DivergedError
+from benchmarl.errors import BenchmarlError, DivergedError
 from benchmarl.models.precision import autocast_models
 from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
@@ -239,8 +239,10 @@ class LossGradients:
         with torch.enable_grad(), precision:
             data = self._algorithm.process_minibatch(self._group, sample)
             untouched = data.copy() if extensions else data  # A loss may write into its input.
-            losses = self._algorithm.hook_owner.process_loss_vals(self._group, self.module(data))
-            values = flatten_tensors(losses.detach()) | reward_means
+            losses = self.module(data)
+            flags = self._flag_detached_losses(losses)
+            losses = self._algorithm.hook_owner.process_loss_vals(self._group, losses)
+            values = flatten_tensors(losses.detach()) | reward_means | flags
             extra_losses = extensions.compute_losses(untouched, values)
             values |= {name: loss.detach() for name, loss in extra_losses.items()}
             values |= extensions.compute_logs(untouched, values)
@@ -255,6 +257,12 @@ class LossGradients:
             # Backward pass.
             parameters = list_trained_parameters(optimizer)
             terms = [*([] if name in extra_losses else [losses[name]]), *extra_losses.values()]
+            if parameters and not all(term.requires_grad for term in terms):
+                raise BenchmarlError(
+                    f"No gradient reaches the weights that {name} of group {self._group!r} trains. "
+                    "Look for a detach(), no_grad(), argmax() or sample() between the network and "
+                    "the loss."
+                )
             gradients = parameters and list(
                 torch.autograd.grad(terms, parameters, retain_graph=True, allow_unused=True)
             )
@@ -265,6 +273,19 @@ class LossGradients:
             values[f"grad_norm_{name}"] = norm
             is_finite.append((values[name].sum() + norm).isfinite())
         return Gradients(values, td_errors, clipped, torch.stack(is_finite))
+
+    def _flag_detached_losses(self, losses: TensorDictBase) -> FlatTensors:
+        """Return a value to log for each loss that has no gradient, which a health check reads.
+
+        The gradient's norm would not show it, once an entropy bonus is added to that loss.
+        """
+        return {
+            f"detached_{name}": loss.new_ones(())
+            for name, optimizer in self._optimizers.items()
+            if isinstance(loss := losses.get(name, None), Tensor)
+            and not loss.requires_grad
+            and list_trained_parameters(optimizer)
+        }
 
     def _clip(self, gradient: Tensor, total_norm: Tensor) -> Tensor:
         limit = self._config.clip_grad_val

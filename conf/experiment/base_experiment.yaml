@@ -258,6 +258,16 @@ create_json: true
 # Allowed: at least 0.
 log_interval: 0
 
+# Health checks, and the page of diagnostics.
+health:
+  # Check the run's health, and print one line for each finding.
+  enabled: true
+  # Checks that stay silent. Allowed: one_step_episodes, constant_rewards, identical_agents,
+  # exploding_kl, collapsed_entropy, no_actor_gradient, useless_critic, collapsed_return.
+  ignore: []
+  # Write diagnostics.html, with the findings and a chart of each logged value.
+  page: true
+
 # ---- Checkpoints and resuming ----
 
 # Folder in which the run's own folder is created. null uses Hydra's output folder, or the working

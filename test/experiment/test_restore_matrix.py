@@ -6,6 +6,8 @@ import torch
 from benchmarl.algorithms import MappoConfig, MasacConfig, algorithm_config_registry
 from benchmarl.environments.vmas.spawning import patch_spawning
 from benchmarl.rollout.resetter import Resetter
+from benchmarl.storage.status_files import Status
+from support import sick_runs
 from support.extension_toys import SurprisedMappoConfig, SurprisedQmixConfig
 from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
@@ -109,6 +111,21 @@ def test_the_curve_and_the_best_score_of_a_main_metric_restore():
     )
     assert list(run.evaluator.state_dict()["best_scores"]) == ["pos_rew"]
     assert len(run.logger.history["evaluation_scores"]["pos_rew"]) == 4
+
+
+@slow
+def test_the_evidence_and_the_findings_of_the_health_checks_restore():
+    # The first is found before the restore, and the others depend on what was seen before it.
+    cases = {
+        name: {
+            "task": sick_runs.scenario(getattr(sick_runs, name)),
+            "on_policy_minibatch_size": 300,
+        }
+        | {"on_policy_n_envs_per_worker": 100, "on_policy_collected_frames_per_batch": 300}
+        for name in ("DoneAtOnce", "GlobalView", "ShapedByNothing")
+    }
+    for run in check_split_equals_straight(cases).values():
+        assert len(Status.read(run.folder_name).findings) == 1
 
 
 @slow

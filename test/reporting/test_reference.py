@@ -14,6 +14,7 @@ from benchmarl.reporting import figures, reference, write_report
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.sources import Sources
 from benchmarl.storage.run_identity import get_identifying_settings, to_canonical_json
+from benchmarl.storage.status_files import Finding
 from support.helpers import TINY_COMMAND
 from support.results import get_warnings, grid, points, write_family_run, write_json, write_run
 
@@ -147,6 +148,16 @@ def test_the_check_fails_if_any_run_does(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="1"):
         regression.main([])
     assert "FAIL mappo on vmas/balance" in capsys.readouterr().out
+
+
+def test_a_sick_run_fails_the_remake_and_becomes_no_reference(monkeypatch):
+    run = reference.load_reference_runs()[0]
+    monkeypatch.setattr(remake, "train", lambda *_: [run])
+    remake.main([])
+    monkeypatch.setattr(run.status, "findings", [Finding("exploding_kl", "agents", 10, "Bad.")])
+    with pytest.raises(SystemExit, match=r"(?s)must be healthy.*exploding_kl"):
+        remake.main(["--out", "new"])
+    assert not Path("new").exists()
 
 
 def test_each_packaged_seed_is_within_the_band_of_the_other_two():
