@@ -105,7 +105,7 @@ def _assign_entries(
         elif not labels and len(selected[key]) == 1:
             text = f"{source} lists the {noun} {selected[key][0]!r} again, as {key!r}."
             warnings.add("Layout", f"{text} The second entry is ignored.")
-        words = {label: _split(label, candidates[label].base) or [] for label in selected[key]}
+        words = {label: _split(label, candidates[label].base) or [] for label in labels}
         for number, label in enumerate(labels):
             own = [w for w in words[label] if not all(w in other for other in words.values())]
             name = " ".join([entry.name, *own]) if entry.name else None
@@ -136,7 +136,8 @@ def _find_baseline(
 ) -> str | None:
     if layout.baseline is None or layout.baseline in names.values():
         return layout.baseline
-    found = [names[label] for label in _select(layout.baseline, methods)]
+    found = [name for name in names.values() if name.lower() == layout.baseline.lower()]
+    found = found or [names[label] for label in _select(layout.baseline, methods)]
     if len(found) == 1:
         return found[0]
     if found:

@@ -32,7 +32,7 @@ _SUMMARY_COLUMNS = (
 )
 _RUNS_COLUMNS = (
     "entry task seed counted state frames seconds metric score file "
-    "final_score collapsed accepted_changes sick"
+    "final_score collapsed accepted_changes sick tuning"
 )
 
 
@@ -115,7 +115,8 @@ def format_runs_csv(analysis: Analysis, all_runs: Sequence[Run]) -> str:
             row = *key, is_counted, run.state, run.frames, run.seconds, metric, score, str(run.path)
             has_collapsed = is_counted and key in collapsed
             checks = " ".join(dict.fromkeys(each.check for each in run.status.findings))
-            rows.append((*row, final_score, has_collapsed, describe_accepted_changes(run), checks))
+            history = describe_accepted_changes(run), checks, str(run.tuning)
+            rows.append((*row, final_score, has_collapsed, *history))
     return tables.format_csv(rows)
 
 

@@ -8,6 +8,7 @@ import io
 import itertools
 import math
 import re
+import statistics
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -338,16 +339,21 @@ def _draw_curves(axes: Axes, curves: Mapping[str, Curve], styles: Mapping[str, S
         for series in remainders:
             if not len(x) or np.ptp(series[0]) > _SHORTEST_REMAINDER * end:
                 axes.plot(*series, ":", color=style.color, lw=0.8, marker=".", markevery=[-1])
-    _limit_y_range(axes)
+    _limit_y_range(axes, curves.values())
     axes.margins(x=0.02)
     axes.grid()
     if axes.get_xlim()[1] >= 10_000:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
 
 
-def _limit_y_range(axes: Axes) -> None:
-    """Crop the y axis near the lines. A band over two seeds can be tall enough to flatten them."""
+def _limit_y_range(axes: Axes, curves: Collection[Curve]) -> None:
+    """Crop the y axis near the lines. A band over two seeds can be tall enough to flatten them.
+
+    A band of the usual height stays whole, or else it would look like the background.
+    """
     values = np.concatenate([[], *(np.asarray(line.get_ydata()) for line in axes.lines)])
-    if values.size and (margin := np.ptp(values) / 2) > 0:
+    heights = [h for curve in curves for h in curve.y.high - curve.y.value if np.isfinite(h)]
+    usual = 1.3 * statistics.median_low(heights or [0])
+    if values.size and (margin := max(np.ptp(values) / 2, usual)) > 0:
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, values.min() - margin), min(high, values.max() + margin))

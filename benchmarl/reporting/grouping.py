@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from benchmarl.configuration.presets import PRESET_KEY, TaskPreset
+from benchmarl.configuration.presets import FROM_FILE, PRESET_KEY, TaskPreset
 from benchmarl.reporting.code_versions import add_accepted_changes, add_code_settings
 from benchmarl.reporting.name_collisions import label_by_location
 from benchmarl.reporting.sources import EPYMARL, OTHER_LIBRARY, REFERENCE, Run
@@ -134,8 +134,8 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
     """Keep a preset one method, although its values differ between families of tasks.
 
     A setting that varies only with the family is replaced by the dict of all families' values.
-    It may also vary with the task if the preset's own value does, and in reference results, since
-    there is only one of each.
+    It may also vary with the task if the preset's own value does, in preset files, since each task
+    may have had its own study, and in reference results, since there is only one of each.
     """
     with_preset = (run for run in runs if run.preset)
     alike = group_by(with_preset, lambda run: (run.algorithm, run.preset, run.origin == REFERENCE))
@@ -146,7 +146,7 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
             if name.split(".")[0] not in _PRESET_SECTIONS or is_task_setting(name):
                 continue
             places = [
-                run.task if are_references or name in keys else run.family
+                run.task if are_references or preset == FROM_FILE or name in keys else run.family
                 for run, keys in zip(members, per_task, strict=True)
             ]
             _merge_values(members, settings, name, places)

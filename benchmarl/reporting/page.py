@@ -22,7 +22,7 @@ from benchmarl.reporting.layout import Layout
 from benchmarl.reporting.published import PublishedRow
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.results_table import ResultsTable
-from benchmarl.reporting.summary import describe_score
+from benchmarl.reporting.summary import describe_score, describe_tuning
 from benchmarl.reporting.tables import format_estimate
 from benchmarl.storage.run_identity import (
     find_distinguishing_settings,
@@ -45,19 +45,24 @@ class Content(NamedTuple):
     layout: Layout | None
 
 
-def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOptions) -> str:
-    """Fill the template `page.html`. Figures and videos are embedded as data URLs."""
+def load_template(package: str) -> jinja2.Template:
+    """Return a package's `page.html`, which escapes every value that it is given."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("benchmarl.reporting", "", encoding="utf-8"),
+        loader=jinja2.PackageLoader(package, "", encoding="utf-8"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"base64": lambda data: base64.b64encode(data).decode()}
+    return environment.get_template("page.html")
+
+
+def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOptions) -> str:
+    """Fill the template `page.html`. Figures and videos are embedded as data URLs."""
     analysis = content.analysis
     videos, n_videos_left_out = _collect_videos(analysis)
-    return environment.get_template("page.html").render(
+    return load_template("benchmarl.reporting").render(
         analysis=analysis,
         final=None if analysis.final is analysis else analysis.final,
         collapses=collapse,
@@ -72,6 +77,7 @@ def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOp
         warnings=content.warnings,
         published=content.published,
         methods=list(_describe_methods(analysis)),
+        tuning=describe_tuning(analysis),
         shared_settings=_find_shared_settings(analysis),
         platforms=_describe_platforms(analysis),
         videos=videos,

@@ -34,10 +34,13 @@ from benchmarl.reporting.run_selection import select_runs, truncate_runs
 from benchmarl.reporting.sources import Run, Sources
 from benchmarl.reporting.summary import (
     describe_score,
+    describe_tuning,
+    format_tuning,
     summarize_significance,
     warn_of_collapses,
     warn_of_identical_results,
     warn_of_sick_runs,
+    warn_of_unfair_tuning,
 )
 from benchmarl.reporting.tables import format_estimate
 from benchmarl.storage.outputs import FileInTheWayError
@@ -66,6 +69,7 @@ class Report:
         collapses: The runs whose final policy lost most of what their best one had learned.
         published: With `reference`, the published figures on the tasks, beside each method's.
         table: The table of tasks by methods. `table.get_bold(task)` lists a task's best methods.
+        tuning: How much tuning each method had, in words.
         overview: The ranking as it is printed. With one task, it has the raw scores.
     """
 
@@ -83,6 +87,7 @@ class Report:
     collapses: list[Collapse]
     published: list[PublishedRow]
     table: ResultsTable
+    tuning: dict[str, str]
     overview: str
 
     def __str__(self) -> str:
@@ -174,6 +179,7 @@ def write_report(
     analysis = Analysis(runs, options, warnings, arrangement)
     warn_of_collapses(analysis, warnings)
     warn_of_sick_runs(analysis, warnings)
+    warn_of_unfair_tuning(analysis, warnings)
     warn_of_identical_results(analysis, warnings)
     summary = summarize_significance(analysis, found)
     published = list_published_rows(runs, warnings) if reference else []
@@ -205,6 +211,7 @@ def write_report(
         collapses=analysis.collapses,
         published=published,
         table=table,
+        tuning=describe_tuning(analysis),
         overview=_format_overview(analysis),
     )
 
@@ -275,6 +282,8 @@ def _render_files(
     analysis = content.analysis
     drawings = list(exports.draw_figures(analysis, options))
     remarks = [describe_score(analysis), *content.summary, *map(str, content.warnings)]
+    if all(warning.kind != "Unequal tuning" for warning in content.warnings):
+        remarks.append(f"Tuning of {format_tuning(describe_tuning(analysis))}")
     texts = {
         "summary.csv": exports.format_summary_csv(analysis),
         "runs.csv": exports.format_runs_csv(analysis, all_runs),

@@ -22,6 +22,7 @@ from benchmarl.storage import status_files
 from benchmarl.storage.fingerprint_record import Fingerprint
 from benchmarl.storage.run_identity import SECTIONS, get_identifying_settings
 from benchmarl.storage.status_files import PlannedRun, Status, SweepPlan
+from benchmarl.storage.tuning_record import STUDY, TRIALS, Tuning, read_tuning
 
 # These are the values of `Run.origin`. They appear in labels, as in "mappo (BenchMARL)".
 OURS = ""
@@ -73,6 +74,7 @@ class Run:
         has_assumed_code: Whether the run has no fingerprint and is pooled with runs that do.
         merged_settings: The settings in which its preset differs between tasks, with all values.
         main_metric: The metric by which its task is judged, unless a report asks for another.
+        tuning: How much tuning its settings had.
         logged: The training metrics of an EPyMARL run. Ours stay in their files until needed.
     """
 
@@ -97,6 +99,7 @@ class Run:
     has_assumed_code: bool = False
     merged_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_metric: str = RETURN
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
     logged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
@@ -188,7 +191,7 @@ class Sources:
             if not source.exists():
                 raise RecordError(f"{source} does not exist. Pass folders of runs, or JSON files.")
             if source.is_dir():
-                for folder, files in walk_folders(source):
+                for folder, files in walk_folders(source, with_trials=False):
                     self._read_folder(folder, files, source)
             elif source.name in epymarl.FILES and self._read_sacred_run(source.parent, source):
                 continue
@@ -288,8 +291,11 @@ class Sources:
             self._warnings.add_about("Skipped", pair, "they have no action type in common")
 
 
-def walk_folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder at or below `root` once, with its files' names, in sorted order."""
+def walk_folders(root: Path, *, with_trials: bool = True) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder at or below `root` once, with its files' names, in sorted order.
+
+    Without `with_trials`, the runs of tuning studies are skipped.
+    """
     visited = set()
     for folder, subfolders, files in os.walk(root, followlinks=True):
         if (real_path := os.path.realpath(folder)) in visited:
@@ -297,6 +303,8 @@ def walk_folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
             continue
         visited.add(real_path)
         subfolders[:] = sorted(name for name in subfolders if not _IGNORED_FOLDERS.fullmatch(name))
+        if STUDY in files and TRIALS in subfolders and not with_trials:
+            subfolders.remove(TRIALS)
         yield Path(folder), sorted(name for name in files if not name.startswith("."))
 
 
@@ -394,6 +402,7 @@ def _attach_folder_metadata(run: Run) -> None:
         return
     try:
         run.origin, run.settings = OURS, get_identifying_settings(saved)
+        run.tuning = read_tuning(saved, run.algorithm, run.task)
         fields = saved["experiment"]["fields"]
         run.machine = {f"experiment.{name}": fields.get(name) for name in MACHINE_FIELDS}
         run.fingerprint = Fingerprint.read(saved)
@@ -424,6 +433,7 @@ def _read_hydra_settings(folder: Path) -> dict[str, Any]:
 def _attach_reference_metadata(run: Run, made_with: Any) -> None:
     try:
         settings = get_identifying_settings(made_with["config"])
+        run.tuning = read_tuning(made_with["config"], run.algorithm, run.task)
         status = Status(
             platform=dict(made_with["platform"]),
             main_metric=str(made_with.get("main_metric", RETURN)),

@@ -12,6 +12,7 @@ import numpy as np
 from benchmarl.formatting import format_count
 from benchmarl.reporting.analysis import Analysis
 from benchmarl.reporting.collapses import Collapse
+from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.sources import SHORT_RUN_FRACTION, Run, Sources
 
@@ -68,6 +69,46 @@ def warn_of_sick_runs(analysis: Analysis, warnings: ReportWarnings) -> None:
                     texts.setdefault(finding.check, text)
         for check, seeds in seeds_by_check.items():
             warnings.add_for_seeds("Sick", f"{method} on {task}", seeds, texts[check])
+
+
+def describe_tuning(analysis: Analysis) -> dict[str, str]:
+    """Return how much tuning each method had. If that differs between its tasks, name them."""
+    descriptions = {}
+    runs_by_method = group_by(analysis.runs, lambda run: run.method)
+    for method in analysis.methods:
+        efforts = group_by(runs_by_method[method], lambda run: str(run.tuning))
+        texts = [
+            f"{text} on {', '.join(dict.fromkeys(run.task_variant for run in runs))}"
+            for text, runs in efforts.items()
+        ]
+        descriptions[method] = "; ".join(texts if len(efforts) > 1 else efforts)
+    return descriptions
+
+
+def format_tuning(descriptions: Mapping[str, str]) -> str:
+    """Return a sentence for each amount of tuning, with the methods that had it."""
+    methods_by_text = collections.defaultdict(list)
+    for method, text in descriptions.items():
+        methods_by_text[text].append(method)
+    return " ".join(f"{'; '.join(names)}: {text}." for text, names in methods_by_text.items())
+
+
+def warn_of_unfair_tuning(analysis: Analysis, warnings: ReportWarnings) -> None:
+    """Warn if the user's methods had unequal tuning, or were tested on seeds that tuned them."""
+    runs = [run for run in analysis.runs if not run.is_reference]
+    trials = (
+        {run.tuning.trials or 0 for run in members}
+        for members in group_by(runs, lambda run: run.task_variant).values()
+    )
+    if any(len(counts) > 1 for counts in trials):
+        own = {
+            m: text for m, text in describe_tuning(analysis).items() if m not in analysis.references
+        }
+        warnings.add("Unequal tuning", format_tuning(own))
+    for (method, task), members in analysis.cells.items():
+        if seeds := [run.seed for run in members if run.seed in map(str, run.tuning.seeds)]:
+            text = "the settings were chosen on the same seeds, which flatters them"
+            warnings.add_for_seeds("Tuning seeds", f"{method} on {task}", seeds, text)
 
 
 def warn_of_identical_results(analysis: Analysis, warnings: ReportWarnings) -> None:

@@ -11,6 +11,7 @@ from benchmarl.configuration.presets import PRESET_KEY, PRESETS, TUNED, VMAS, Ta
 from benchmarl.formatting import format_count
 from benchmarl.storage.run_identity import SECTIONS, get_non_default_settings
 
+STUDY, TRIALS = "study.yaml", "trials"  # A study's record, and the folder of its runs.
 # A run's identity lists its layers' classes even where they are the defaults.
 _DEFAULT_CLASSES = ("Linear", "Tanh")
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 import numpy as np
 
 import benchmarl
 from benchmarl.formatting import format_count, format_table
 from benchmarl.main_metric import spell_out
+from benchmarl.reporting.page import load_template
 from benchmarl.tuning.record import StudyRecord, Trial
 from benchmarl.tuning.sampling import estimate_importances
 from benchmarl.tuning.search import N_PARTS, Schedule, describe_parts
@@ -118,14 +118,7 @@ class StudyView:
 
     def render_page(self) -> str:
         """Fill the template `page.html`. Figures are embedded as data URLs."""
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("benchmarl.tuning", "", encoding="utf-8"),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        return environment.get_template("page.html").render(
+        return load_template("benchmarl.tuning").render(
             view=self,
             record=self.record,
             style=resources.files("benchmarl.reporting").joinpath("page.css").read_text("utf-8"),

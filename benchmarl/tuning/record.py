@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarl.errors import RecordError
 from benchmarl.storage.status_files import parse_record, read_versioned, write_record
+from benchmarl.storage.tuning_record import STUDY
 
-STUDY = "study.yaml"
 FORMAT_VERSION = 1
 N_FINALISTS = 3
 

@@ -30,15 +30,14 @@ from benchmarl.storage.lock import lock_run_folder
 from benchmarl.storage.outputs import Output
 from benchmarl.storage.run_identity import get_non_default_settings, to_canonical_json
 from benchmarl.storage.status_files import PLAN, STATUS, label_runs
+from benchmarl.storage.tuning_record import STUDY, TRIALS
 from benchmarl.tuning.default_spaces import get_default_ranges
 from benchmarl.tuning.page import PAGE, StudyView
-from benchmarl.tuning.record import STUDY, StudyRecord, Trial
+from benchmarl.tuning.record import StudyRecord, Trial
 from benchmarl.tuning.sampling import require_optuna
 from benchmarl.tuning.search import Schedule, Search
 from benchmarl.tuning.space import Space, format_value, parse_space
 from benchmarl.tuning.trial_runs import TrialRuns, count_frames
-
-RUNS = "trials"  # The folder of a study's runs.
 
 
 @dataclasses.dataclass
@@ -161,7 +160,7 @@ def run_study(
     path = Path(folder).expanduser().resolve()
     # This comes before a preset file fills fields, which stay open to the search.
     given = _check_jobs(jobs, runs_here=options.ray_address is None)
-    runs = TrialRuns(jobs, path / RUNS, options, schedule.round_size * schedule.seeds)
+    runs = TrialRuns(jobs, path / TRIALS, options, schedule.round_size * schedule.seeds)
     space = _choose_space(jobs[0], request, given)
     _check_space(space, jobs, runs)
     output = Output(path, PRESET_FILE, "tune in another folder")
@@ -260,7 +259,7 @@ def _claim(path: Path) -> Iterator[None]:
     """Create and lock the study's folder, unless it is in use for something else."""
     if path.exists() and not path.is_dir():
         raise ConfigError(f"{path} is a file. Give the study a folder.")
-    if not (path / STUDY).exists() and any((path / n).exists() for n in (PLAN, STATUS, RUNS)):
+    if not (path / STUDY).exists() and any((path / n).exists() for n in (PLAN, STATUS, TRIALS)):
         raise ConfigError(f"{path} holds runs, but no study. Give the study a folder of its own.")
     path.mkdir(parents=True, exist_ok=True)
     try:

@@ -53,7 +53,7 @@ def write_run(folder, seed, run, changes=(), version=3, **status):
     folder = Path(folder)
     config = yaml.safe_load((ROOT / f"test/fixtures/format_{version}/config.yaml").read_text())
     for name, value in dict(changes).items():
-        section, field = name.split(".")
+        section, field = name.split(".", 1)
         config[section]["fields"][field] = value
     write_json(folder / f"{folder.name}.json", {("mappo", "balance", seed): run})
     (folder / "config.yaml").write_text(yaml.dump(config | {"name": folder.name, "seed": seed}))
@@ -76,7 +76,7 @@ def write_family_run(folder, task, seed, node, changes=(), algorithm="mappo", **
         "fields": fields,
     }
     for key, value in dict(changes).items():
-        section, field = key.split(".")
+        section, field = key.split(".", 1)
         config[section]["fields"][field] = value
         if value is ...:
             del config[section]["fields"][field]
