@@ -78,7 +78,7 @@ class SimulatorError(BenchmarlError, RuntimeError):
 
 
 class DivergedError(BenchmarlError, FloatingPointError):
-    """A loss or its gradient is not finite."""
+    """An observation, an action, a reward, a weight, a loss or a gradient is not finite."""
 
 
 def suggest_nearest(name: str, known: Iterable[str]) -> str:

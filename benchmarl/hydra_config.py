@@ -102,11 +102,17 @@ def compose_task_and_config(
     arguments: Sequence[str], config_dir: Path | None = None
 ) -> tuple[TaskClass, ExperimentConfig]:
     """Return the task and the experiment config of overrides that need not name an algorithm."""
-    arguments = normalize_overrides(["algorithm=mappo", *arguments])
+    run = compose_run(["algorithm=mappo", *arguments], config_dir)
+    return run["task"], run["config"]
+
+
+def compose_run(arguments: Sequence[str], config_dir: Path | None = None) -> dict[str, Any]:
+    """Return the keyword arguments of the `Experiment` that these overrides describe."""
+    arguments = normalize_overrides(arguments)
     with translate_hydra_errors(arguments, config_dir):
         cfg = compose_config(arguments, config_dir)
-        task = load_task_config_from_hydra(cfg.task, cfg.hydra.runtime.choices["task"])
-        return task, load_experiment_config_from_hydra(cfg.experiment)
+        run = load_experiment_arguments(cfg, cfg.hydra.runtime.choices["task"])
+        return run | {"callbacks": load_callbacks_from_hydra(cfg.get("callbacks"))}
 
 
 def load_callbacks_from_hydra(cfg: Any) -> list[Callback]:

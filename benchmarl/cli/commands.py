@@ -220,10 +220,14 @@ def _explain(parsed: Namespace) -> None:
 def _check(parsed: Namespace) -> None:
     preload("benchmarl.hydra_config")
     from benchmarl.evaluation.check_task import inspect_task
-    from benchmarl.hydra_config import compose_task_and_config
+    from benchmarl.hydra_config import compose_run, compose_task_and_config
 
-    task, config = compose_task_and_config(parsed.overrides, _resolve_config_dir(parsed.config_dir))
-    findings = inspect_task(task, config)
+    config_dir = _resolve_config_dir(parsed.config_dir)
+    if any(word.startswith("algorithm=") for word in parsed.overrides):
+        run = compose_run(parsed.overrides, config_dir)
+        findings = inspect_task(run["task"], run["config"], run)
+    else:
+        findings = inspect_task(*compose_task_and_config(parsed.overrides, config_dir))
     print(findings)
     if findings.faults:
         sys.exit(1)

@@ -367,7 +367,8 @@ def _declare_check(parser: ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="KEY=VALUE",
-        help="task=NAME, and any settings of the task or the experiment, as for `run`",
+        help="task=NAME, and any settings of the task or the experiment, as for `run`. With "
+        "algorithm=NAME, two short iterations of training are tried too",
     )
     _add_import(parser)
     _add_config_dir(parser)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -16,19 +18,21 @@ from torchrl.data import Composite, TensorSpec, Unbounded
 from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.compilation.api import Compiler
 from benchmarl.configuration.experiment import ExperimentConfig, check_device
-from benchmarl.environments import TaskClass
+from benchmarl.environments import TaskClass, VmasClass
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task
 from benchmarl.environments.vector.probe import find_invalid_observations
 from benchmarl.environments.vector.task import VectorEnvTask
-from benchmarl.errors import BenchmarlError
+from benchmarl.errors import BenchmarlError, DivergedError
+from benchmarl.evaluation.trial_run import try_training
 from benchmarl.formatting import format_count, format_returns
 from benchmarl.models import model_config_registry
 from benchmarl.policies.action_types import DISCRETE, FACTORED, get_action_type, list_algorithms_for
 from benchmarl.rng import RandomStream
 from benchmarl.rollout.collector import Collector
 from benchmarl.rollout.episode_metrics import get_group_reward
-from benchmarl.tensordict_utils import flatten_tensors
+from benchmarl.rollout.non_finite import explain_batch
+from benchmarl.tensordict_utils import flatten_tensors, get_tensors
 
 STEPS_PER_BATCH = 20
 # Random play continues until each environment has finished an episode, but no longer than this.
@@ -55,11 +59,14 @@ class TaskReport:
         return "\n".join([*lines, *(f"{'Fault:':<16} {fault}" for fault in self.faults)])
 
 
-def inspect_task(task: TaskClass, config: ExperimentConfig) -> TaskReport:
+def inspect_task(
+    task: TaskClass, config: ExperimentConfig, run: Mapping[str, Any] | None = None
+) -> TaskReport:
     """Build a task, play it with random actions, and report what it supports.
 
     The report has the groups' observations and actions, the algorithms and models that fit, the
     speed, the return of random play, and whether collection can be compiled and restored exactly.
+    With `run`, the arguments of an `Experiment`, it also says which parts of training are compiled.
     """
     task.check_simulator()
     supported = {True: task.supports_continuous_actions(), False: task.supports_discrete_actions()}
@@ -77,15 +84,38 @@ def inspect_task(task: TaskClass, config: ExperimentConfig) -> TaskReport:
     lines["Models"] = " ".join(_list_models(preferred)) or (
         "none with its defaults. Try task.flatten=true, or for small images model.cnn_kernel_sizes"
     )
-    lines |= _measure_random_play(preferred, n_envs)
-    lines["Compiled"] = _try_compiling(preferred, n_envs)
-    lines["Exact restore"] = _try_restoring(preferred, n_envs)
+    if not _add_reset_findings(report, preferred):
+        return report
+    try:
+        lines |= _measure_random_play(preferred, n_envs)
+        lines |= _try_compiling(preferred, n_envs)
+        lines["Exact restore"] = _try_restoring(preferred, n_envs)
+        if run is not None:
+            lines["Training"] = f"\n{'':<17}".join(try_training(run))
+    except DivergedError as error:
+        report.faults.append(str(error))
     if isinstance(task, VectorEnvTask) and task.is_unbatched:
         continuous = preferred.builder.continuous_actions
-        report.faults = find_invalid_observations(
+        report.faults += find_invalid_observations(
             task.make_adapter(continuous), task.probe(continuous), OBSERVATION_CHECK_STEPS
         )
     return report
+
+
+def _add_reset_findings(report: TaskReport, variant: _TaskVariant) -> bool:
+    """Report on a VMAS scenario's single resets. Return whether the task can be played."""
+    if not isinstance(variant.builder.task, VmasClass):
+        return True
+    from benchmarl.environments.vmas.reset_check import check_resets
+
+    if (findings := check_resets(variant.builder)) is None:
+        return True
+    text = "faulty" if findings.faults else "each leaves the other environments alone"
+    if findings.faults and not findings.is_used:
+        text += ", which matters only once the scenario defines done()"
+    report.lines["Single resets"] = text
+    report.faults += findings.faults
+    return not (findings.raises and findings.is_used)
 
 
 @dataclasses.dataclass
@@ -232,7 +262,12 @@ def _measure_random_play(variant: _TaskVariant, n_envs: int) -> dict[str, str]:
     returns = {group: torch.zeros(n_envs) for group in variant.group_map}
     has_ended, n_steps = torch.zeros(n_envs, dtype=torch.bool), 0
 
+    first_frames = itertools.count(step=STEPS_PER_BATCH * n_envs)
+
     def add_first_returns(batch: TensorDictBase) -> None:
+        first_frame = next(first_frames)
+        if text := explain_batch(get_tensors(batch), first_frame, variant.group_map):
+            raise DivergedError(text)
         done = batch["next", "done"].squeeze(-1).cpu()
         is_first_end = done & (done.cumsum(1) == 1) & ~has_ended.unsqueeze(1)
         for group, total in returns.items():
@@ -255,13 +290,17 @@ def _measure_random_play(variant: _TaskVariant, n_envs: int) -> dict[str, str]:
     }
 
 
-def _try_compiling(variant: _TaskVariant, n_envs: int) -> str:
-    """Collect one batch with the compiler on, and say how much of it was compiled."""
+def _try_compiling(variant: _TaskVariant, n_envs: int) -> dict[str, str]:
+    """Collect with the compiler on, and return the report's lines on how much was compiled."""
     with _open_random_collector(variant, n_envs, compiled=True) as collector:
         collector.collect()
         if reason := collector.compiler.graph_break_reason:
-            return f"the updates, but not collection: {reason}"
-        return "yes" if collector.stepper.traces_the_simulator else "all but the simulator itself"
+            return {"Compiled": f"the updates, but not collection: {reason}"}
+        if not collector.stepper.traces_the_simulator:
+            return {"Compiled": "all but the simulator itself"}
+        collector.collect()  # The second batch compiles the resets, even if no episode has ended.
+        eager = [line.rstrip(".") for line in collector.resets.report() if ": eager" in line]
+        return {"Compiled": "yes", "Compiled resets": f"\n{'':<17}".join(eager) or "yes"}
 
 
 def _try_restoring(variant: _TaskVariant, n_envs: int) -> str:

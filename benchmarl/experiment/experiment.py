@@ -323,6 +323,7 @@ class Experiment(CallbackNotifier):
         if self._is_stepping:
             self._checkpointer.is_requested = True
             return self._run_location.folder.checkpoint_path(self.total_frames)
+        self._run_trainer.require_finite_weights()
         self._start_writing()
         with explain_full_gpu(self._run_spec, self._run_location.folder, "saving"):
             path = self._checkpointer.save(self.state_dict)

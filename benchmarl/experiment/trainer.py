@@ -7,18 +7,20 @@ from collections.abc import Callable
 
 from tensordict import TensorDict, TensorDictBase
 
+from benchmarl.errors import DivergedError
 from benchmarl.experiment.parts import RunParts
 from benchmarl.gpu_memory import note_phase
 from benchmarl.monitoring.results import Results
 from benchmarl.rollout import episode_metrics
 from benchmarl.rollout.batch_source import BatchSource
 from benchmarl.rollout.episode_metrics import Metrics
+from benchmarl.rollout.non_finite import BatchCheck, explain_batch, explain_weights
 from benchmarl.rollout.offline_mixer import OfflineSource
 from benchmarl.rollout.opponents import SelfPlaySource
 from benchmarl.rollout.recorder import RecordingSource
 from benchmarl.run_spec import RunSpec
 from benchmarl.subnormals import flush_subnormals
-from benchmarl.tensordict_utils import FlatTensors, detach_if_needed
+from benchmarl.tensordict_utils import FlatTensors, detach_if_needed, get_tensors
 
 
 class Trainer:
@@ -105,6 +107,15 @@ class Trainer:
             source = OfflineSource(source, parts.offline_data, training_stream)
         return source
 
+    def require_finite_weights(self) -> None:
+        """Raise `DivergedError` if a checkpoint would hold weights that are of no use."""
+        for group, learner in self._parts.learners.items():
+            if weights := explain_weights(learner.loss):
+                raise DivergedError(
+                    f"In group {group!r}, {weights}. No checkpoint was written, and the earlier "
+                    "ones are intact. Lower experiment.lr."
+                )
+
     def has_crossed(self, interval: int, frames_before: int) -> bool:
         """Return whether the frame count has passed a multiple of `interval`, which 0 disables."""
         return interval > 0 and frames_before // interval < self._progress.total_frames // interval
@@ -139,7 +150,8 @@ class Trainer:
         return values
 
     def _observe_collected_batch(self, batch: TensorDictBase, is_counted: bool) -> None:
-        parts = self._parts
+        parts, first_frame = self._parts, self._progress.total_frames
+        check = BatchCheck(batch)
         self._count_frames(batch, is_counted)
         if is_counted:
             self._collection_metrics = self._summarize_episodes(detach_if_needed(batch))
@@ -148,6 +160,23 @@ class Trainer:
                 starts, is_one_row = parts.collector.episode_starts, self._config.episodes.enabled
                 parts.hooks.call_episode_hooks(batch, starts, is_one_row=is_one_row)
                 parts.hooks.call("on_batch_collected", batch)
+        # This comes last, since a callback may have replaced the values. And without the metrics,
+        # nothing has waited for the check's result.
+        if not is_counted or check.may_be_faulty:
+            self._require_finite(batch, first_frame)
+
+    def _require_finite(self, batch: TensorDictBase, first_frame: int) -> None:
+        """Stop before a NaN or an infinity reaches a normalizer, a buffer or a checkpoint."""
+        collector, config = self._parts.collector, self._config
+        if text := explain_batch(
+            get_tensors(batch),
+            first_frame,
+            self._parts.policies.algorithm.group_map,
+            policy=collector.policy,
+            episode_starts=collector.episode_starts if config.episodes.enabled else None,
+            clips_rewards=config.reward_clip is not None,
+        ):
+            raise DivergedError(f"{text} Nothing was learned from this batch.")
 
     def _count_frames(self, batch: TensorDictBase, is_counted: bool) -> None:
         frames_before = self._progress.total_frames

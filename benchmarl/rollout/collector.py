@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +16,11 @@ from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.compilation.api import Compiler
 from benchmarl.environments.dtypes import conform_saved_input
 from benchmarl.environments.simulator import Simulator
+from benchmarl.errors import DivergedError
 from benchmarl.models.recurrent import stored_key
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream
+from benchmarl.rollout.non_finite import FailedStepError, explain_batch, list_causes
 from benchmarl.rollout.policy_holder import PolicyHolder
 from benchmarl.rollout.resetter import Resetter
 from benchmarl.rollout.stepper import Rollout, Stepper
@@ -161,7 +164,25 @@ class Collector:
         """Return the steps of a batch in chunks shaped [envs, time], and the next step's input."""
         self.resets.begin(first_input, self._steps)
         rollout = Rollout(self.stepper, first_input, self._steps, reset=self.resets)
-        return [chunk.to_tensors() for chunk in rollout], rollout.current
+        chunks: list[FlatTensors] = []
+        with self._trace_failure(chunks):
+            chunks.extend(chunk.to_tensors() for chunk in rollout)
+        return chunks, rollout.current
+
+    @contextlib.contextmanager
+    def _trace_failure(self, chunks: list[FlatTensors]) -> Iterator[None]:
+        """If a step fails on a value that is not finite, look for its origin in `chunks`."""
+        try:
+            yield
+        except FailedStepError as error:
+            steps = [*chunks, error.tensors]
+            tensors = {
+                key: torch.cat([step[key] for step in steps if key in step], 1)
+                for key, _ in list_causes(steps[0])
+            }
+            names = self.stepper.agent_names
+            text = explain_batch(tensors, self._frames, names, policy=self.policy)
+            raise DivergedError(text or str(error)) from error.__cause__
 
     def _act(self, current: TensorDictBase) -> TensorDictBase:
         current_policy = self.policies.current

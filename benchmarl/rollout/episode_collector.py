@@ -30,12 +30,14 @@ class EpisodeCollector(Collector):
         may_step_past_end = self._simulator.may_step_past_end
         reset = None if may_step_past_end else self.env.maybe_reset
         rollout = Rollout(self.stepper, first_input, self._steps, reset=reset)
-        chunks, has_ended = [], np.zeros(self.env.batch_size[0], dtype=bool)
-        for chunk in rollout:
-            chunks.append(chunk.to_tensors())
-            has_ended |= chunks[-1]["next", "done"].numpy(force=True).any((1, 2))
-            if has_ended.all():
-                break
+        chunks: list[FlatTensors] = []
+        has_ended = np.zeros(self.env.batch_size[0], dtype=bool)
+        with self._trace_failure(chunks):
+            for chunk in rollout:
+                chunks.append(chunk.to_tensors())
+                has_ended |= chunks[-1]["next", "done"].numpy(force=True).any((1, 2))
+                if has_ended.all():
+                    break
         if not self.stepper.traces_the_simulator:
             return chunks, self.env.reset()
         current = rollout.current

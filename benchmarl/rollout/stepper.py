@@ -20,8 +20,8 @@ from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.environments.vector.simulator import VectorSimulator
-from benchmarl.errors import DivergedError
 from benchmarl.rollout.host_stepper import HostStepper
+from benchmarl.rollout.non_finite import explain_failed_step
 from benchmarl.rollout.resetter import Resetter, find_finished
 from benchmarl.tensordict_utils import (
     FlatTensors,
@@ -158,7 +158,8 @@ class Stepper:
         waits_for_all: bool = False,
     ):
         self.simulator = simulator
-        self.compiler = compiler
+        self.compiler, self._policy = compiler, policy
+        self.agent_names = getattr(simulator.env, "group_map", None)  # By group, for messages.
         self.physics_compiler = compiler.for_part(f"{compiler.part}'s physics")
         self._act, self._postprocess, self._waits_for_all = act, postprocess, waits_for_all
         self._compiled_loop: CompiledLoop | None = None
@@ -212,7 +213,7 @@ class Stepper:
             return None
         if self._host_stepper is not None:
             host_resetter = None if resetter is None else resetter.host
-            with _explain_nan(current):
+            with self._explain_failure(current):
                 return self._host_stepper.run(current, max_steps, host_resetter)
         if self._compiled_loop is None:
             return None
@@ -234,8 +235,13 @@ class Stepper:
         if self._has_graph_break and self.physics_compiler.active:
             physics = self._compiled_physics
         replay = self._compiled_loop and self._compiled_loop.replay_failed_step
-        with _explain_nan(current), (physics or replay or contextlib.nullcontext)():
+        with self._explain_failure(current), (physics or replay or contextlib.nullcontext)():
             return self.step_function(current)
+
+    def _explain_failure(self, current: TensorDictBase) -> contextlib.AbstractContextManager:
+        return explain_failed_step(
+            self.compiler.part, current, self._policy, self._act, self.agent_names
+        )
 
     @property
     def has_handled_last_step(self) -> bool:
@@ -316,17 +322,3 @@ class _StepLoopBody:
                 yield
         finally:
             self.template = template
-
-
-@contextlib.contextmanager
-def _explain_nan(current: TensorDictBase) -> Iterator[None]:
-    """If acting on `current` fails because an observation is not finite, report that instead."""
-    try:
-        yield
-    except (AssertionError, RuntimeError, ValueError) as error:
-        for key, value in current.items(True, True):
-            if "observation" in key and not value.isfinite().all():
-                raise DivergedError(
-                    f"The task gave {key} a value that is not finite. Check the task's settings."
-                ) from error
-        raise

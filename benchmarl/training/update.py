@@ -22,6 +22,7 @@ from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.compiled_hooks import CompiledHook
 from benchmarl.training.compiled_step import CompiledStep
+from benchmarl.training.divergence import explain_update
 from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.optimizers import (
     ReplayedStep,
@@ -99,7 +100,7 @@ class Update:
         may_compile = self.compute_gradients.has_returned(result) and self.step.can_compile()
         if self.stops_updating(values, may_compile=may_compile):
             return UpdateResult(values, td_errors, is_applied=False)
-        self._require_finite(result)
+        self._require_finite(result, minibatch)
 
         # Optimizer step and target networks. One graph does both, or else torch and TorchRL do.
         frozen = frozenset(map(id, algorithm.resting_parameters(group)))
@@ -199,14 +200,13 @@ class Update:
         values = [value for group in groups for value in group.values()]
         return [id(value) if isinstance(value, Tensor | list) else value for value in values]
 
-    def _require_finite(self, result: Gradients) -> None:
+    def _require_finite(self, result: Gradients, minibatch: Minibatch) -> None:
         for name, is_finite in zip(self._optimizers, result.is_finite.tolist(), strict=True):
             if not is_finite:
+                eager, names = self.eager_gradients, self._algorithm.group_map
+                sample, group = minibatch.gather(), self._group
                 raise DivergedError(
-                    f"{name} of group {self._group!r} is {result.values[name]:g}, and its "
-                    f"gradient norm is {result.values[f'grad_norm_{name}']:g}. The update was not "
-                    "applied, and the checkpoints are intact. Look for rewards or observations "
-                    "that are not finite, or lower experiment.lr."
+                    explain_update(name, group, result.values, sample, eager.module, names, eager)
                 )
 
 

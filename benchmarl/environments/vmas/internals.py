@@ -31,6 +31,9 @@ VIEWER_ATTRIBUTES = ("viewer", "text_lines", "headless", "visible_display")
 # The modules whose objects are spaces or parts of the viewer, and so hold no simulation state.
 STATELESS_MODULES = ("gym", "pyglet", "vmas.simulator.rendering")
 
+# How the name of a joint's rod begins. Placing either end moves the rod in all environments.
+JOINT_PREFIX = "joint "
+
 # How VMAS's warnings begin, about unknown scenario options and about an overcrowded world.
 UNKNOWN_OPTION_WARNING = "Scenario kwargs"
 CROWDED_WORLD_WARNING = "It is taking many iterations"

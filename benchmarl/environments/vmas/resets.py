@@ -27,6 +27,11 @@ from benchmarl.torchrl_internals import get_wrapped_env, overrides_reset, wrap_r
 MAX_RESET_OPERATIONS = 5000
 
 
+def defines_done(scenario: BaseScenario) -> bool:
+    """Return whether a scenario's episodes can end before the time limit."""
+    return type(scenario).done is not BaseScenario.done
+
+
 class VmasResets(TraceableResets):
     """TorchRL calls `reset()` if all episodes have ended, and else `reset_at(i)` for each of them.
 
@@ -43,7 +48,7 @@ class VmasResets(TraceableResets):
 
     @property
     def may_end_early(self) -> bool:
-        return type(self._vmas.scenario).done is not BaseScenario.done
+        return defines_done(self._vmas.scenario)
 
     def guarded_objects(self) -> list[Any]:
         return [self._wrapper, ScenarioUtils]

@@ -5,6 +5,7 @@ Python refuses an unknown keyword only if `make_world` has no `**kwargs`, and mo
 
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
 import warnings
@@ -16,7 +17,7 @@ import torch
 from torchrl.envs import EnvBase, VmasEnv
 
 from benchmarl.configuration.added_fields import find_names_in_code
-from benchmarl.rng import local_seed
+from benchmarl.environments.vmas.side_effects import undo_side_effects
 
 
 class UnreadKeyWarning(UserWarning):
@@ -49,9 +50,11 @@ def _find_unread_keys(scenario_class: type, config: Mapping[str, Any]) -> list[s
     if keywords.keys() <= get_named_keywords(scenario_class).keys():
         return []
     read: set[str] = set()
-    watched = {_WatchedKey(key, read): value for key, value in keywords.items()}
+    watched = {_WatchedKey(key, read): copy.deepcopy(value) for key, value in keywords.items()}
     references = dict(zip(keywords, map(weakref.ref, watched), strict=True))
-    with local_seed(), warnings.catch_warnings(action="ignore"):
+    with undo_side_effects(scenario_class) as is_possible:
+        if not is_possible:
+            return [key for key in keywords if key not in set(_list_names(scenario_class))]
         try:
             scenario = scenario_class()
             scenario.env_make_world(1, torch.device("cpu"), **watched)

@@ -56,6 +56,10 @@ class VmasSimulator(TensorSimulator):
     def traceable_resets(self) -> VmasResets:
         return VmasResets(self, self._rng)
 
+    def repeat_draws(self) -> contextlib.AbstractContextManager:
+        """Return a context after which the random stream is where it was before."""
+        return swap_rng(_StateList(self._rng.states))
+
     def allow_gradients(self) -> None:
         self._vmas.grad_enabled = True
 
