@@ -20,7 +20,7 @@ from benchmarl.errors import DivergedError
 from benchmarl.models.recurrent import stored_key
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream
-from benchmarl.rollout.non_finite import FailedStepError, explain_batch, list_causes
+from benchmarl.rollout.non_finite import FailedStepError, explain_batch, join_causes
 from benchmarl.rollout.policy_holder import PolicyHolder
 from benchmarl.rollout.resetter import Resetter
 from benchmarl.rollout.stepper import Rollout, Stepper
@@ -175,11 +175,7 @@ class Collector:
         try:
             yield
         except FailedStepError as error:
-            steps = [*chunks, error.tensors]
-            tensors = {
-                key: torch.cat([step[key] for step in steps if key in step], 1)
-                for key, _ in list_causes(steps[0])
-            }
+            tensors = join_causes([*chunks, *error.chunks])
             names = self.stepper.agent_names
             text = explain_batch(tensors, self._frames, names, policy=self.policy)
             raise DivergedError(text or str(error)) from error.__cause__

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ _CAUSAL_ORDER = (
     (True, "state"),
     (True, "reward"),
 )
+# What simulators and distributions raise when they are given a NaN.
+REFUSALS = (AssertionError, RuntimeError, ValueError)
 _UNREAD = {"info", "collector"}
 _TASK_ADVICE = (
     "Look in the task for a division by zero, such as by a distance, or for the logarithm, root or "
@@ -173,14 +175,24 @@ def describe_huge_input(tensors: FlatTensors) -> str | None:
     return None
 
 
+def join_causes(chunks: Sequence[FlatTensors]) -> FlatTensors:
+    """Join the entries of `list_causes` along time. The last chunk may lack some of them."""
+    return {
+        key: torch.cat([chunk[key] for chunk in chunks if key in chunk], 1)
+        for key in chunks[0]
+        if _get_rank(key) is not None
+    }
+
+
 class FailedStepError(DivergedError):
     """A step has failed on a value that is not finite.
 
     Attributes:
-        tensors: The step's input, with the actions if they are known, shaped [envs, 1, ...].
+        chunks: The steps that its caller has not seen, each shaped [envs, time, ...]. The last is
+            the failed step's input, with the actions if they are known.
     """
 
-    tensors: FlatTensors
+    chunks: list[FlatTensors]
 
 
 @contextlib.contextmanager
@@ -198,20 +210,21 @@ def explain_failed_step(
     """
     try:
         yield
-    except (AssertionError, RuntimeError, ValueError) as error:
+    except REFUSALS as error:
         inputs = current
-        with contextlib.suppress(AssertionError, RuntimeError, ValueError), torch.no_grad():
+        with contextlib.suppress(*REFUSALS), torch.no_grad():
             inputs = act(current)
         tensors = {key: tensor.unsqueeze(1) for key, tensor in get_tensors(inputs).items()}
         holders = (find_holder(key, tensor) for key, tensor in list_causes(tensors))
         if first := next(filter(None, holders), None):
             is_action = first.key[-1] == "action"
             cause = _explain_action(tensors, policy) if is_action else _TASK_ADVICE
-            text = f"{part} failed in environment {first.index[0]}: {first.describe(group_map)}. {cause}"
+            what = first.describe(group_map)
+            text = f"{part} failed in environment {first.index[0]}: {what}. {cause}"
         elif weights := explain_weights(policy):
             text = f"{part} failed, since {weights}. {_POLICY_ADVICE}"
         else:
             raise
         failure = FailedStepError(text)
-        failure.tensors = tensors
+        failure.chunks = [tensors]
         raise failure from error

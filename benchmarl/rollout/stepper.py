@@ -20,8 +20,9 @@ from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
 from benchmarl.environments.vector.simulator import VectorSimulator
+from benchmarl.rng import local_seed
 from benchmarl.rollout.host_stepper import HostStepper
-from benchmarl.rollout.non_finite import explain_failed_step
+from benchmarl.rollout.non_finite import REFUSALS, FailedStepError, explain_failed_step
 from benchmarl.rollout.resetter import Resetter, find_finished
 from benchmarl.tensordict_utils import (
     FlatTensors,
@@ -31,6 +32,7 @@ from benchmarl.tensordict_utils import (
 )
 
 TensorDictFunction = Callable[[TensorDictBase], TensorDictBase]
+_STEPS_TO_LOOK_AHEAD = 32
 
 
 class Rollout:
@@ -219,7 +221,11 @@ class Stepper:
             return None
         self._loop_body.template = current
         resets = None if resetter is None else resetter.compiled
-        result = self._compiled_loop.run(flatten_tensors(current), max_steps, resets)
+        try:
+            result = self._compiled_loop.run(flatten_tensors(current), max_steps, resets)
+        except REFUSALS:
+            self._look_ahead_for_nan(current)
+            raise
         if result is None:
             return None
         time_major, next_input = result
@@ -237,6 +243,23 @@ class Stepper:
         replay = self._compiled_loop and self._compiled_loop.replay_failed_step
         with self._explain_failure(current), (physics or replay or contextlib.nullcontext)():
             return self.step_function(current)
+
+    def _look_ahead_for_nan(self, current: TensorDictBase) -> None:
+        """Raise `FailedStepError` if one of the next eager steps does.
+
+        A graph is verified on steps that are then undone, so a NaN may first be met in those.
+        """
+        chunks: list[FlatTensors] = []
+        with self._loop_body.rollback_on_exit(), local_seed(), contextlib.suppress(*REFUSALS):
+            try:
+                for _ in range(_STEPS_TO_LOOK_AHEAD):
+                    with self._explain_failure(current):
+                        step, current = self.step_function(current)
+                    chunks.append(EagerChunk(step).to_tensors())
+                    current = self.simulator.env.maybe_reset(current)
+            except FailedStepError as error:
+                error.chunks[:0] = chunks
+                raise
 
     def _explain_failure(self, current: TensorDictBase) -> contextlib.AbstractContextManager:
         return explain_failed_step(

@@ -28,6 +28,7 @@ from benchmarl.utils import key_as_tuple
 
 # What algorithms add to a batch, in the order in which each is computed from those before it.
 _DERIVED = ("log_prob", "state_value", "value_target", "advantage")
+_NOT_APPLIED = "The update was not applied, and the checkpoints are intact."
 
 
 def explain_update(
@@ -50,7 +51,6 @@ def explain_update(
         group_map: The names of each group's agents.
         compute_gradients: Repeats the forward and the backward pass eagerly.
     """
-    tensors = get_tensors(sample)
     entries = {"/".join(key_as_tuple(key)): value.sum().item() for key, value in values.items()}
     faulty = [k for k, v in entries.items() if not abs(v) < torch.inf and "grad_norm" not in k]
     # An extension's loss is added to every optimizer's, so it may be the cause of this one's.
@@ -64,32 +64,40 @@ def explain_update(
             f"{entries[f'grad_norm_{name}']:g}."
         )
 
-    if faulty_input := _find_faulty_input(tensors, sample.ndim, group_map):
-        cause = faulty_input
-    elif weights := explain_weights(loss):
-        cause = f"Before that, {weights}. Lower experiment.lr."
-    else:
+    if not (cause := _find_earlier_cause(sample, loss, group_map)):
         cause = "The weights and the minibatch are finite."
         if others := [key for key in faulty if key != name]:
             cause += f" Also not finite: {', '.join(others)}."
-        if huge := describe_huge_input(tensors):
+        if huge := describe_huge_input(get_tensors(sample)):
             cause += f" {huge}. Scale it down in the task."
         elif operation := not losses and _find_faulty_derivative(compute_gradients, sample):
             cause += f" {operation} Look for a root, a norm, a logarithm or a division at 0."
         else:
             cause += " Look for a division by zero or a logarithm of it, or lower experiment.lr."
-    return f"{text} {cause} The update was not applied, and the checkpoints are intact."
+    return f"{text} {cause} {_NOT_APPLIED}"
 
 
-def _find_faulty_input(
-    tensors: FlatTensors, batch_dims: int, group_map: Mapping[str, list[str]]
+def explain_failed_loss(
+    group: str, sample: TensorDictBase, loss: nn.Module, group_map: Mapping[str, list[str]]
 ) -> str | None:
+    """Name a value that is not finite, and on which a loss has raised an error, if there is one."""
+    cause = _find_earlier_cause(sample, loss, group_map)
+    return cause and f"The loss of group {group!r} cannot be computed. {cause} {_NOT_APPLIED}"
+
+
+def _find_earlier_cause(
+    sample: TensorDictBase, loss: nn.Module, group_map: Mapping[str, list[str]]
+) -> str | None:
+    """Search the collected entries, the weights, and then what is computed from both."""
+    tensors, batch_dims = get_tensors(sample), sample.ndim
     for key, tensor in list_causes(tensors):
         if holder := find_holder(key, tensor):
             return (
                 f"In the minibatch, {holder.describe(group_map, batch_dims)}. If the task did not "
                 "give that, a callback, process_batch, a normalizer or the saved buffer did."
             )
+    if weights := explain_weights(loss):
+        return f"Before that, {weights}. Lower experiment.lr."
     for name in _DERIVED:
         for path, tensor in tensors.items():
             if key_as_tuple(path)[-1] == name and (holder := find_holder(path, tensor)):

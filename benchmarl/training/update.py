@@ -19,10 +19,11 @@ from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import BenchmarlError, DivergedError
 from benchmarl.models.precision import autocast_models
 from benchmarl.models.recurrent import STEP_MASK
+from benchmarl.rollout.non_finite import REFUSALS
 from benchmarl.tensordict_utils import FlatTensors, Minibatch, flatten_tensors
 from benchmarl.training.compiled_hooks import CompiledHook
 from benchmarl.training.compiled_step import CompiledStep
-from benchmarl.training.divergence import explain_update
+from benchmarl.training.divergence import explain_failed_loss, explain_update
 from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.optimizers import (
     ReplayedStep,
@@ -94,7 +95,13 @@ class Update:
         algorithm, group = self._algorithm, self._group
 
         # Loss, backward pass and clipping. This runs `LossGradients`, or its compiled graph.
-        result = result or self.compute_gradients(minibatch)
+        try:
+            result = result or self.compute_gradients(minibatch)
+        except REFUSALS as error:
+            loss = self.eager_gradients.module
+            if text := explain_failed_loss(group, minibatch.gather(), loss, algorithm.group_map):
+                raise DivergedError(text) from error
+            raise
         values = dict(result.values)
         td_errors = {key: errors.clone() for key, errors in result.td_errors.items()}
         may_compile = self.compute_gradients.has_returned(result) and self.step.can_compile()

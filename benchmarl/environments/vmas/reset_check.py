@@ -125,10 +125,14 @@ class _Trial:
             n for n in before if not _have_rows(before[n]) and _differ(before[n], after.get(n))
         ]
         if shared and not touched and self._disturbs_others():
-            touched = shared
+            # A count of resets is the culprit only if nothing else can be.
+            touched = [n for n in shared if not _is_count(before[n], after.get(n), len(_RESET))]
+            touched = touched or shared
         # Python's values are the same for all environments, so a count of steps cannot be right.
         stepped = self._try(self._step)
-        touched += [n for n in shared if n not in touched and _is_count(before[n], stepped.get(n))]
+        touched += [
+            n for n in shared if n not in touched and _is_count(before[n], stepped.get(n), 1)
+        ]
 
         unreset = [
             name
@@ -300,8 +304,8 @@ def _differ(a: Any, b: Any, rows: list[int] | None = None, tolerance: float = 1e
     )
 
 
-def _is_count(before: Any, after_step: Any) -> bool:
-    return type(before) is type(after_step) is int and after_step - before in (1, -1)
+def _is_count(before: Any, after: Any, n_calls: int) -> bool:
+    return type(before) is type(after) is int and abs(after - before) == n_calls
 
 
 def _list(names: list[str]) -> str:

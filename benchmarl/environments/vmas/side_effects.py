@@ -22,7 +22,7 @@ def undo_side_effects(*classes: type) -> Iterator[bool]:
     Yields:
         Whether that is possible. If not, a check that the user has not asked for should not run.
     """
-    tracker = ChangeTracker(Scope({"classes": classes}))
+    tracker = ChangeTracker(Scope({"classes": list(classes)}))
     caches = [each for each in tracker.start.objects.values() if isinstance(each, _CachedFunction)]
     empty_caches = [cache for cache in caches if not cache.cache_info().currsize]
     try:
