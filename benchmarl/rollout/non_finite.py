@@ -136,12 +136,14 @@ def explain_batch(
         return None
     first = min(holders, key=lambda holder: holder.index[1])  # Ties keep their causal order.
     env, step = first.index[:2]
-    frame = first_frame + step * len(next(iter(tensors.values()))) + env + 1
+    n_envs = len(next(iter(tensors.values())))
+    frame = first_frame + step * n_envs + env + 1
+    place = f"its step {first_frame // n_envs + step + 1:,}"
     if episode_starts is not None:
         starts = episode_starts[0, : step + 1].nonzero().flatten().tolist()
-        env, step = len(starts) - 1, step - starts[-1]
+        env, place = len(starts) - 1, f"step {step - starts[-1] + 1} of its episode"
     is_start = first.key[0] != "next" and first.key[-1] != "action"
-    when = f"{'before' if is_start else 'at'} step {step + 1} of the batch (frame {frame:,})"
+    when = f"{'before' if is_start else 'at'} {place} (frame {frame:,})"
     text = f"In environment {env}, {when}, {first.describe(group_map)}."
     if first.key[-1] == "action":
         return f"{text} {_explain_action(tensors, policy)}"

@@ -55,7 +55,7 @@ def list_floats(state):
 
 
 # The ninth step is the third of the second batch, which begins after 12 frames of two environments.
-WHERE = r"^In environment 1, at step 3 of the batch \(frame 18\), the "
+WHERE = r"^In environment 1, at its step 9 \(frame 18\), the "
 REWARD = WHERE + r"reward of agent_1 \(group 'agents'\) is "
 OBSERVATION = WHERE + r"observation of agent_1 \(group 'agents'\) is "
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
@@ -90,7 +90,7 @@ def test_an_evaluation_that_meets_it_first_says_so():
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_whole_episodes_are_told_apart():
     run = tiny(make_task("reward"), "ippo", episodes={"enabled": True}, evaluation=False)
-    with pytest.raises(DivergedError, match=r"environment 1, at step 9 of the batch \(frame 29\)"):
+    with pytest.raises(DivergedError, match=r"environment 1, at step 9 of its episode \(frame 29\)"):
         run.step()
 
 
@@ -99,7 +99,7 @@ def test_a_state_and_a_reset_are_named():
     assert explain_batch(tensors, 0) is None
     tensors["state"][1, 1, 2] = tensors["next", "reward"][0, 1] = torch.nan
     assert explain_batch(tensors, 100).startswith(
-        "In environment 1, before step 2 of the batch (frame 104), the state is nan in component "
+        "In environment 1, before its step 52 (frame 104), the state is nan in component "
         "2. It comes from a reset."
     )
 
@@ -163,4 +163,4 @@ def test_a_value_that_a_callback_has_put_in_is_found_in_the_minibatch():
 
 def test_check_reports_it_as_a_fault():
     (fault,) = inspect_task(make_task("reward"), ExperimentConfig()).faults
-    assert fault.startswith("In environment 1, at step 9 of the batch (frame 82), the reward of")
+    assert fault.startswith("In environment 1, at its step 9 (frame 82), the reward of")
