@@ -7,7 +7,6 @@ sweeper plugins. torch is imported only when Hydra reads a schema, after parsing
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import statistics
 import sys
@@ -23,7 +22,7 @@ from omegaconf import DictConfig
 from benchmarl.configuration.composition import FILE_ERRORS, compose_chosen_files, compose_config
 from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import MULTIRUN_FLAGS, expand_overrides, normalize_overrides
-from benchmarl.configuration.registry import preload_schemas
+from benchmarl.configuration.registry import IMPORTS_VARIABLE, preload_schemas, repeat_user_imports
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.saved_runs.command_line import declare_command, list_job_arguments
 from benchmarl.startup import preload
@@ -31,9 +30,6 @@ from benchmarl.storage.status_files import Status
 
 if TYPE_CHECKING:
     from benchmarl.experiment import Experiment
-
-# This environment variable carries --import to the processes that Hydra's launchers start.
-_IMPORTS_VARIABLE = "BENCHMARL_IMPORTS"
 
 
 def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[str]) -> None:
@@ -49,7 +45,7 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
     variables = {
         "HYDRA_FULL_ERROR": "1",  # Hydra then raises its errors, instead of printing and exiting.
         "HYDRA_MAIN_MODULE": "benchmarl.run",  # Hydra names the job and its log file after this.
-        _IMPORTS_VARIABLE: " ".join(modules),
+        IMPORTS_VARIABLE: " ".join(modules),
     }
     with _set_command_line(["run", *flags, *arguments], variables):
         try:
@@ -92,7 +88,7 @@ def hydra_experiment(cfg: DictConfig) -> float | None:
     try:
         if (arguments := list_job_arguments()) is None:
             return _train(cfg)
-        imports = (f"--import={name}" for name in os.environ.get(_IMPORTS_VARIABLE, "").split())
+        imports = (f"--import={name}" for name in os.environ.get(IMPORTS_VARIABLE, "").split())
         with declare_command(["benchmarl", "run", *arguments, *imports]):
             return _train(cfg)
     except BenchmarlError as error:
@@ -105,8 +101,7 @@ def _train(cfg: DictConfig) -> float | None:
     preload("benchmarl.hydra_config")
     from benchmarl.hydra_config import load_callbacks_from_hydra, load_experiment_from_hydra
 
-    for module in os.environ.get(_IMPORTS_VARIABLE, "").split():
-        importlib.import_module(module)
+    repeat_user_imports()
     callbacks = load_callbacks_from_hydra(cfg.get("callbacks"))
     task_name = HydraConfig.get().runtime.choices["task"]
     experiment = load_experiment_from_hydra(cfg, task_name, callbacks)

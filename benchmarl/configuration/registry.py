@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from importlib import resources
@@ -23,6 +24,8 @@ from benchmarl.startup import preload
 
 # The key that names the registry's entry, in a choice that has no YAML file.
 REGISTERED_AS = "registered_as"
+# This environment variable carries --import to the processes that Hydra's launchers start.
+IMPORTS_VARIABLE = "BENCHMARL_IMPORTS"
 _SUFFIX = "_config.yaml"
 # For each Hydra group: its module, the registry of its choices, and the registry of their schemas.
 _REGISTRIES = {
@@ -72,6 +75,12 @@ def list_registered(group: str) -> list[str]:
     return [f"layers/{key}" if group == "model" else key for key in get_registry(group)]
 
 
+def repeat_user_imports() -> None:
+    """Import the modules that were given to `--import`, in a process of a launcher."""
+    for module in os.environ.get(IMPORTS_VARIABLE, "").split():
+        importlib.import_module(module)
+
+
 def find_registered_name(group: str, config_class: type) -> str | None:
     """Return the name under which an algorithm's or a model's config is registered, or None."""
     # A sweep's worker has its own copy of a script's class, so the classes' names are compared.
@@ -118,6 +127,11 @@ class _RegisteredChoices(dict):
         for name, entry in stored.items():
             if isinstance(entry, dict):
                 self[name] = _RegisteredChoices(group, entry, f"{folder}{name}/")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A launcher sends the store to its process, and composes there before any job starts.
+        vars(self).update(state)
+        repeat_user_imports()
 
     def __contains__(self, name: object) -> bool:
         if super().__contains__(name):

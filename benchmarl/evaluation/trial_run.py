@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,7 +39,8 @@ def try_training(arguments: Mapping[str, Any]) -> list[str]:
     Raises:
         DivergedError: If a value is not finite.
     """
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\w+\.reset_world_at")  # The report has these as faults.
         config = dataclasses.replace(arguments["config"], save_folder=folder, **_SETTINGS)
         with contextlib.closing(Experiment(**{**arguments, "config": config})) as run:
             learners = [run.learners[group] for group in run.train_group_map]

@@ -244,14 +244,25 @@ def test_a_multirun_is_resumed_and_reported_by_its_nested_field():
 
 
 @pytest.mark.slow
-def test_a_sweep_of_registered_choices_runs_in_workers():
+@pytest.mark.parametrize("launcher", [None, "joblib"])
+def test_a_sweep_of_registered_choices_runs_in_workers(launcher):
+    command = ["sweep", "--folder=out", "--workers=1"]
+    if launcher:
+        pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+        command = [
+            "run",
+            "-m",
+            "hydra.sweep.dir=out",
+            "hydra/launcher=joblib",
+            "hydra.launcher.n_jobs=2",
+        ]
     Path("mine.py").write_text(
         f"from {__name__} import *\n"
         "algorithm_config_registry.update(curious=CuriousConfig, cautious=CautiousConfig)\n"
         "task_config_registry['mine/reach'] = from_vmas(Reach, max_steps=8)\n"
     )
     chosen = ["algorithm=curious,cautious", "task=mine/reach", "task.n_agents=2,3", *SETTINGS]
-    python("-m", "benchmarl", "sweep", "--import=mine", "--folder=out", "--workers=1", *chosen)
+    python("-m", "benchmarl", *command, "--import=mine", *chosen)
     tasks = "vmas/reach", "vmas/reach n_agents=3"
     cells = {key[:2] for key in write_report("out", resamples=100).scores}
     assert cells == {(name, task) for name in ("cautious", "curious") for task in tasks}

@@ -328,7 +328,9 @@ def test_an_observation_that_is_not_finite_is_named():
         def post_step(self):
             self.goal.state.pos = self.goal.state.pos / 0
 
-    with pytest.raises(BenchmarlError, match=r"at its step 1 .* the observation of agent_0 .* is nan"):
+    with pytest.raises(
+        BenchmarlError, match=r"at its step 1 .* the observation of agent_0 .* is nan"
+    ):
         trained(ScenarioTask(Explodes))
 
 

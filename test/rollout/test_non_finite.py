@@ -90,7 +90,9 @@ def test_an_evaluation_that_meets_it_first_says_so():
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_whole_episodes_are_told_apart():
     run = tiny(make_task("reward"), "ippo", episodes={"enabled": True}, evaluation=False)
-    with pytest.raises(DivergedError, match=r"environment 1, at step 9 of its episode \(frame 29\)"):
+    with pytest.raises(
+        DivergedError, match=r"environment 1, at step 9 of its episode \(frame 29\)"
+    ):
         run.step()
 
 
