@@ -19,7 +19,7 @@ from support.toys import Reach
 class Breaks(Reach):
     """From its `step`-th step on, environment 1 gives agent_1 a `value` as its `entry`."""
 
-    def make_world(self, batch_dim, device, entry, value, step=9):
+    def make_world(self, batch_dim, device, entry, value, step):
         self.entry, self.value, self.step = entry, float(value), step
         self.clock = torch.zeros(batch_dim)
         self.is_chosen = torch.arange(batch_dim) == 1
@@ -42,8 +42,8 @@ class Breaks(Reach):
         return self.spoil("reward", agent, agent.state.pos[:, 0])
 
 
-def make_task(entry, value="nan"):
-    return from_vmas(Breaks, max_steps=20, entry=entry, value=value)
+def make_task(entry, value="nan", step=9):
+    return from_vmas(Breaks, max_steps=20, entry=entry, value=value, step=step)
 
 
 def list_floats(state):
@@ -54,8 +54,8 @@ def list_floats(state):
         yield state
 
 
-# The ninth step is the third of the second batch, which begins after 12 frames of two environments.
-WHERE = r"^In environment 1, at its step 9 \(frame 18\), the "
+# The 27th step is in the fifth batch, which begins after 48 frames of two environments.
+WHERE = r"^In environment 1, at its step 27 \(frame 54\), the "
 REWARD = WHERE + r"reward of agent_1 \(group 'agents'\) is "
 OBSERVATION = WHERE + r"observation of agent_1 \(group 'agents'\) is "
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
@@ -73,12 +73,21 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 )
 def test_the_first_holder_is_named(algorithm, entry, value, config, message, mode):
     settings = {"checkpoint_interval": 12, "keep_checkpoints_num": 1, "evaluation": False}
-    run = tiny(make_task(entry, value), algorithm, compile=mode, **settings, **config)
+    run = tiny(
+        make_task(entry, value, 27), algorithm, compile=mode, max_n_iters=6, **settings, **config
+    )
     with pytest.raises(DivergedError, match=message):
         run.run()
     file = newest_checkpoint(run.folder_name)
-    assert file.name == "checkpoint_12.pt"
+    assert file.name == "checkpoint_48.pt"
     assert not any(tensor.isnan().any() for tensor in list_floats(read_checkpoint(file)))
+
+
+@pytest.mark.slow
+def test_it_is_traced_if_the_verification_of_a_graph_meets_it_first():
+    run = tiny(make_task("reward, then observation"), compile="always", evaluation=False)
+    with pytest.raises(DivergedError, match=r"at its step 9 \(frame 18\), the reward of agent_1"):
+        run.step()
 
 
 def test_an_evaluation_that_meets_it_first_says_so():
