@@ -166,6 +166,11 @@ class HealthConfig(NestedConfig):
     page: bool = option(
         True, "Write diagnostics.html, with the findings and a chart of each logged value."
     )
+    stop_on_nan: bool = option(
+        True,
+        "Stop as soon as a collected batch, or a weight that is to be saved, holds a NaN or an "
+        "infinity. If false, only a loss or a gradient that is not finite stops the run.",
+    )
 
 
 @dataclass

@@ -19,6 +19,7 @@ _LOGGING_FIELDS = (
     "health.enabled",
     "health.ignore",
     "health.page",
+    "health.stop_on_nan",
 )
 _CHECKPOINT_FIELDS = (
     "checkpoint_interval",

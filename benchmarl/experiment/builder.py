@@ -103,7 +103,7 @@ class RunBuilder:
     def read_task(self) -> TaskFacts:
         """Check the task and its evaluation variant, and read their specs."""
         # A policy must load without any simulator, so VMAS is imported only where it is used.
-        from benchmarl.environments.vmas.reset_check import warn_of_faulty_resets
+        from benchmarl.environments.reset_check import warn_of_faulty_resets
 
         task = self._spec.task
         with self._envs.sample() as env:

@@ -110,7 +110,7 @@ class Trainer:
     def require_finite_weights(self) -> None:
         """Raise `DivergedError` if a checkpoint would hold weights that are of no use."""
         for group, learner in self._parts.learners.items():
-            if weights := explain_weights(learner.loss):
+            if self._config.health.stop_on_nan and (weights := explain_weights(learner.loss)):
                 raise DivergedError(
                     f"In group {group!r}, {weights}. No checkpoint was written, and the earlier "
                     "ones are intact. Lower experiment.lr."
@@ -151,7 +151,7 @@ class Trainer:
 
     def _observe_collected_batch(self, batch: TensorDictBase, is_counted: bool) -> None:
         parts, first_frame = self._parts, self._progress.total_frames
-        check = BatchCheck(batch)
+        check = BatchCheck(batch) if self._config.health.stop_on_nan else None
         self._count_frames(batch, is_counted)
         if is_counted:
             self._collection_metrics = self._summarize_episodes(detach_if_needed(batch))
@@ -162,7 +162,7 @@ class Trainer:
                 parts.hooks.call("on_batch_collected", batch)
         # This comes last, since a callback may have replaced the values. And without the metrics,
         # nothing has waited for the check's result.
-        if not is_counted or check.may_be_faulty:
+        if check is not None and (not is_counted or check.may_be_faulty):
             self._require_finite(batch, first_frame)
 
     def _require_finite(self, batch: TensorDictBase, first_frame: int) -> None:

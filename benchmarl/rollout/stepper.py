@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, exploration_type
 
 from benchmarl.compilation.api import Compiler
-from benchmarl.compilation.compiled_loop import CompiledLoop
+from benchmarl.compilation.compiled_loop import VERIFICATION_STEPS, CompiledLoop
 from benchmarl.compilation.trace.object_state import ObjectGraph
 from benchmarl.compilation.trace.tracer import Tracer
 from benchmarl.environments.simulator import Simulator, TensorSimulator
@@ -32,7 +32,6 @@ from benchmarl.tensordict_utils import (
 )
 
 TensorDictFunction = Callable[[TensorDictBase], TensorDictBase]
-_STEPS_TO_LOOK_AHEAD = 32
 
 
 class Rollout:
@@ -252,7 +251,7 @@ class Stepper:
         chunks: list[FlatTensors] = []
         with self._loop_body.rollback_on_exit(), local_seed(), contextlib.suppress(*REFUSALS):
             try:
-                for _ in range(_STEPS_TO_LOOK_AHEAD):
+                for _ in range(VERIFICATION_STEPS + 1):
                     with self._explain_failure(current):
                         step, current = self.step_function(current)
                     chunks.append(EagerChunk(step).to_tensors())

@@ -267,6 +267,9 @@ health:
   ignore: []
   # Write diagnostics.html, with the findings and a chart of each logged value.
   page: true
+  # Stop as soon as a collected batch, or a weight that is to be saved, holds a NaN or an infinity.
+  # If false, only a loss or a gradient that is not finite stops the run.
+  stop_on_nan: true
 
 # ---- Checkpoints and resuming ----
 

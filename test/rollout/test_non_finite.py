@@ -54,8 +54,8 @@ def list_floats(state):
         yield state
 
 
-# The 27th step is in the fifth batch, which begins after 48 frames of two environments.
-WHERE = r"^In environment 1, at its step 27 \(frame 54\), the "
+# The 39th step is in the seventh batch, which begins after 72 frames of two environments.
+WHERE = r"^In environment 1, at its step 39 \(frame 78\), the "
 REWARD = WHERE + r"reward of agent_1 \(group 'agents'\) is "
 OBSERVATION = WHERE + r"observation of agent_1 \(group 'agents'\) is "
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
@@ -74,12 +74,12 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 def test_the_first_holder_is_named(algorithm, entry, value, config, message, mode):
     settings = {"checkpoint_interval": 12, "keep_checkpoints_num": 1, "evaluation": False}
     run = tiny(
-        make_task(entry, value, 27), algorithm, compile=mode, max_n_iters=6, **settings, **config
+        make_task(entry, value, 39), algorithm, compile=mode, max_n_iters=8, **settings, **config
     )
     with pytest.raises(DivergedError, match=message):
         run.run()
     file = newest_checkpoint(run.folder_name)
-    assert file.name == "checkpoint_48.pt"
+    assert file.name == "checkpoint_72.pt"
     assert not any(tensor.isnan().any() for tensor in list_floats(read_checkpoint(file)))
 
 
@@ -113,6 +113,12 @@ def test_a_state_and_a_reset_are_named():
         "In environment 1, before its step 52 (frame 104), the state is nan in component "
         "2. It comes from a reset."
     )
+
+
+def test_without_the_check_of_batches_the_loss_names_it():
+    run = tiny(make_task("reward", step=2), health={"stop_on_nan": False})
+    with pytest.raises(DivergedError, match=r"is nan. In the minibatch, the \w+ of agent_1"):
+        run.step()
 
 
 def test_a_value_that_is_clipped_or_replaced_does_no_harm():

@@ -1,4 +1,4 @@
-"""Finds a `reset_world_at(env_index)` that changes other environments, or leaves its own unreset.
+"""Finds a VMAS `reset_world_at(env_index)` that changes other environments, or not its own.
 
 Such a reset raises no error. It corrupts the running episodes whenever another one ends early.
 
