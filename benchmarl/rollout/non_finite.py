@@ -7,13 +7,13 @@ reward. The usual cost is one sum for each of these. All else happens only once 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from benchmarl.errors import DivergedError
@@ -41,7 +41,8 @@ _POLICY_ADVICE = "Lower experiment.lr, or set experiment.normalize_observations=
 _HUGE = 1e15
 
 
-class Holder(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Holder:
     """One value that is not finite, in an entry shaped [envs, time, ...]."""
 
     key: tuple[str, ...]
@@ -89,7 +90,7 @@ def list_causes(tensors: FlatTensors) -> list[tuple[tuple[str, ...], Tensor]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _get_rank(key: str | tuple[str, ...]) -> int | None:
+def _get_rank(key: NestedKey) -> int | None:
     path = key_as_tuple(key)
     is_next = path[0] == "next"
     if _UNREAD.isdisjoint(path):
@@ -99,7 +100,7 @@ def _get_rank(key: str | tuple[str, ...]) -> int | None:
     return None
 
 
-def find_holder(key: str | tuple[str, ...], tensor: Tensor, time_dim: int = 0) -> Holder | None:
+def find_holder(key: NestedKey, tensor: Tensor, time_dim: int = 0) -> Holder | None:
     """Return a tensor's first value that is not finite, going along `time_dim` first."""
     places = (~tensor.isfinite()).nonzero()
     if not len(places):
