@@ -42,8 +42,10 @@ from benchmarl.data.replay.prioritized import PriorityTreeSampler
 from benchmarl.data.replay.sequences import Sequences
 from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.errors import ConfigError
+from benchmarl.formatting import to_snake_case
 from benchmarl.models import ModelConfig
 from benchmarl.models.recurrent import STEP_MASK, stored_key
+from benchmarl.provenance import is_shipped
 
 # The name of the loss mask [..., n_agents] in a minibatch of a group whose agents may be absent.
 # It is true for the agents and steps that are learned from.
@@ -750,10 +752,15 @@ def list_extensions(config_class: type[AlgorithmConfig]) -> Sequence[Any]:
 def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
     """Return the name that an algorithm has on the command line and in results.
 
-    A registered config that inherits its algorithm class has its name in the registry.
+    A registered config that inherits its algorithm class has its name in the registry. If it is
+    not registered, but has extensions, it is named after its own class.
     """
     cls = config if isinstance(config, type) else type(config)
-    return find_variant_name("algorithm", cls) or algorithm_class_name(config)
+    if name := find_variant_name("algorithm", cls):
+        return name
+    if is_shipped(config.associated_class()) and list_extensions(cls):
+        return to_snake_case(cls.__name__.removesuffix("Config"))
+    return algorithm_class_name(config)
 
 
 def algorithm_class_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, ClassVar
 
 import torch
@@ -165,8 +164,3 @@ class Extension(nn.Module):
             f"{type(self).__name__} uses the actor's features, which are the input of the last "
             "model in a sequence. Use model=sequence, or a SequenceModelConfig."
         )
-
-
-def extension_name(cls: type[Extension]) -> str:
-    """Return the name under which an extension is logged: its class's, in snake case."""
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()

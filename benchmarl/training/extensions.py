@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from benchmarl.algorithms import Algorithm, Extension
 from benchmarl.algorithms.common import AGENT_MASK, list_extensions
-from benchmarl.algorithms.extension import extension_name
 from benchmarl.algorithms.loss_utils import get_importance_weights, masked_mean
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import ConfigError, DivergedError
+from benchmarl.formatting import to_snake_case
 from benchmarl.models.recurrent import STEP_MASK
 from benchmarl.rng import RandomStream
 from benchmarl.tensordict_utils import FlatTensors, Minibatch
@@ -259,7 +259,7 @@ def _check_class(cls: Any, others: Collection[str]) -> str:
     """Return the name of an extension's class, after checking that it is one."""
     if not (isinstance(cls, type) and issubclass(cls, Extension)):
         raise ConfigError(f"`extensions` must list subclasses of Extension, but has {cls!r}.")
-    if (name := extension_name(cls)) in others:
+    if (name := to_snake_case(cls.__name__)) in others:
         raise ConfigError(f"`extensions` has two classes named {cls.__name__}. Rename one.")
     warn_of_misspelled_overrides(cls, _HOOKS)
     if all(getattr(cls, hook) is getattr(Extension, hook) for hook in _HOOKS):

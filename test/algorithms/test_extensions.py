@@ -75,6 +75,7 @@ def test_every_algorithm_trains_an_extension_and_is_unchanged_by_a_bonus_of_zero
     run.run()
     assert_differ(weights(plain), weights(run))
     assert not any(map(torch.equal, before["agents"], own_weights(run)["agents"]))
+    assert run.algorithm_name == f"extended_{name}"
     names = ("loss_surprise", "reward_surprise", "target_error", "grad_norm_loss_surprise")
     logs = scalars(run.folder_name)
     assert all(logs[f"train_agents_{name}"][-1][1] > 0 for name in names)

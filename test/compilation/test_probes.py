@@ -1,6 +1,7 @@
 """Probes notice every change of what they cover, whether or not dicts have usable versions."""
 
 import collections
+import copy
 import types
 
 import pytest
@@ -93,3 +94,17 @@ def test_a_change_is_noticed_and_a_harmless_write_is_not(has_versions, monkeypat
         exec(change, {}, vars(values))
         assert not readings.are_unchanged(), change
         assert not readings.are_unchanged(), change
+
+
+def test_copying_an_instance_is_no_change_of_its_class():
+    class Layer:
+        def forward(self):
+            pass
+
+    found = probes.Probes()
+    found.add_dict(vars(Layer), ["forward"])
+    readings = probes.ProbeReadings(found)
+    copy.deepcopy(Layer())
+    assert "__slotnames__" in vars(Layer) and readings.are_unchanged()
+    Layer.backward = None
+    assert not readings.are_unchanged()

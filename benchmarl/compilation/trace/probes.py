@@ -34,6 +34,9 @@ class _DictProbe(NamedTuple):
         mapping, length = self.mapping, None if self.may_grow else len(self.mapping)
         if self.keys is None:
             return length, [*mapping, *mapping.values()]
+        # Python adds this to a class when an instance is first copied, as for a checkpoint.
+        if length and "__slotnames__" in mapping:
+            length -= 1
         return length, list(map(mapping.get, self.keys, itertools.repeat(MISSING)))
 
 
