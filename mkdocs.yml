@@ -73,6 +73,7 @@ nav:
       - compiling.md
       - gpu.md
   - Compare:
+      - tuning.md
       - sweeps.md
       - reports.md
       - papers.md

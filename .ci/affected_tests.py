@@ -14,11 +14,12 @@ ROOT = Path(__file__).resolve().parents[1]
 # These packages sit on top of a run, so a change to one affects its own tests and a few others.
 # Any other source file is in the path of every run.
 OUTER_PACKAGES = {
-    "benchmark": ["benchmark", "cli", "manual"],
-    "cli": ["cli", "benchmark", "configuration", "experiment", "manual"],
+    "benchmark": ["benchmark", "cli", "tuning", "manual"],
+    "cli": ["cli", "benchmark", "configuration", "experiment", "tuning", "manual"],
     "evaluation": ["evaluation", "cli", "data", "policies", "rollout", "manual"],
-    "monitoring": ["monitoring", "benchmark", "experiment", "reporting", "manual"],
-    "reporting": ["reporting", "benchmark", "evaluation", "manual"],
+    "monitoring": ["monitoring", "benchmark", "experiment", "reporting", "tuning", "manual"],
+    "reporting": ["reporting", "benchmark", "evaluation", "tuning", "manual"],
+    "tuning": ["tuning", "manual"],
 }
 OTHER_FOLDERS = {
     "benchmarks": ["reporting"],

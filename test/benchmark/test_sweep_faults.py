@@ -1,10 +1,7 @@
 """A sweep that is killed, interrupted or started twice ends as an undisturbed one does."""
 
 import os
-import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,7 @@ from benchmarl.reporting.status import format_status_table
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import Status
 from support.helpers import assert_same, outcome
-from support.sweeps import TEST, TOY, held_workers, start, wait_for
+from support.sweeps import TOY, disturb_on_ray, held_workers, start, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -97,19 +94,6 @@ def test_ctrl_c_saves_every_run_and_a_second_sweep_waits_for_the_first():
 
 @pytest.mark.parametrize("size", SIZES)
 def test_on_ray_a_killed_worker_and_ctrl_c_change_no_bit(size):
-    isolated = ["unshare", "--net", "--map-root-user"]
-    is_possible = shutil.which("unshare") and shutil.which("ip")
-    if not is_possible or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
-    script = [
-        *isolated,
-        sys.executable,
-        TEST / "support" / "ray_cluster.py",
-        *make_command(size),
-        SAVING,
-    ]
-    variables = {**os.environ, "PYTHONPATH": str(TEST)}
-    ended = subprocess.run(script, capture_output=True, text=True, env=variables)
-    assert ended.returncode == 0, ended.stderr
+    disturb_on_ray(*make_command(size), SAVING)
     assert "on the Ray cluster" in Path("sweep.log").read_text()
     assert_equals_undisturbed_sweep(size)

@@ -1,8 +1,10 @@
 """Runs a sweep on a local Ray cluster of 2 CPUs, kills a worker, and interrupts the sweep.
 
+With `tune` as the first argument, it runs a study in the same way.
 Run it only in a network namespace that has no interface but loopback.
 """
 
+import functools
 import os
 import signal
 import socket
@@ -33,14 +35,17 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
     )
     try:
         arguments = [*sys.argv[1:], "--ray-address", cluster.address_info["gcs_address"]]
-        Path("gate_1_3").touch()
+        gate = Path("gate_1_3")
+        if arguments[0] == "tune":
+            start, gate = functools.partial(start, command=arguments.pop(0)), Path("gate_100000_3")
+        gate.touch()
         sweep = start(*arguments)
         wait_for(held_workers, sweep)[0].kill()
         wait_for(lambda: "has lost its worker" in Path("sweep.log").read_text(), sweep)
         wait_for(held_workers, sweep)
         os.killpg(sweep.pid, signal.SIGINT)
-        wait_for(lambda: list(Path().glob("*/.stop_*")), sweep)
-        Path("gate_1_3").unlink()
+        wait_for(lambda: list(Path().rglob(".stop_*")), sweep)
+        gate.unlink()
         assert sweep.wait() == 130, Path("sweep.log").read_text()
         assert start(*arguments).wait() == 0, Path("sweep.log").read_text()
     finally:

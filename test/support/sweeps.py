@@ -1,6 +1,7 @@
 """Starting and watching sweeps in other processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
+import pytest
 
 TEST = Path(__file__).parents[1]
 TOY = [
@@ -62,6 +64,18 @@ def start(*arguments, log="sweep.log", command="sweep"):
             stderr=file,
             start_new_session=True,
         )
+
+
+def disturb_on_ray(*arguments):
+    """Run `ray_cluster.py` with these arguments, where it can reach nothing but loopback."""
+    isolated = ["unshare", "--net", "--map-root-user"]
+    is_possible = shutil.which("unshare") and shutil.which("ip")
+    if not is_possible or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    script = [*isolated, sys.executable, TEST / "support" / "ray_cluster.py", *arguments]
+    variables = {**os.environ, "PYTHONPATH": str(TEST)}
+    ended = subprocess.run(script, capture_output=True, text=True, env=variables)
+    assert ended.returncode == 0, ended.stderr
 
 
 def wait_for(condition, process, log="sweep.log"):

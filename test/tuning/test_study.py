@@ -21,7 +21,7 @@ from benchmarl.tuning import tune
 from benchmarl.tuning.record import StudyRecord
 from support.browser import needs_browser, open_page
 from support.helpers import assert_same, contents, outcome
-from support.sweeps import TOY, InProcessPool, held_workers, start, wait_for
+from support.sweeps import TEST, TOY, InProcessPool, disturb_on_ray, held_workers, start, wait_for
 from support.tiers import parametrize_tiered
 
 SIZES = {
@@ -252,3 +252,23 @@ def test_a_sweep_gives_each_algorithm_its_own_study_and_survives_a_move(in_proce
     assert "4 finished, 0 to resume, 0 new" in capsys.readouterr().err
     shutil.rmtree("é, moved")
     main(["resume", str(file.parent), "experiment.max_n_iters=7"])
+
+
+@pytest.mark.exhaustive
+def test_on_ray_a_killed_worker_and_ctrl_c_change_no_trial(in_process):
+    command = ["tune", *COMMAND, "callbacks=[support.sweep_callbacks.Gate]", "--trials", "2"]
+    command += ["--seeds", "1", "--rungs", "2"]
+    disturb_on_ray(*command, "--folder", "ray", "--workers", "1")
+    main([*command, "--folder", "local"])
+    assert StudyRecord.read(Path("ray")) == StudyRecord.read(Path("local"))
+
+
+def test_a_stored_study_is_recognized_and_gives_its_preset(capsys):
+    shutil.copytree(TEST / "fixtures" / "study_1", "study")
+    stored = Path("study/preset.yaml").read_text()
+    Path("study/preset.yaml").unlink()
+    config = ExperimentConfig(max_n_frames=24, on_policy_collected_frames_per_batch=10)
+    results = tune(IppoConfig(), GamesTask.BANDIT, config, trials=3, seeds=1)
+    assert "of which 3 have ended" in capsys.readouterr().err
+    assert results.preset.read_text() == stored
+    assert not Path("study/trials").exists()
