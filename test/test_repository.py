@@ -41,7 +41,10 @@ def test_the_test_folders_mirror_the_package():
 @pytest.mark.parametrize(
     ("changed", "expected"),
     [
-        (["benchmarl/reporting/page.py"], {"reporting", "benchmark", "evaluation", "manual"}),
+        (
+            ["benchmarl/reporting/page.py"],
+            {"reporting", "benchmark", "evaluation", "tuning", "manual"},
+        ),
         (["README.md", "test/models/test_models.py"], {"manual", "models"}),
         (["docs/index.md", "benchmarl/compilation/api.py"], FOLDERS),
         (["test/support/helpers.py"], FOLDERS),

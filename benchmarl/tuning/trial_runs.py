@@ -159,16 +159,20 @@ class TrialRuns:
         """
         folder = self._folder / job.name
         status = Status.read(folder)
-        if len(status.groups) > 1 and status.main_metric == RETURN:
-            self.mixed_groups[job.pair] = status.groups
         content = marl_eval.read_json(folder / f"{job.name}.json")
         ((_, node),) = marl_eval.iter_nodes_as_written(content)
         evaluations = marl_eval.parse_evaluations(node)
-        values = list(evaluations.values[status.main_metric])
+        scored = [g for g in status.groups if f"{g}_return".lower() in evaluations.values]
+        if len(scored) > 1 and status.main_metric == RETURN:
+            self.mixed_groups[job.pair] = scored
+        values = list(evaluations.values.get(status.main_metric.lower(), [math.nan]))
         # A run that has ended early, as a callback may decide, keeps its final score.
-        values.append(status.latest_score if status.is_concluded else values[-1])
+        if status.is_concluded and status.latest_score is not None:
+            values.append(status.latest_score)
         ends = np.arange(math.ceil(2 * parts / 3), parts + 1) * job.config.evaluation_interval
-        return statistics.fmean(values[i] for i in np.searchsorted(evaluations.frames, ends))
+        return statistics.fmean(
+            np.take(values, np.searchsorted(evaluations.frames, ends), mode="clip")
+        )
 
 
 def count_frames(job: Job) -> int:

@@ -11,11 +11,11 @@ import pytest
 
 from benchmarl.algorithms import IppoConfig, QmixConfig
 from benchmarl.cli.commands import main
-from benchmarl.environments import GamesTask
+from benchmarl.environments import GamesTask, VmasTask
 from benchmarl.errors import BenchmarlError, ConfigError, RecordError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
-from benchmarl.storage.status_files import read_record
+from benchmarl.storage.status_files import Status, read_record
 from benchmarl.storage.tuning_record import read_tuning
 from benchmarl.tuning import tune
 from benchmarl.tuning.record import StudyRecord
@@ -112,6 +112,28 @@ def test_a_study_maximizes_and_keeps_only_the_finalists_checkpoints(in_process):
     finalists = StudyRecord.read(results.folder).list_finalists()
     assert saved == {name for trial in finalists for name in trial.frames}
     assert len(saved) < len(list(results.folder.glob("trials/trial*")))
+
+
+@pytest.mark.slow
+def test_a_mean_over_groups_is_doubted_unless_the_others_are_opponents(in_process, capsys):
+    task = VmasTask.SIMPLE_TAG.get_from_yaml()
+    task.config["max_steps"] = 2
+    for folder, opponents in (("both", {}), ("one", {"agent": "random"})):
+        small(tasks=task, settings={"max_n_frames": 4, "opponents": opponents}, folder=folder)
+        assert ("If they compete" in capsys.readouterr().err) == (not opponents)
+
+
+@pytest.mark.slow
+def test_a_run_that_a_callback_ends_keeps_its_final_score(in_process):
+    class Stop(Callback):
+        def on_batch_collected(self, batch):
+            if self.experiment.total_frames == 8:
+                self.experiment.stop()
+
+    results = small(callbacks=[Stop], rungs=2)
+    start = results.trials[0]
+    assert set(start.frames.values()) == {8}
+    assert start.scores[-1] == [[pytest.approx(Status.read(find_run(results, start)).latest_score)]]
 
 
 def test_a_diverged_trial_fails_alone(in_process):
