@@ -228,6 +228,7 @@ def plot_intervals(
     lines = [line for label in labels for line in label.split("\n")]
     label_width = max(map(len, lines), default=0) * size.font_size * _CHARACTER_WIDTH
     n_rows, n_columns = _choose_grid(len(panels), (size.width - label_width) * 1.3)
+    title_room = size.count_characters((size.width - label_width) / n_columns)
     lines_per_label = max(label.count("\n") for label in labels) + 1
     lines_per_panel = len(rows) * (0.7 + 1.1 * lines_per_label) + (4.5 if any(panels) else 2.5)
     x_label = _wrap(x_label, size.count_characters(size.width))
@@ -243,7 +244,7 @@ def plot_intervals(
             if reference is not None:
                 axes.axvline(reference, color="gray", linewidth=0.8)
             axes.use_sticky_edges = False
-            axes.set(title=title, ylim=(len(rows) - 0.4, -0.6))
+            axes.set(title=_wrap(title, title_room), ylim=(len(rows) - 0.4, -0.6))
             axes.set_yticks(range(len(rows)), labels)
             axes.locator_params(axis="x", nbins=3 if n_columns > 1 else 5)
             axes.grid(axis="x")

@@ -121,7 +121,9 @@ def _compute_cells(analysis: Analysis, task: str, metric: str) -> dict[str, Cell
     sign = -1 if analysis.options.lower_is_better else 1
     means = {method: sign * cell.estimate.value for method, cell in cells.items()}
     p_values = welch.compare_all_pairs({method: scores[method] for method in cells})
-    leaders = [method for method in cells if means[method] == max(means.values())]
+    # A best mean of too few seeds must not shield the other methods from the test.
+    testable = {m: mean for m, mean in means.items() if len(scores[m]) >= welch.MIN_SEEDS}
+    leaders = [method for method in testable if testable[method] == max(testable.values())]
     baseline = analysis.arrangement.baseline or ""
     for method, cell in cells.items():
         # Among tied leaders, the order of the columns must not decide.
@@ -153,7 +155,7 @@ def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
             "over the task's pairs of methods)."
         )
         if counts[0] < welch.MIN_SEEDS:
-            yield f"Results of fewer than {welch.MIN_SEEDS} seeds cannot be told from any other."
+            yield f"Results of fewer than {welch.MIN_SEEDS} seeds are bold without a test."
         if (baseline := analysis.arrangement.baseline) in analysis.methods:
             if any(cell.mark for cell in cells):
                 yield f"{BETTER} / {WORSE}: significantly better / worse than {baseline}."

@@ -209,12 +209,15 @@ def _warn_of_unequal_lengths(runs: Sequence[Run], warnings: ReportWarnings) -> N
     tasks = group_by(runs, lambda run: run.task_variant)
     longest = {task: max(run.frames for run in members) for task, members in tasks.items()}
     expected = {run: max(longest[run.task_variant], run.planned.budget) for run in runs}
-    _warn_per_cell(
-        warnings,
-        "Short",
-        [run for run in runs if run.frames < SHORT_RUN_FRACTION * expected[run]],
-        lambda run: f"ended at {run.frames:,} frames of {expected[run]:,}; counted as it ended",
-    )
+    short = [run for run in runs if run.frames < SHORT_RUN_FRACTION * expected[run]]
+    cells = group_by(short, _name_cell)
+
+    def describe(run: Run) -> str:
+        ends = sorted(each.frames for each in cells[_name_cell(run)])
+        frames = " to ".join(dict.fromkeys(f"{ends[i]:,}" for i in (0, -1)))
+        return f"ended at {frames} frames of {expected[run]:,}; counted as it ended"
+
+    _warn_per_cell(warnings, "Short", short, describe)
 
 
 def _warn_of_histories(runs: Sequence[Run], warnings: ReportWarnings) -> None:

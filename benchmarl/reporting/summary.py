@@ -202,14 +202,18 @@ def _describe_differences(analysis: Analysis) -> list[str]:
             lines.append(f"{method} beats {'; '.join(names)} more often than not.")
 
     undecided = [pair for pair in analysis.comparisons if not pair.is_supported]
+    untestable = []
     for n_references, what in enumerate(("the methods apart", "a method from a reference")):
         family = set(map(frozenset, analysis.list_pairs(n_references)))
         in_family = [pair for pair in undecided if {pair.ahead, pair.behind} in family]
         if len(in_family) == len(family) and analysis.lacks_seeds(n_references):
-            lines.append(
-                f"There are too few seeds to tell {what} by a rank test, whatever their scores."
-            )
+            untestable.append(what)
             undecided = [pair for pair in undecided if pair not in in_family]
+    if untestable:
+        what = " or ".join(untestable)
+        lines.append(
+            f"There are too few seeds to tell {what} by a rank test, whatever their scores."
+        )
     if undecided:
         subject = "No other difference" if significant else "No difference"
         lines.append(f"{subject} between the methods is statistically significant.")

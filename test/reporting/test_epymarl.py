@@ -127,6 +127,14 @@ def test_failed_unfinished_and_damaged_runs_are_named_and_left_out():
     assert len(get_warnings(report, "Not read")) == 2
 
 
+def test_seeds_that_end_at_uneven_steps_share_one_notice():
+    write_family_run("ours/run", LBF, 0, points([0, 0.1], interval=1000))
+    for number in range(2):
+        write_sacred(number, {"test_return_mean": [0, 0.5, 1]})
+    (notice,) = get_warnings(write_report("ours", "sacred", resamples=100), "Short")
+    assert "seeds 1000, 1001: ended at 201 to 202 frames of 2,000" in notice
+
+
 def test_settings_separate_methods_only_if_they_differ_on_one_task():
     returns = {"test_return_mean": [0, 0.5, 1]}
     write_sacred(0, returns)

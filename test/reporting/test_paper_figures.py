@@ -95,6 +95,13 @@ def test_a_figure_has_the_papers_width_and_all_its_text_fits(columns, points_wid
     assert len({style.line_style for style in styles.values()}) == 5
 
 
+def test_a_band_that_is_wide_throughout_stays_whole():
+    curve = average_over_seeds([np.array([[0, 1], [offset, offset + 0.1]]) for offset in range(3)])
+    figure = figures.plot_curves({"y": {"x": curve}}, figures.assign_styles({"x": "x"}), "Frames")
+    low, high = figure.axes[0].get_ylim()
+    assert low < curve.y.low.min() < curve.y.high.max() < high
+
+
 def test_a_band_of_one_standard_error():
     curve = average_over_seeds([np.array([[0.0], [value]]) for value in (0, 2)])
     assert [each.tolist() for each in curve.with_standard_error().y] == [[1], [0], [2]]
