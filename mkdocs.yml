@@ -51,6 +51,7 @@ nav:
       - index.md
       - installation.md
       - tutorial.md
+      - idea_to_paper.md
   - Concepts:
       - concepts/basics.md
       - concepts/batches.md

@@ -45,7 +45,7 @@ def test_a_page_prints_what_it_shows_at_full_size(page):
 
 def test_every_block_has_a_known_language_and_marker():
     for block in BLOCKS:
-        assert block.language in ("python", "sh", "yaml", "json", "text", ""), block.place
+        assert block.language in ("python", "sh", "yaml", "json", "latex", "text", ""), block.place
         assert block.marker in MARKERS, block.place
 
 

@@ -39,7 +39,7 @@ class Block:
     @property
     def file_name(self):
         """The file that the reader should save the block as, or None."""
-        match = re.match(r"# file: (\S+)\n", self.code)
+        match = re.match(r"[#%] file: (\S+)\n", self.code)
         return match[1] if match else None
 
     def split_commands(self):

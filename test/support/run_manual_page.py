@@ -15,6 +15,7 @@ import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -94,6 +95,9 @@ def run_command(words):
     elif program == "python" and arguments[:2] != ["-m", "venv"]:
         sys.argv = arguments
         runpy.run_path(arguments[0], run_name="__main__")
+    elif program == "pdflatex":
+        if shutil.which(program):
+            subprocess.run([program, "-halt-on-error", *arguments], check=True, capture_output=True)
     elif program == "mkdir":
         os.mkdir(*arguments)
     elif program == "cd":
@@ -147,7 +151,7 @@ def follow(page, is_full_size):
     for block in read_blocks(page):
         if block.marker == "output" or (block.marker == "output at full size" and is_full_size):
             check_output(block, printed)
-        elif block.marker in ("", "fails") and block.language in ("python", "sh", "yaml"):
+        elif block.marker in ("", "fails") and block.language in ("python", "sh", "yaml", "latex"):
             printed = capture_block(block, vars(script))
 
 
