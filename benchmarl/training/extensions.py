@@ -88,7 +88,8 @@ class GroupExtensions:
         optimizers = {}
         for name, extension in self._with_loss.items():
             _require_new_name(extension, f"loss_{name}", others)
-            own = [p for p in extension.parameters() if p.requires_grad and id(p) not in taken]
+            trainable = (p for p in extension.parameters() if p.requires_grad)
+            own: list[Tensor] = [p for p in trainable if id(p) not in taken]
             if own:
                 optimizers[f"loss_{name}"] = self._algorithm.experiment_config.make_optimizer(own)
         return optimizers
@@ -236,14 +237,14 @@ class _IntrinsicReward:
         self.extension = extension
 
     @torch.no_grad()
-    def __call__(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def __call__(self, sample: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return each agent's reward, [..., n_agents, 1], which is 0 if absent, and its mean."""
         extension, group = self.extension, self.extension.group
-        reward = extension.intrinsic_reward(data.copy())
-        reward = _squeeze(extension, "intrinsic_reward", reward, data)
-        if reward.ndim == data.ndim:
-            reward = reward.unsqueeze(-1).expand(data[group].shape)
-        mask = extension.algorithm.get_loss_mask(group, data)
+        reward = extension.intrinsic_reward(sample.copy())
+        reward = _squeeze(extension, "intrinsic_reward", reward, sample)
+        if reward.ndim == sample.ndim:
+            reward = reward.unsqueeze(-1).expand(sample[group].shape)
+        mask = extension.algorithm.get_loss_mask(group, sample)
         if mask is not None:
             reward = torch.where(mask, reward, 0)
         return reward.unsqueeze(-1), masked_mean(reward, mask)
