@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 import os
@@ -94,8 +95,11 @@ class Dispatcher:
         """
         self._queue = [(0.0, job) for job in jobs]
         self._max_group_sizes = {job.name: self._choose_group_size(job, len(jobs)) for job in jobs}
+        # The mark says that every unfinished run will be completed, which paused ones may not be.
+        has_pauses = any(job.pause_at for job in jobs)
+        mark = contextlib.nullcontext() if has_pauses else mark_sweeping(self._folder)
         try:
-            with self._stop as stop, mark_sweeping(self._folder):
+            with self._stop as stop, mark:
                 while (self._queue or self._active) and not stop.is_final:
                     self._start_ready_jobs(pickled)
                     self._collect_results()

@@ -79,7 +79,8 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
         if (name := str(content[section].pop("name", own)).lower()) == own:
             continue
         if getattr(configs, section).is_placeholder():
-            configs = configs._replace(**{section: _build_model(path, section, name)})
+            chosen: dict[str, Any] = {section: _build_model(path, section, name)}
+            configs = configs._replace(**chosen)
         else:
             lines.append(f"Your {section} is {own}, where the preset's is {name}.")
             foreign.add(section)

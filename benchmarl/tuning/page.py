@@ -39,6 +39,7 @@ class StudyView:
         tasks: The label of each task.
         metrics: The main metric of each task.
         preset: The text of `preset.yaml`.
+        findings: What the health checks have found in the winner's runs.
     """
 
     record: StudyRecord
@@ -48,6 +49,7 @@ class StudyView:
     tasks: Sequence[str]
     metrics: Sequence[str]
     preset: str
+    findings: Sequence[str]
 
     @functools.cached_property
     def winner(self) -> Trial:
@@ -84,7 +86,7 @@ class StudyView:
 
     def list_doubts(self) -> list[str]:
         """Return the reasons for which another study might do better, or this one mislead."""
-        doubts = list(self.record.notes)
+        doubts = [*self.record.notes, *self.findings]
         if failed := [trial for trial in self.record.trials if trial.state == "failed"]:
             first = f"Trial {failed[0].number}: {failed[0].error}"
             doubts.append(f"{format_count(len(failed), 'trial')} failed. {first}")
@@ -166,7 +168,7 @@ class StudyView:
         ring = {"s": 160, "facecolors": "none", "edgecolors": _WINNER_COLOR, "linewidths": 2}
         scatter([trial for trial in scored if trial is self.winner], "winner", **ring)
         if failed := [place(trial) for trial in trials if trial.state == "failed"]:
-            bottom = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            bottom: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(failed, [0] * len(failed), "kx", label="failed", **bottom)
         if isinstance(kind, Choice):
             axes.set_xticks(range(len(kind.values)), list(map(format_value, kind.values)))

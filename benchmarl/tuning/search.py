@@ -149,13 +149,17 @@ class Search:
     def _promote(self, entrants: Sequence[Trial], rung: int) -> None:
         """Keep the best third of a rung's trials running, with all that are tied with them."""
         alive = [trial for trial in entrants if trial.state == "running"]
-        scores = [self.record.combine(trial.scores[rung]) for trial in alive]
-        quota = max(round(len(entrants) / FACTOR), 1)
-        for trial, score in zip(alive, scores, strict=True):
-            if rung == self.schedule.rungs - 1:
+        if rung == self.schedule.rungs - 1:
+            for trial in alive:
                 trial.state = "finished"
-            # Trial 0 always runs to the end, so that a winner has beaten the untuned settings.
-            elif trial.number > 0 and sum(other > score for other in scores) >= quota:
+            return
+        # Trial 0 always runs to the end, so that a winner has beaten the untuned settings. It takes
+        # no other trial's place.
+        rivals = [trial for trial in alive if trial.number > 0]
+        scores = [self.record.combine(trial.scores[rung]) for trial in rivals]
+        quota = max(round(len(entrants) / FACTOR), 1)
+        for trial, score in zip(rivals, scores, strict=True):
+            if sum(other > score for other in scores) >= quota:
                 trial.state = "stopped"
 
     def _retest_finalists(self) -> None:

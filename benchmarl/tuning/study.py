@@ -139,7 +139,7 @@ def tune(
             critic_model_config or copy.deepcopy(model),
             recipes,
         )
-        for task in (tasks if isinstance(tasks, list | tuple) else [tasks])
+        for task in (tasks if isinstance(tasks, Sequence) else [tasks])
     ]
     schedule = Schedule(seeds, rungs, round_size, seed)
     options = WorkerOptions(workers, ray_address, gpus_per_run, together)
@@ -188,7 +188,8 @@ def run_study(
         labels = label_runs({i: job.planned for i, job in enumerate(jobs)})
         tasks = [labels[i].partition(" on ")[2] for i in range(len(jobs))]
         metrics = [job.task.main_metric for job in jobs]
-        view = StudyView(record, space, schedule, jobs[0].algorithm_name, tasks, metrics, preset)
+        algorithm, findings = jobs[0].algorithm_name, runs.describe_findings(winner)
+        view = StudyView(record, space, schedule, algorithm, tasks, metrics, preset, findings)
         output.write({PRESET_FILE: preset.encode(), PAGE: view.render_page().encode()})
     print(view.summarize(), f"Page:   {path / PAGE}", f"Preset: {output.path}", sep="\n")
     return StudyResults(path, output.path, path / PAGE, winner, record.trials, record.frames)

@@ -25,6 +25,7 @@ from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment.dotted_fields import set_fields
 from benchmarl.main_metric import RETURN
 from benchmarl.reporting import marl_eval
+from benchmarl.reporting.status import format_findings
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import Status, SweepPlan
 from benchmarl.tuning.record import Trial
@@ -64,10 +65,8 @@ class TrialRuns:
     def make_job(self, base: Job, settings: Mapping[str, Any], **changes: Any) -> Job:
         """Return a checked copy of `base` with other settings, and other fields of `Job`."""
         algorithm, config, model, critic = set_fields(base.configs, settings)
-        models = {"model_config": model, "critic_model_config": critic}
-        job = dataclasses.replace(
-            base, algorithm_config=algorithm, config=config, **models, **changes
-        )
+        changes |= {"model_config": model, "critic_model_config": critic}
+        job = dataclasses.replace(base, algorithm_config=algorithm, config=config, **changes)
         job.check(runs_here=self._options.ray_address is None)
         return job
 
@@ -90,6 +89,11 @@ class TrialRuns:
         errors = self._dispatch([job for rows in jobs.values() for row in rows for job in row])
         outcomes |= {n: self._read_outcome(rows, parts, errors) for n, rows in jobs.items()}
         return [outcomes[trial.number] for trial in trials]
+
+    def describe_findings(self, trial: Trial) -> list[str]:
+        """Return a line for each health check that has fired in a trial's runs."""
+        statuses = {name: Status.read_or_failed(self._folder / name) for name in trial.frames}
+        return format_findings((n, each) for n in statuses for each in statuses[n].findings)
 
     def discard_checkpoints(self, trials: Iterable[Trial]) -> None:
         """Delete the checkpoints of these trials. Their logs stay."""

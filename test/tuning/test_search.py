@@ -57,6 +57,12 @@ def test_the_best_third_goes_on_at_each_rung_and_so_do_the_starting_settings():
     assert record.frames == 5 * 1 + 2 * 2 * 3 + 2 * 4 * 9
 
 
+def test_good_starting_settings_still_have_a_rival_at_the_end():
+    record, winner = search(lambda trial, *_: [-trial.number], 3)
+    assert [trial.state for trial in record.trials] == ["finished", "finished", "stopped"]
+    assert winner.number == 0
+
+
 def test_no_trial_is_stopped_for_a_tie():
     record, _ = search(lambda trial, seed, parts: [trial.number if parts == 9 else 0], 6)
     assert [trial.state for trial in record.trials] == ["finished"] * 6

@@ -15,7 +15,7 @@ from benchmarl.environments import GamesTask, VmasTask
 from benchmarl.errors import BenchmarlError, ConfigError, RecordError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
-from benchmarl.storage.status_files import Status, read_record
+from benchmarl.storage.status_files import Finding, Status, read_record
 from benchmarl.storage.tuning_record import read_tuning
 from benchmarl.tuning import tune
 from benchmarl.tuning.record import StudyRecord
@@ -134,6 +134,17 @@ def test_a_run_that_a_callback_ends_keeps_its_final_score(in_process):
     start = results.trials[0]
     assert set(start.frames.values()) == {8}
     assert start.scores[-1] == [[pytest.approx(Status.read(find_run(results, start)).latest_score)]]
+
+
+@pytest.mark.slow
+def test_a_sick_winner_is_named(in_process, capsys):
+    results = small(settings={"max_n_frames": 4}, rungs=1)
+    run = find_run(results, results.winner)
+    findings = [Finding("exploding_kl", "agents", 4, "The KL is large.")]
+    dataclasses.replace(Status.read(run), findings=findings).write(run)
+    small(settings={"max_n_frames": 4}, rungs=1)
+    assert f"Sick: {run.name}. The KL is large." in capsys.readouterr().out
+    assert "Sick: trial" in results.page.read_text()
 
 
 def test_a_diverged_trial_fails_alone(in_process):
