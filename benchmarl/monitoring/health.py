@@ -108,8 +108,9 @@ class HealthMonitor:
         """Take in an iteration that collected nothing, and its evaluation if it had one."""
         for observer in self._observers.values() if self._config.health.enabled else ():
             observer.evidence.frames += frames
+            observer.evidence.began_untrained = False  # The first evaluation follows some updates.
             if evaluation_metrics:
-                observer.add_evaluation(evaluation_metrics)
+                observer.add_evaluation(evaluation_metrics, self._config.evaluation_episodes)
 
     def end_iteration(self, trained: Collection[str], metrics: Mapping[str, float]) -> bool:
         """Take in the `trained` groups' values, and return whether something new was found."""

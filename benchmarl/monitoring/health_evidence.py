@@ -6,6 +6,7 @@ while every reward has been the same, or all agents have, which is usually just 
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -142,9 +143,9 @@ class GroupObserver:
         ):
             self._close_mean_return()
 
-    def add_evaluation(self, metrics: Mapping[str, float]) -> None:
+    def add_evaluation(self, metrics: Mapping[str, float], episodes: int) -> None:
         """Take an evaluation's return for the group's, in a run that collects no episodes."""
-        self._add_returns(metrics, "eval", 1)
+        self._add_returns(metrics, "eval", episodes)
         self._close_mean_return()
 
     def sample_updates(self, metrics: Mapping[str, float]) -> None:
@@ -164,7 +165,7 @@ class GroupObserver:
         """Load a state, or forget everything if it is None."""
         self.evidence, self._pending = Evidence(), _Pending()
         if state is not None:
-            self.evidence = Evidence(**dataclasses.asdict(Evidence(**state["evidence"])))
+            self.evidence = Evidence(**copy.deepcopy(state["evidence"]))
             self._pending = _Pending(**state["pending"])
 
     def _add_sample(self, name: str, value: float) -> None:
@@ -185,6 +186,7 @@ class GroupObserver:
     def _close_mean_return(self) -> None:
         if (pending := self._pending).episodes:
             self.evidence.returns.append(pending.sum_of_returns / pending.episodes)
+            self.evidence.episode_counts.append(pending.episodes)
             pending.frames, pending.episodes, pending.sum_of_returns = 0, 0, 0.0
 
     def _compare_rewards(self, batch: TensorDictBase) -> None:

@@ -79,6 +79,7 @@ class Evidence:
         constant_reward: The agents' mean reward if no agent's reward has ever changed, else None.
         are_agents_alike: Whether agents share weights, and have never differed in their inputs.
         returns: Mean returns, each over about one episode in every environment, or over more.
+        episode_counts: The number of episodes in each of those means.
         worst_return: The lowest return of any episode.
         best_return: The highest return of any episode.
         samples: Series of "actor_gradient", "reward_density", and values that the loss logs.
@@ -92,6 +93,7 @@ class Evidence:
     constant_reward: float | None = None
     are_agents_alike: bool = False
     returns: list[float] = dataclasses.field(default_factory=list)
+    episode_counts: list[int] = dataclasses.field(default_factory=list)
     worst_return: float = math.inf
     best_return: float = -math.inf
     samples: dict[str, list[float]] = dataclasses.field(default_factory=dict)
@@ -259,7 +261,7 @@ def check_no_actor_gradient(case: Case) -> str | None:
     # Without a baseline, a reward that has not been found yet gives a gradient of exactly 0.
     if len(norms) < (1 if case.is_final else WINDOW) or evidence.constant_reward == 0:
         return None
-    if max(norms) == 0 and (evidence.began_untrained or case.is_final):
+    if max(norms) == 0:
         return (
             "No gradient reaches the actor from its objective, so it cannot learn. Look for a "
             "detach(), no_grad(), argmax() or sample() between the policy and the loss, and check "
@@ -317,9 +319,14 @@ def check_collapsed_return(case: Case) -> str | None:
     if evidence.has_moving_opponents:
         return None
     # Medians of three ignore a lucky batch. The best of the latest returns ignores a passing dip.
-    before = returns[:-count]
-    peak = max(sorted(three)[1] for three in zip(before, before[1:], before[2:], strict=False))
+    peak, start = max((sorted(returns[i : i + 3])[1], i) for i in range(len(returns) - count - 2))
     untrained, final = returns[0], max(returns[-count:])
+    # Where rewards are sparse, most means are 0 and seem free of noise, and a few lucky episodes
+    # make a peak. No standard deviation exceeds half the range, which bounds the standard error.
+    if episodes := sum(evidence.episode_counts[start : start + 3]):
+        error = (evidence.best_return - evidence.worst_return) / 2 / math.sqrt(episodes)
+        if peak - final <= STANDARD_DEVIATIONS * error:
+            return None
     if not evidence.began_untrained:  # The worst episode stands in for the untrained policy.
         untrained = evidence.worst_return
     gain, noise = evidence.best_return - untrained, evidence.estimate_noise()

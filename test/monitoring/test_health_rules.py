@@ -93,6 +93,13 @@ def test_a_return_has_collapsed_if_it_stays_down_and_no_opponent_has_gained():
         assert len(list(diagnose(groups, is_final=False))) == count
 
 
+def test_a_few_lucky_episodes_under_a_sparse_reward_are_no_peak():
+    curve, ends = [0, 0, 1, 1, *[0] * 10], {"worst_return": 0, "best_return": 1}
+    # Four standard errors are at most 4 * 0.5 / sqrt(3 * n), which is below 1 from n = 2 on.
+    assert find(curve, episode_counts=[1] * 14, **ends) == []
+    assert find(curve, episode_counts=[2] * 14, **ends) == ["collapsed_return"]
+
+
 def test_noise_alone_is_no_collapse():
     generator = random.Random(0)
     for _ in range(20):
