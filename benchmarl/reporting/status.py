@@ -18,7 +18,6 @@ from benchmarl.configuration.fields import PathLike
 from benchmarl.errors import RecordError
 from benchmarl.formatting import format_duration, format_returns, format_table
 from benchmarl.main_metric import RETURN, format_result
-from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.report_warnings import natural_sort_key
 from benchmarl.reporting.sources import is_run_folder, walk_folders
 from benchmarl.storage.lock import is_sweeping
@@ -153,8 +152,10 @@ def estimate_times_left(snapshot: Snapshot) -> tuple[dict[Path, float], float | 
 
 def format_findings(findings: Iterable[tuple[str, Finding]]) -> list[str]:
     """Return a line for each check that has fired, from pairs of a run's name and its finding."""
-    lines = []
-    for pairs in group_by(list(findings), lambda pair: pair[1].check).values():
+    lines, by_check = [], collections.defaultdict(list)
+    for name, finding in findings:
+        by_check[finding.check].append((name, finding))
+    for pairs in by_check.values():
         (name, first), *_ = pairs
         others = list(dict.fromkeys(other for other, _ in pairs if other != name))
         also = f" Also in {', '.join(others)}." if others else ""
