@@ -53,9 +53,10 @@ def test_a_run_prints_its_results_and_no_library_noise():
         "Final return",
         "Run folder",
         "Learning curve",
+        "Diagnostics",
     ]
     assert all(map(str.startswith, result.stdout.splitlines(), starts))
-    assert len(result.stdout.splitlines()) == 5
+    assert len(result.stdout.splitlines()) == 6
     assert (folder.parent / "run.log").exists()
     assert all("frames/s" in line for line in result.stderr.splitlines() if line)
     assert_same(outcome(folder), outcome(trained(render=True).folder_name))
