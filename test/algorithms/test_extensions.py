@@ -24,7 +24,7 @@ from benchmarl.environments.functional import FunctionalEnv, Group, Observation,
 from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
 from support.algorithm_toys import Batches
-from support.compiling import assert_trains_like_eager
+from support.compiling import assert_trains_like_eager, slow
 from support.env_toys import ComeAndGo, Relay
 from support.extension_toys import Surprise, SurpriseFields, extend
 from support.helpers import LEARNERS, assert_differ, assert_same, scalars, tiny, trained, weights
@@ -81,10 +81,17 @@ def test_every_algorithm_trains_an_extension_and_is_unchanged_by_a_bonus_of_zero
     assert all(logs[f"train_agents_{name}"][-1][1] > 0 for name in names)
 
 
-@parametrize_tiered(
+@pytest.mark.parametrize(
     ("name", "model"),
-    [*((name, None) for name in LEARNERS), ("mappo", small_gru), ("qmix", small_gru)],
-    fast=[("mappo", None)],
+    [
+        ("mappo", None),
+        *(slow(*case) for case in [("masac", None), ("mappo", small_gru), ("qmix", small_gru)]),
+        *(
+            pytest.param(name, None, marks=pytest.mark.exhaustive)
+            for name in LEARNERS
+            if name not in ("mappo", "masac")
+        ),
+    ],
 )
 def test_every_hook_compiles_and_agrees_with_eager(name, model):
     run = assert_trains_like_eager(
@@ -411,8 +418,8 @@ def test_the_example_has_its_own_name_and_is_not_resumed_after_an_edit():
         *("experiment.on_policy_collected_frames_per_batch=400", "experiment.evaluation=false"),
     ]
     Path("curiosity.py").write_text(EXAMPLE)
-    python(*command, "experiment.max_n_iters=1")
-    assert "curious_mappo" in Path("job/config.yaml").read_text()
+    first = python(*command, "experiment.max_n_iters=1")
+    assert "Training curious_mappo on" in first.stdout + first.stderr
     Path("curiosity.py").write_text(EXAMPLE.replace("square()", "abs()"))
     result = python(*command, "experiment.max_n_iters=2", check=False)
     assert result.returncode and "Curiosity" in result.stderr

@@ -47,7 +47,7 @@ class Surprise(Extension):
 def extend(name, *extensions, **fields):
     """Return the config of a built-in algorithm with `extensions`, and with a field `bonus`."""
     cls = dataclasses.make_dataclass(
-        f"Extended{name.title()}Config",
+        f"Extended{name.capitalize()}Config",
         [("bonus", float, 0.5)],
         bases=(algorithm_config_registry[name],),
         namespace={"extensions": extensions, "__module__": __name__},
