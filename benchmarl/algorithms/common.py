@@ -11,7 +11,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -34,7 +34,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms.components.torchrl_modules import adapt_torchrl_modules
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
-from benchmarl.configuration.added_fields import construct, drop_unknown_fields, find_variant_name
+from benchmarl.configuration.added_fields import construct, find_variant_name
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike, TracksExplicitFields, read_yaml
 from benchmarl.data.replay.episodes import EpisodeSampler
@@ -652,7 +652,8 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
             the class, without an annotation. They read the fields that the algorithm does not take.
     """
 
-    extensions: ClassVar[Sequence[type]] = ()
+    # An annotation would put it among the dataclass's fields, even as a `ClassVar`.
+    extensions = cast(Sequence[type], ())
 
     @staticmethod
     @abc.abstractmethod
@@ -710,9 +711,8 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
     def get_algorithm(self, experiment: ExperimentView) -> Algorithm:
         """Build the algorithm, passing it each attribute of this config and `experiment`."""
         keywords = {**vars(self), "experiment": experiment}
-        if list_extensions(type(self)):
-            keywords = drop_unknown_fields(self.associated_class(), type(self), keywords)
-        return construct(self.associated_class(), self, keywords, "algorithm")
+        extensions = list_extensions(type(self))
+        return construct(self.associated_class(), self, keywords, "algorithm", extensions)
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:

@@ -11,11 +11,12 @@ as the config that it extends.
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import inspect
 import re
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from benchmarl.configuration.fields import describe_missing_decorator, get_default
@@ -51,7 +52,13 @@ def find_variant_name(group: str, config_class: Any) -> str | None:
     return name and re.sub(r"[^\w-]", "_", name.lower())
 
 
-def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str) -> T:
+def construct(
+    cls: type[T],
+    config: Any,
+    keywords: Mapping[str, Any],
+    where: str,
+    extensions: Sequence[Any] = (),
+) -> T:
     """Call `cls` with `keywords`, without the added fields that it does not take.
 
     Args:
@@ -59,6 +66,7 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
         config: The config whose fields are among the keywords.
         keywords: All keyword arguments for the constructor.
         where: The config's name in error messages, such as `algorithm`.
+        extensions: Further classes that read the config, and so may use the other fields.
 
     Raises:
         ConfigError: If a field that `cls` does not take differs from its default, or if
@@ -79,6 +87,7 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
     # Such a field would vanish in `**kwargs`, or be passed on to something that refuses it.
     for name in sorted(defaults.keys() & keywords.keys() - set(_find_known_names(cls))):
         drop_keyword(name)
+    may_keep_fields = extensions or find_variant_name(where.removeprefix("critic_"), type(config))
     while True:
         try:
             return cls(**keywords)
@@ -86,7 +95,8 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
             match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if match and match[1] in defaults.keys() & keywords.keys():
                 drop_keyword(match[1])
-            elif match and match[1] in keywords and _keeps_field(config, cls, match[1], where):
+            elif match and match[1] in keywords and may_keep_fields:
+                _warn_if_unread(type(config), cls, match[1], where, extensions)
                 del keywords[match[1]]
             elif message := _describe_mismatch(cls, type(config), error):
                 raise ConfigClassError(message) from error
@@ -94,35 +104,28 @@ def construct(cls: type[T], config: Any, keywords: Mapping[str, Any], where: str
                 raise
 
 
-def drop_unknown_fields(
-    cls: type, config_class: type, keywords: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return `keywords` without the user's fields that no constructor of `cls` asks for."""
-    known = set(_find_known_names(cls))
-    fields = {field.name for field in dataclasses.fields(config_class)}
-    own = {name for name in fields if not is_shipped(_find_owner(config_class, name))}
-    return {name: value for name, value in keywords.items() if name not in own - known}
-
-
-def _find_owner(config_class: type, name: str) -> type:
-    """Return the class that first declared the field `name`."""
-    return next(c for c in reversed(config_class.__mro__) if name in inspect.get_annotations(c))
-
-
-def _keeps_field(config: Any, cls: type, name: str, where: str) -> bool:
-    """Return whether a field that `cls` does not take is a variant's own. Warn if it is unused."""
-    config_class = type(config)
-    if not find_variant_name(where.removeprefix("critic_"), config_class):
-        return False
-    methods = [m for base in config_class.__mro__ for m in _list_written_methods(base)]
-    if not any(name in find_names_in_code(method.__code__) for method in methods):
-        warnings.warn(
-            f"{where}.{name} has no effect unless a callback reads it: {config_class.__name__} "
-            f"builds {cls.__name__}, which does not take it. To use it, define associated_class "
-            f"in {config_class.__name__}, and return your own class from it.",
-            stacklevel=1,
-        )
-    return True
+def _warn_if_unread(
+    config_class: type, cls: type, name: str, where: str, extensions: Sequence[Any]
+) -> None:
+    """Warn of a field that `cls` does not take, unless the config or an extension reads it."""
+    readers = [config_class, *filter(inspect.isclass, extensions)]
+    methods = [m for each in readers for base in each.__mro__ for m in _list_written_methods(base)]
+    if any(name in find_names_in_code(method.__code__) for method in methods):
+        return
+    remedy = (
+        f"To use it, define associated_class in {config_class.__name__}, and return your own "
+        "class from it."
+    )
+    if extensions:
+        remedy = "Nor does a method of its extensions name it."
+    others = [field.name for field in dataclasses.fields(config_class) if field.name != name]
+    if close := difflib.get_close_matches(name, others, 1, 0.85):
+        remedy += f" Did you mean {close[0]}?"
+    warnings.warn(
+        f"{where}.{name} has no effect unless a callback reads it: {config_class.__name__} "
+        f"builds {cls.__name__}, which does not take it. {remedy}",
+        stacklevel=1,
+    )
 
 
 def _list_written_methods(cls: type) -> list[Any]:

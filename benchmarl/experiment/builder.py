@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -102,9 +103,6 @@ class RunBuilder:
 
     def read_task(self) -> TaskFacts:
         """Check the task and its evaluation variant, and read their specs."""
-        # A policy must load without any simulator, so VMAS is imported only where it is used.
-        from benchmarl.environments.reset_check import warn_of_faulty_resets
-
         task = self._spec.task
         with self._envs.sample() as env:
             check_sample_fits(self._spec, env)
@@ -113,7 +111,10 @@ class RunBuilder:
                 _keep_stacked_actions(specs, env, self._saved["shapes"])
             info_spec, has_render = task.info_spec(env), task.has_render(env)
             shapes = self._check_and_read_shapes(task, env)
-        warn_of_faulty_resets(self._envs, env)
+        if "vmas" in sys.modules:  # A task of another kind need not wait for its import.
+            from benchmarl.environments.vmas.reset_check import warn_of_faulty_resets
+
+            warn_of_faulty_resets(self._envs, env)
 
         if self._spec.config.episodes.enabled:
             self._schedule_episode_rechecks(specs.max_steps)

@@ -110,7 +110,9 @@ class Trainer:
     def require_finite_weights(self) -> None:
         """Raise `DivergedError` if a checkpoint would hold weights that are of no use."""
         for group, learner in self._parts.learners.items():
-            if self._config.health.stop_on_nan and (weights := explain_weights(learner.loss)):
+            networks = (learner.loss, learner.extensions.modules)
+            found = map(explain_weights, networks) if self._config.health.stop_on_nan else ()
+            if weights := next(filter(None, found), None):
                 raise DivergedError(
                     f"In group {group!r}, {weights}. No checkpoint was written, and the earlier "
                     "ones are intact. Lower experiment.lr."

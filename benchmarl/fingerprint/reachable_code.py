@@ -14,7 +14,7 @@ import os
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from omegaconf import DictConfig
@@ -335,7 +335,9 @@ def _digest_class(cls: type, digester: Digester) -> Pieces:
 
 def _find_members(cls: type) -> Iterator[tuple[str, Any]]:
     """Yield the members of a user's class that the user wrote, as opposed to generated ones."""
-    fields: Mapping[str, Any] = vars(cls).get("__dataclass_fields__", {})
+    # A `ClassVar` is in `__dataclass_fields__` too, but is no setting.
+    is_dataclass = "__dataclass_fields__" in vars(cls)
+    fields = {field.name: field for field in dataclasses.fields(cls)} if is_dataclass else {}
     file = find_class_file(cls)
     # TorchRL's `EnvBase.__new__` sets attributes on the class, once it has an instance.
     makers = (base.__new__ for base in cls.__mro__ if not is_user_code(base))

@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from torchrl.record.loggers.common import Logger as TorchRLLogger
 
@@ -31,7 +30,7 @@ from benchmarl.monitoring.marl_eval_json import JsonWriter
 from benchmarl.monitoring.mlflow_tracker import MlflowTracker
 from benchmarl.monitoring.plots import History
 from benchmarl.monitoring.tensorboard_logger import SingleRunTensorboardLogger
-from benchmarl.monitoring.traces import Traces
+from benchmarl.monitoring.traces import Traces, is_scalar
 from benchmarl.monitoring.tracker import TrackedRun, Tracker
 from benchmarl.monitoring.wandb_tracker import WandbTracker
 from benchmarl.storage.atomic_write import atomic_replace, sync
@@ -134,7 +133,7 @@ class Logger:
         for name, value in dict_to_log.items():
             if type(value) in (float, int):  # The tests below take far longer.
                 scalars[name] = value
-            elif isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1):
+            elif is_scalar(value):
                 scalars[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
             else:
                 objects[name] = value

@@ -259,9 +259,9 @@ class Results:
             summary = "no episode has ended"
         folder = self._location.folder.path
         self._health.conclude()
-        self.write_diagnostics("The run has finished.", history)
         self.write_status(final_metrics)
         self._finalized_at = frames
+        self.write_diagnostics("The run has finished.", history)
         self._location.keep_users_files(CURVE)
         curves = self._select_curves(history)
         draw_curve(curves, self._title, folder / CURVE, metric)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,11 @@ def find_span(frames: int) -> int:
     return int(math.log1p(frames) / _LOG_GROWTH)
 
 
+def is_scalar(value: Any) -> bool:
+    """Return whether a logged value is one number, and not an object such as a histogram."""
+    return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+
+
 class Traces:
     """The first value that each name was given in each span of frames.
 
@@ -35,11 +41,11 @@ class Traces:
         self.points: dict[str, list[tuple[int, float]]] = {}
         self._spans: dict[str, int] = {}  # The span in which each name was last given.
 
-    def add(self, frames: int, values: Mapping[str, float]) -> None:
-        """Add those of the values whose names have no point in this span yet."""
+    def add(self, frames: int, values: Mapping[str, Any]) -> None:
+        """Add those of the scalars among `values` whose names have no point in this span yet."""
         span, spans = find_span(frames), self._spans
         for name, value in values.items():
-            if spans.get(name) == span or not math.isfinite(value):
+            if spans.get(name) == span or not (is_scalar(value) and math.isfinite(value)):
                 continue
             if name in self.points or len(self.points) < MAX_NAMES:
                 spans[name] = span

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from benchmarl.configuration.presets import FROM_FILE, PRESET_KEY, TaskPreset
+from benchmarl.configuration.registry import list_choices
 from benchmarl.reporting.code_versions import add_accepted_changes, add_code_settings
 from benchmarl.reporting.name_collisions import label_by_location
 from benchmarl.reporting.sources import EPYMARL, OTHER_LIBRARY, REFERENCE, Run
@@ -37,6 +38,7 @@ def label_runs(runs: Sequence[Run]) -> None:
 
     Different settings of a task make a different task, because its returns are on another scale.
     """
+    _unify_variant_names(runs)
     add_code_settings(
         runs, lambda run: (run.task, to_canonical_json(get_task_settings(run))), for_task=True
     )
@@ -52,6 +54,17 @@ def label_runs(runs: Sequence[Run]) -> None:
     _merge_per_task_epymarl_values(runs)
     _label_methods(runs)
     _label_tasks(runs)
+
+
+def _unify_variant_names(runs: Sequence[Run]) -> None:
+    """Give a user's config its registered name, also in runs that 0.1.0 named after its base."""
+    built_in = set(list_choices("algorithm"))
+    saved = (run for run in runs if run.settings and run.origin != EPYMARL)
+    for members in group_by(saved, lambda run: (run.settings or {}).get("algorithm")).values():
+        names = {run.algorithm for run in members}
+        if len(names) == 2 and len(own := names - built_in) == 1:
+            for run in members:
+                (run.algorithm,) = own
 
 
 def get_task_settings(run: Run) -> dict[str, Any]:

@@ -26,6 +26,17 @@ _FORMER_TASK_FIELDS = {
     "LbfClass": {"backend": "original", "rules": "v3"},
     "RwareClass": {"backend": "original"},
 }
+# The fields that built-in configs have gained since 0.1.0, each with its default and with an older
+# field of those configs. The latter shows that a user's class, which is not imported, inherits it.
+_GAINED_FIELDS = {
+    "n_step": (None, "critic_coef"),
+    "recompute_advantages": (False, "clip_epsilon"),
+    "evaluation_epsilon": (None, "double_q"),
+    "hypernet_hidden_dim": (None, "mixing_embed_dim"),
+    "gumbel_softmax": (False, "use_tanh_mapping"),
+    "logit_penalty": (0.001, "use_tanh_mapping"),
+    "input_layer": (False, "hidden_size"),
+}
 
 
 def add_former_task_fields(class_name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,7 +186,8 @@ def _map_configs(node: Any, change: Callable[[dict, dict], dict]) -> Any:
         return node
     node = {key: _map_configs(value, change) for key, value in node.items()}
     if node.keys() == {"class", "fields"}:
-        node["fields"] = change(node["fields"], _read_defaults(node["class"]))
+        gained = {k: v for k, (v, older) in _GAINED_FIELDS.items() if older in node["fields"]}
+        node["fields"] = change(node["fields"], _read_defaults(node["class"]) or gained)
     return node
 
 

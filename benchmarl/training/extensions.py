@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from benchmarl.algorithms import Algorithm, Extension
+from benchmarl.algorithms import Algorithm, AlgorithmConfig, Extension
 from benchmarl.algorithms.common import AGENT_MASK, list_extensions
 from benchmarl.algorithms.loss_utils import get_importance_weights, masked_mean
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
@@ -19,6 +20,7 @@ from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.formatting import to_snake_case
 from benchmarl.models.recurrent import STEP_MASK
+from benchmarl.provenance import is_shipped
 from benchmarl.rng import RandomStream
 from benchmarl.tensordict_utils import FlatTensors, Minibatch
 
@@ -45,7 +47,8 @@ class GroupExtensions:
         self.modules = nn.ModuleDict()
         self.reward_means: FlatTensors = {}
         self.by_name: dict[str, Extension] = {}
-        for cls in list_extensions(type(algorithm.experiment.algorithm_config)):
+        _refuse_misplaced_extensions(config := algorithm.experiment.algorithm_config)
+        for cls in list_extensions(type(config)):
             name = _check_class(cls, self.by_name)
             # With a stream of its own, an extension changes no other network's initial weights.
             with RandomStream(seed, "extension", group, name).active():
@@ -74,6 +77,17 @@ class GroupExtensions:
             for name, reward in self._rewards.items()
         }
         self._with_loss, self._with_logs = self._select("extra_loss"), self._select("logged_values")
+        if (
+            self._with_loss
+            and not algorithm.on_policy
+            and (n := getattr(algorithm, "n_step", 1)) > 1
+        ):
+            warnings.warn(
+                f'algorithm.n_step is {n}, so in the minibatch of extra_loss, "next" lies up to '
+                f"{n} steps ahead and the rewards are sums. If the loss needs one-step "
+                "transitions, as a forward model does, set algorithm.n_step=1.",
+                stacklevel=1,
+            )
         self.with_after_update = list(self._select("after_update").values())
 
     def __bool__(self) -> bool:
@@ -254,6 +268,23 @@ class _IntrinsicReward:
 
     def tensors_to_verify(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [result[0]]
+
+
+def _refuse_misplaced_extensions(config: AlgorithmConfig) -> None:
+    """Refuse a config that names extensions in the wrong way, and would train without them."""
+    if is_shipped(type(config)) or list_extensions(type(config)):
+        return
+    for namespace in (vars(config), *map(vars, type(config).__mro__)):
+        for name, value in namespace.items():
+            members = value if isinstance(value, list | tuple) else [value]
+            found = [m for m in members if isinstance(m, type) and issubclass(m, Extension)]
+            # A subclass may switch off what it inherits, with `extensions = ()`.
+            if found and (name != "extensions" or namespace is vars(config)):
+                raise ConfigError(
+                    f"{type(config).__name__}.{name} has {found[0].__name__}, which would not be "
+                    f"used. Write `extensions = ({found[0].__name__},)` in the body of the class, "
+                    "without a type annotation."
+                )
 
 
 def _check_class(cls: Any, others: Collection[str]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -360,6 +361,65 @@ def test_extensions_are_not_lost_between_two_bases_or_by_a_misspelling():
     misspelled = type("Typo", (Time,), {"extra_losses": observations, "__module__": __name__})
     with pytest.warns(UserWarning, match="Did you mean extra_loss"):
         tiny("games/bandit", extend("ippo", misspelled))
+
+
+def test_a_config_that_would_lose_its_extensions_is_refused(monkeypatch):
+    @dataclasses.dataclass
+    class Annotated(MappoConfig):
+        extensions: tuple = (Time,)
+
+    class Singular(MappoConfig):
+        extension = (Time,)
+
+    class Off(type(extend("mappo", Time))):
+        extensions = ()
+
+    for config in (Annotated, Singular, Off):
+        monkeypatch.setitem(algorithm_config_registry, config.__name__, config)
+    for config in (Annotated, Singular):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pytest.raises(ConfigError, match=re.escape("Write `extensions = (Time,)`")),
+        ):
+            tiny("games/bandit", config())
+    with pytest.warns(UserWarning, match="bonus has no effect"):
+        assert tiny("games/bandit", Off()).extensions == {"agents": {}}
+
+
+def test_a_field_that_nothing_reads_and_n_step_transitions_are_warned_of():
+    @dataclasses.dataclass
+    class Mistyped(SurpriseFields, MappoConfig):
+        entropy_coeff: float = 0.5
+
+    with pytest.warns(
+        UserWarning, match=r"entropy_coeff has no effect.*mean entropy_coef\?"
+    ) as found:
+        tiny("games/bandit", Mistyped())
+    assert not any("bonus" in str(warning.message) for warning in found)
+    with pytest.warns(UserWarning, match="lies up to 3 steps ahead"):
+        tiny("games/bandit", extend("iql", Surprise, n_step=3))
+
+
+def test_weights_that_are_not_finite_are_not_saved():
+    run = tiny("games/bandit", extend("ippo", Surprise), **QUIET)
+    run.extensions["agents"]["surprise"].model[0].bias.data.fill_(torch.nan)
+    with pytest.raises(DivergedError, match=r"surprise\.model\.0\.bias became nan"):
+        run.save_checkpoint()
+
+
+@parametrize_tiered("name", LEARNERS, fast=["qmix"])
+def test_an_extra_loss_reaches_the_actor_of_every_algorithm(name):
+    class Shrink(Extension):
+        def extra_loss(self, minibatch):
+            outputs = self.call_policy(minibatch)[self.group].values(True, True)
+            learned = (each for each in outputs if each.requires_grad)
+            return sum(each.reshape(*minibatch.shape, -1).square().mean(-1) for each in learned)
+
+    plain, extended = (
+        trained("balance", each, max_n_iters=2, **QUIET).policy.state_dict()
+        for each in (name, extend(name, Shrink))
+    )
+    assert any(not torch.equal(plain[key], extended[key]) for key in plain if "weight" in key)
 
 
 @dataclasses.dataclass

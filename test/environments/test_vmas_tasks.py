@@ -161,6 +161,20 @@ def test_a_key_that_the_scenario_never_reads_is_named(scenario, read, unread, hi
             compose_task_and_config([*own, f"+task.{unread}=1"])
 
 
+class Shaped(Reach):
+    def make_world(self, batch_dim, device, **keywords):
+        self.scale = keywords.get("shaping_scale") if keywords.get("shaping") else 0
+        self.masses = [keywords.get(f"mass_{i}") for i in range(2)]
+        return super().make_world(batch_dim, device)
+
+
+@pytest.mark.parametrize("key", ["shaping_scale", "mass_2"])
+def test_a_key_that_only_other_settings_read_can_be_swept(key):
+    own = ["task=vmas/own", f"task.scenario={__name__}.Shaped", "+task.shaping=false"]
+    with pytest.warns(UserWarning, match=f"With these settings, Shaped does not read task.{key}"):
+        compose_task_and_config([*own, f"+task.{key}=2"])
+
+
 def test_the_commands_find_a_scenario_in_the_working_folder(monkeypatch, capsys):
     source = SOURCE.format(edit="") + "\n\nclass Other(Scenario):\n    pass\n"
     Path("my_arena.py").write_text(source)

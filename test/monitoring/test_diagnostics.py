@@ -125,3 +125,11 @@ def test_a_browser_shows_the_findings_first_and_names_as_text():
     for each in (page, named := open_page("names.html")):
         assert not each.texts("img") and not each.texts("script")
     assert named.text.count(name) == 6
+
+
+def test_a_tasks_info_that_is_no_scalar_is_left_off_the_page():
+    run = tiny("games/bandit")
+    run.task.log_info = lambda batch: {"collection/info/row": torch.ones(3), "collection/info/x": 2}
+    run.run()
+    assert "collection/info/x" in run.logger.traces.points
+    assert "collection/info/row" not in run.logger.traces.points

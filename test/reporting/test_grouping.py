@@ -185,3 +185,14 @@ def test_runs_of_one_name_in_other_folders_or_files_are_not_pooled(path, places)
     with pytest.warns(UserWarning, match="kept apart"):
         merged = get_raw_dict_from_multirun_folder("out")["vmas"]["a"]
     assert {name: [seed[-1] for seed in seeds] for name, seeds in merged.items()} == expected
+
+
+def test_seeds_of_a_users_config_from_before_it_had_its_own_name_are_pooled():
+    for seed, name in enumerate(["mappo", "cautious", "mappo"]):
+        write_run(f"out/{seed}", seed, points([0, 1]))
+        for file in Path(f"out/{seed}").iterdir():
+            text = file.read_text().replace('"mappo"', f'"{name}"')
+            own = text.replace("benchmarl.algorithms.mappo:MappoConfig", "mine:CautiousConfig")
+            file.write_text(own if seed < 2 else text)
+    found = {key[0]: sorted(seeds) for key, seeds in write_report("out").scores.items()}
+    assert {method: len(seeds) for method, seeds in found.items()} == {"cautious": 2, "mappo": 1}

@@ -1,9 +1,18 @@
 """Which settings identify a run."""
 
+import dataclasses
+import json
+
+import pytest
 import yaml
 
+from benchmarl.algorithms import algorithm_config_registry
+from benchmarl.configuration.fields import get_default
+from benchmarl.models import model_config_registry
 from benchmarl.storage import run_identity
 from support.helpers import ROOT
+
+RELEASED_FIELDS = ROOT / "test" / "fixtures" / "released_fields.json"
 
 
 def read_saved_config():
@@ -36,3 +45,26 @@ def test_canonical_json_ignores_key_order_and_whole_floats():
 def test_a_field_is_compared_only_among_configs_of_one_class():
     settings = [{"model": "A", "model.size": 1}, {"model": "B", "model.size": 2}]
     assert run_identity.find_distinguishing_settings(settings) == [{"model": "A"}, {"model": "B"}]
+
+
+@pytest.mark.parametrize(("name", "released"), json.loads(RELEASED_FIELDS.read_text()).items())
+def test_a_users_subclass_is_named_by_the_fields_that_it_had_in_the_release(name, released):
+    """If this fails, a built-in config has gained a field, which `_GAINED_FIELDS` must list."""
+    section = "algorithm" if name in algorithm_config_registry else "model"
+    config = (algorithm_config_registry | model_config_registry)[name]
+    fields = {field.name: get_default(field) for field in dataclasses.fields(config)}
+
+    def make_saved(fields):
+        own = {"class": "mine:MyConfig", "fields": {}}
+        return {
+            "seed": 0,
+            **dict.fromkeys(run_identity.SECTIONS, own),
+            section: own | {"fields": fields},
+        }
+
+    now, then = make_saved(fields), make_saved({key: fields[key] for key in released})
+    for describe in (run_identity.get_non_default_settings, run_identity.get_identifying_settings):
+        assert describe(now) == describe(then)
+    assert len(run_identity.get_non_default_settings(now)) == len(run_identity.SECTIONS) + len(
+        released
+    )

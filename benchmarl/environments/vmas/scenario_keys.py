@@ -33,6 +33,10 @@ def get_named_keywords(scenario_class: Any) -> dict[str, inspect.Parameter]:
 def warn_of_unread_keys(scenario_class: type, config: Mapping[str, Any]) -> None:
     """Give an `UnreadKeyWarning` for each key of a task's `config` that has no effect."""
     for key in _find_unread_keys(scenario_class, config):
+        if _may_read(scenario_class, key):  # As the scale of a shaping that is switched off.
+            name = scenario_class.__name__
+            warnings.warn(f"With these settings, {name} does not read task.{key}.", stacklevel=1)
+            continue
         known = sorted(set(_list_names(scenario_class, "make_world")) - {key})
         nearest = difflib.get_close_matches(key, known, n=1)
         warnings.warn(
@@ -65,6 +69,14 @@ def _find_unread_keys(scenario_class: type, config: Mapping[str, Any]) -> list[s
     kept = {key for key, reference in references.items() if reference() is not None}
     read |= kept.intersection(_list_names(scenario_class))
     return [key for key in keywords if key not in read]
+
+
+def _may_read(scenario_class: type, key: str) -> bool:
+    """Return whether `make_world` has `key` as a string, or its start as in `f"mass_{i}"`."""
+    functions = (vars(base).get("make_world") for base in scenario_class.__mro__)
+    codes = [inspect.unwrap(each).__code__ for each in functions if inspect.isfunction(each)]
+    strings = set(find_names_in_code(tuple(code.co_consts for code in codes)))
+    return key in strings or key.rstrip("0123456789") in strings
 
 
 class _WatchedKey(str):
