@@ -371,7 +371,7 @@ def test_a_config_that_would_lose_its_extensions_is_refused(monkeypatch):
     class Singular(MappoConfig):
         extension = (Time,)
 
-    class Off(type(extend("mappo", Time))):
+    class Off(type(extend("mappo", Surprise))):
         extensions = ()
 
     for config in (Annotated, Singular, Off):

@@ -45,10 +45,10 @@ class Surprise(Extension):
 
 
 def extend(name, *extensions, **fields):
-    """Return the config of a built-in algorithm with `extensions`, and with a field `bonus`."""
+    """Return the config of a built-in algorithm with `extensions`, and any `bonus` that they read."""
     cls = dataclasses.make_dataclass(
         f"Extended{name.capitalize()}Config",
-        [("bonus", float, 0.5)],
+        [("bonus", float, 0.5)] * (Surprise in extensions),
         bases=(algorithm_config_registry[name],),
         namespace={"extensions": extensions, "__module__": __name__},
     )
