@@ -51,7 +51,6 @@ class Job:
             its schedules, stay as they are, and a later job can continue it.
         name_prefix: The beginning of the folder's name.
         is_quiet: Whether the run's warnings go only to its own log.
-        origin: The sweep's command, commit and source files. It is set together with `code`.
     """
 
     task: TaskClass
@@ -65,7 +64,6 @@ class Job:
     pause_at: int | None = None
     name_prefix: str = ""
     is_quiet: bool = False
-    origin: Origin | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[str, str, type]]]:
         """Add the configs' registry entries, since a worker may not import what makes them."""
@@ -210,12 +208,21 @@ class Job:
             self.pair, self.seed, self.budget, run_identity.get_non_default_settings(self.saved)
         )
 
-    @functools.cached_property
+    @property
     def code(self) -> tuple[Fingerprint, set[str]]:
         """The code's fingerprint in the sweep's process, and the names to ignore in comparisons."""
+        return self._snapshot[:2]
+
+    @property
+    def origin(self) -> Origin:
+        """The sweep's command, commit and source files."""
+        return self._snapshot[2]
+
+    @functools.cached_property
+    def _snapshot(self) -> tuple[Fingerprint, set[str], Origin]:
+        """`code` and `origin`, from one look at the code. Once taken, it is sent with the job."""
         watch = self._watch_code()
-        self.origin = Origin.capture(watch)
-        return watch.fingerprint, watch.ignored
+        return watch.fingerprint, watch.ignored, Origin.capture(watch)
 
     @property
     def parts(self) -> list[Any]:

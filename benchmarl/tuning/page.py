@@ -70,16 +70,26 @@ class StudyView:
 
     @property
     def verdict(self) -> str:
-        """One sentence that compares the winner with the untuned settings."""
+        """The comparison of the winner with the untuned settings, on the seeds that both had."""
         winner, start = self.winner, self.record.trials[0]
         seeds = format_count(len(winner.latest_scores[0]), "tuning seed")
         score = f"{self.score_name} of {self.format_score(winner.latest_scores)} on {seeds}"
         if winner is start:
             return f"No trial beat the settings that the study started from, with a {score}."
-        before = "failed"
-        if start.state != "failed":
-            before = f"had {self.format_score(start.latest_scores)}"
-        return f"Trial {winner.number} won, with a {score}. The starting settings {before}."
+        won = f"Trial {winner.number} won, with a {score}."
+        if start.state == "failed":
+            return f"{won} The starting settings failed."
+        shared = min(len(trial.latest_scores[0]) for trial in (winner, start))
+        own, before = (
+            self.format_score([row[:shared] for row in trial.latest_scores])
+            for trial in (winner, start)
+        )
+        if shared == len(winner.latest_scores[0]):
+            return f"{won} The starting settings had {before}."
+        both = format_count(shared, "seed")
+        return (
+            f"{won} On the {both} that both had, it had {own} and the starting settings {before}."
+        )
 
     def format_score(self, scores: list[list[float]]) -> str:
         return f"{self.record.combine(scores):.4g}"

@@ -104,10 +104,10 @@ class Search:
             self._finish_round()
         self._retest_finalists()
         if not self.record.list_finalists():
-            error = next(trial.error for trial in self.record.trials if trial.error)
+            failed = next(trial for trial in self.record.trials if trial.state == "failed")
             raise BenchmarlError(
-                f"No trial has reached the end of its budget. Trial 0 failed with: {error} Add "
-                "trials, or search other ranges in a new folder."
+                f"No trial has reached the end of its budget. Trial {failed.number} failed with: "
+                f"{failed.error} Add trials, or search other ranges in a new folder."
             )
         return self.record.find_winner()
 

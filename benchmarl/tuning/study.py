@@ -27,7 +27,7 @@ from benchmarl.formatting import format_count, format_table, log_message
 from benchmarl.models import MlpConfig, ModelConfig
 from benchmarl.storage.fingerprint_record import Fingerprint, describe_changes, summarize
 from benchmarl.storage.lock import lock_run_folder
-from benchmarl.storage.outputs import Output
+from benchmarl.storage.outputs import Output, make_superseded_folder
 from benchmarl.storage.run_identity import get_non_default_settings, to_canonical_json
 from benchmarl.storage.status_files import PLAN, STATUS, label_runs
 from benchmarl.storage.tuning_record import STUDY, TRIALS
@@ -167,6 +167,8 @@ def run_study(
     with _claim(path), contextlib.closing(runs):
         record = _open_record(path, jobs, space, schedule)
         output.check([PAGE])
+        if not record.trials:
+            _set_aside_runs(path)
         log_message(_describe_start(path, record, n_trials, jobs, space))
 
         def save() -> None:
@@ -304,6 +306,14 @@ def _open_record(path: Path, jobs: Sequence[Job], space: Space, schedule: Schedu
         record.code = code
         _add_note(record, f"Trials up to {len(record.trials) - 1} began before this edit: {text}.")
     return record
+
+
+def _set_aside_runs(path: Path) -> None:
+    """Move away the runs of a study that has failed, which a new one would take for its own."""
+    if (path / TRIALS).exists():
+        aside = make_superseded_folder(path)
+        (path / TRIALS).rename(aside / TRIALS)
+        log_message(f"The study starts again. The runs of the failed one are kept in {aside}.")
 
 
 def _define(jobs: Sequence[Job], space: Space, schedule: Schedule) -> dict[str, str]:

@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from benchmarl.errors import BenchmarlError
+from benchmarl.tuning.page import StudyView
 from benchmarl.tuning.record import StudyRecord, Trial
 from benchmarl.tuning.sampling import estimate_importances
 from benchmarl.tuning.search import Outcome, Schedule, Search
@@ -75,6 +76,24 @@ def test_luck_on_the_seeds_of_the_search_does_not_win():
     record, winner = search(score, 4, rungs=1)
     assert [trial.number for trial in record.list_finalists()][:2] == [1, 2]
     assert winner.number == 2
+
+
+def test_the_winner_is_compared_with_the_start_on_the_seeds_that_both_had():
+    def describe(n_trials):
+        record, _ = search(lambda t, seed, _: [t.number + seed % 10], n_trials, rungs=1)
+        return StudyView(record, SPACE, Schedule(), "mappo", ["a"], ["return"], "", []).verdict
+
+    assert describe(3).endswith("3.5 on 4 tuning seeds. The starting settings had 1.5.")
+    assert describe(4).endswith(
+        "4.5 on 4 tuning seeds. On the 2 seeds that both had, it had 3.5 and the starting "
+        "settings 0.5."
+    )
+
+
+def test_an_error_is_quoted_with_its_own_trial():
+    trials = [Trial(i, 0, {}, "failed", error=error) for i, error in enumerate(["", "Other."])]
+    with pytest.raises(BenchmarlError, match="Trial 0 failed with:  Add"):
+        search(hill, 2, StudyRecord(trials=trials))
 
 
 def test_tasks_count_equally_whatever_their_scale():

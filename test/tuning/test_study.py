@@ -154,6 +154,33 @@ def test_a_diverged_trial_fails_alone(in_process):
     assert "rewards.scale" not in results.preset.read_text()
 
 
+@parametrize_tiered(("rungs",), [(1,), (3,)], fast=lambda case: case[0] == 1)
+def test_a_study_whose_trials_all_failed_starts_afresh_with_the_mended_code(in_process, rungs):
+    class Bonus(Callback):
+        is_broken = True
+
+        def on_batch_collected(self, batch):
+            if self.is_broken:
+                batch["next", "agents", "reward"] *= -1
+                if self.experiment.task.name == "MATRIX":
+                    raise ValueError("A bug.")
+
+    def study(folder):
+        tasks, settings = [GamesTask.BANDIT, GamesTask.MATRIX], {"max_n_frames": 12}
+        return small(tasks=tasks, settings=settings, callbacks=[Bonus], rungs=rungs, folder=folder)
+
+    with pytest.raises(BenchmarlError, match=r"Every trial has failed.*A bug"):
+        study("mended")
+    failed = contents("mended/trials")
+    Bonus.is_broken = False
+    mended, fresh = study("mended"), study("fresh")
+    assert mended.trials == fresh.trials
+    for name in mended.trials[0].frames:
+        assert_same(outcome(f"mended/trials/{name}"), outcome(f"fresh/trials/{name}"))
+    (kept,) = Path("mended").glob("superseded_*/trials")
+    assert sorted(contents(kept).values()) == sorted(failed.values())
+
+
 @pytest.mark.slow
 def test_a_full_disk_is_not_held_against_a_trial(in_process):
     options = {"callbacks": [(Troubled, {"error": "disk"})], "space": {"experiment.lr": [1]}}
