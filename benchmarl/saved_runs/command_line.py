@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,23 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from benchmarl.provenance import is_user_file
-
-HIDDEN = "HIDDEN"
-_SECRET_NAME = (
-    r"(?:secret|password|passwd|token|credentials?|authorization|webhook"
-    r"|(?:api|access|auth|private|secret|license|wandb|mlflow|comet|neptune|tracker)[-_.]?key)"
-)
-_SWITCHES = ("true", "false", "null")  # As in `use_token=true`, which is no secret.
-# Within a word, as in `{"api_key": "X"}` and `?token=X`.
-_NAMED_SECRET = re.compile(
-    rf"""({_SECRET_NAME}["']?\s*[=:]\s*)(?!(?:{"|".join(_SWITCHES)})\b)"""
-    r"""(?:"[^"]*"|'[^']*'|[^,&}\]]+)""",
-    re.IGNORECASE,
-)
-_SECRET_FLAG = re.compile(rf"-+(?:[\w.-]*{_SECRET_NAME}|key)", re.IGNORECASE)
-_URL_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
-# The keys of wandb, Hugging Face and GitHub can be told by their form.
-_KNOWN_KEY = re.compile(r"\b(?:wandb_v1|hf|gh[pousr]|github_pat)_\w{30,}")
+from benchmarl.saved_runs.credentials import hide_in_word
 
 _declared: list[Sequence[str]] = []
 
@@ -49,16 +32,9 @@ def describe_command() -> str | None:
     words = _declared[-1] if _declared else _find_script_command()
     if not words:
         return None
-    after_flags = {i + 1 for i, word in enumerate(words) if _SECRET_FLAG.fullmatch(word)}
-    return shlex.join(
-        HIDDEN if i in after_flags and not word.startswith("--") else _hide_secrets(word)
-        for i, word in enumerate(words)
-    )
-
-
-def is_secret_name(name: str) -> bool:
-    """Return whether an argument of this name is likely to hold a credential."""
-    return _SECRET_FLAG.fullmatch(f"--{name}") is not None
+    # YAML cannot hold stray bytes.
+    words = [word.encode(errors="backslashreplace").decode() for word in words]
+    return shlex.join(map(hide_in_word, words, ["", *words]))
 
 
 def list_job_arguments() -> list[str] | None:
@@ -85,12 +61,3 @@ def _find_script_command() -> list[str]:
         program = program if is_users else ["python", f"{job.name}.py"]
         return [*program, *arguments]
     return [*program, *sys.argv[1:]] if is_users and os.path.exists(main["__file__"]) else []
-
-
-def _hide_secrets(word: str) -> str:
-    word = word.encode(errors="backslashreplace").decode()  # YAML cannot hold stray bytes.
-    name, _, value = word.partition("=")
-    if _SECRET_FLAG.fullmatch(f"-{name.lstrip('+')}") and value and value not in _SWITCHES:
-        return f"{name}={HIDDEN}"
-    word = _KNOWN_KEY.sub(HIDDEN, _URL_USER.sub(HIDDEN, word))
-    return _NAMED_SECRET.sub(rf"\1{HIDDEN}", word)

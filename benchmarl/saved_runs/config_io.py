@@ -42,6 +42,7 @@ from benchmarl.fingerprint.value_digests import Digester
 from benchmarl.models import ModelConfig
 from benchmarl.policies import Policy
 from benchmarl.run_spec import RunSpec
+from benchmarl.saved_runs.credentials import drop_secrets
 from benchmarl.storage.fingerprint_record import Digest
 from benchmarl.storage.run_identity import drop_digests, flatten_config, is_unsaved
 
@@ -247,6 +248,7 @@ def _serialize(value: Any) -> Any:
         if isinstance(value, ExperimentConfig):
             del fields["resume"]  # Accepting changes applies to one command only.
             del fields["device"]  # The fields that it has filled say where the run was.
+            fields["wandb_extra_kwargs"] = drop_secrets(fields["wandb_extra_kwargs"])
             for name in _OPPONENT_OPTIONS:
                 fields[name] = {
                     group: serialize_opponent(opponent) for group, opponent in fields[name].items()

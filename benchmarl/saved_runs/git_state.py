@@ -1,6 +1,9 @@
 """Read the commit of the user's git repository, and the files that differ from it.
 
 Only local state is read. Remotes, branches and authors are not, since run folders get shared.
+
+A project may come from anyone, with its `.git` folder, whose settings can name programs: filters,
+hooks, a file monitor, or a command that fetches missing objects. Git is kept from starting any.
 """
 
 from __future__ import annotations
@@ -21,6 +24,10 @@ _SECONDS_VALID = 5
 _TIMEOUT_SECONDS = 20
 # The path is the last of this many fields in a line of `git status --porcelain=v2`.
 _FIELDS_BY_KIND = {"1": 9, "u": 11}
+_NO_PROGRAMS = ("core.fsmonitor=", f"core.hooksPath={os.devnull}")
+# With no protocol allowed, a git that is too old for the first variable cannot fetch either.
+_NO_FETCHING = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}
+_SUBMODULE_MODE = "160000"
 
 
 class GitState(NamedTuple):
@@ -47,7 +54,7 @@ def read_git_state(sources: Iterable[Path]) -> GitState | None:
     sources = [path.resolve() for path in sources]
     folders = [*(path.parent for path in sources), Path.cwd()]
     root = next(filter(None, map(find_repository, folders)), None)
-    # A repository's settings can make git start a program, and a run may come from anyone.
+    # A repository that came with a run is not that of the user's code.
     if root is None or _holds_results(root):
         return None
     inside = tuple(str(path.relative_to(root)) for path in sources if path.is_relative_to(root))
@@ -68,8 +75,11 @@ def find_repository(folder: Path) -> Path | None:
 def _ask_git(root: Path, sources: tuple[str, ...], version: object) -> GitState:
     """Run git. `version` only serves as the cache's key."""
     flags = "--porcelain=v2", "--branch", "--no-ahead-behind", "--no-renames"
+    # Git would look into a submodule with the filters of that repository.
+    scope = "--untracked-files=no", "--ignore-submodules=dirty"
+    run_git = functools.partial(_run_git, root, settings=_switch_off_filters(root))
     commit, changed = None, []
-    for line in _run_git(root, "status", "-z", "--untracked-files=no", *flags):
+    for line in run_git("status", "-z", *scope, *flags):
         if line.startswith("# branch.oid ") and not line.endswith("(initial)"):
             commit = line.rpartition(" ")[2]
         elif fields := _FIELDS_BY_KIND.get(line[0]):
@@ -79,22 +89,45 @@ def _ask_git(root: Path, sources: tuple[str, ...], version: object) -> GitState:
         n for n in changed if n.endswith(".py") or not any(map(holds_results, Path(n).parents))
     ]
     if sources:
-        changed += _run_git(root, "ls-files", "-z", "--others", "--", *sources)
-    return GitState(root, commit, sorted(changed))
+        changed += run_git("ls-files", "-z", "--others", "--", *sources)
+    for line in run_git("ls-files", "-z", "--stage") if (root / ".gitmodules").exists() else ():
+        if line.startswith(_SUBMODULE_MODE):
+            folder = root / (name := line.partition("\t")[2])
+            is_checked_out = root in folder.resolve().parents and (folder / ".git").exists()
+            if is_checked_out and _ask_git(folder.resolve(), (), version).changed:
+                changed.append(name)
+    # YAML cannot hold stray bytes.
+    names = {os.fsencode(name).decode(errors="backslashreplace") for name in changed}
+    return GitState(root, commit, sorted(names))
 
 
-def _run_git(root: Path, *arguments: str) -> list[str]:
-    """Return the NUL-separated output of a git command, which writes nothing and starts nothing."""
-    options = "--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false"
+def _switch_off_filters(root: Path) -> list[str]:
+    """Return the settings that leave each filter without a command.
+
+    The user's own filters are included, since one such as Git LFS obeys the repository's settings.
+    """
+    names = _run_git(root, "config", "-z", "--list", "--name-only")
+    filters = [name for name in names if name.startswith("filter.")]
+    if any("=" in name for name in filters):
+        raise subprocess.SubprocessError("A filter with = in its name cannot be switched off.")
+    return [f"{name}=" for name in filters]
+
+
+def _run_git(root: Path, *arguments: str, settings: Iterable[str] = ()) -> list[str]:
+    """Return the NUL-separated output of a git command, which writes nothing."""
+    options = [word for setting in (*_NO_PROGRAMS, *settings) for word in ("-c", setting)]
+    # GIT_CONFIG would make `git config` list other settings than those that `git status` obeys.
+    environment = {name: value for name, value in os.environ.items() if name != "GIT_CONFIG"}
     result = subprocess.run(
-        ["git", *options, *arguments],
+        ["git", "--no-optional-locks", "--literal-pathspecs", *options, *arguments],
         cwd=root,
+        env=environment | _NO_FETCHING,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=True,
         timeout=_TIMEOUT_SECONDS,
     )
-    return list(filter(None, result.stdout.decode(errors="backslashreplace").split("\0")))
+    return list(filter(None, os.fsdecode(result.stdout).split("\0")))
 
 
 def _holds_results(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import functools
 import inspect
 import os
 import re
@@ -14,8 +15,10 @@ from typing import Any, Self
 
 from benchmarl.callbacks import Callback
 from benchmarl.errors import RecordError
-from benchmarl.saved_runs.command_line import describe_command, is_secret_name
+from benchmarl.formatting import log_message
+from benchmarl.saved_runs.command_line import describe_command
 from benchmarl.saved_runs.config_io import get_class_path
+from benchmarl.saved_runs.credentials import holds_secret, is_secret_name
 from benchmarl.saved_runs.git_state import find_repository, read_git_state
 from benchmarl.saved_runs.run_fingerprint import CallbackRecipe, CodeWatch
 from benchmarl.saved_runs.run_location import RunLocation
@@ -63,7 +66,12 @@ class Origin:
         sources = {name: file.content for name, file in files.items()}
         is_wanted = os.environ.get(COPY_VARIABLE, "").lower() not in ("0", "false", "no", "off")
         fits = sum(map(len, sources.values())) <= MAX_SOURCE_BYTES
-        return cls(start, sources if is_wanted and fits else {})
+        if not (is_wanted and fits):
+            return cls(start, {})
+        start.withheld_files = sorted(name for name in sources if holds_secret(sources[name]))
+        if start.withheld_files:
+            _announce_withheld(*(files[name].path for name in start.withheld_files))
+        return cls(start, {n: sources[n] for n in sources if n not in start.withheld_files})
 
     def record(
         self,
@@ -84,6 +92,14 @@ class Origin:
         )
         record.starts.append(start)
         record.write(folder)
+
+
+@functools.cache  # Once is enough for all runs of a sweep.
+def _announce_withheld(*paths: str) -> None:
+    log_message(
+        f"The run's copy of your code leaves out {', '.join(paths)}, which may hold a key or a "
+        "password. Keep those in environment variables."
+    )
 
 
 def _add_git_state(start: Start, files: Mapping[str, SourceFile]) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 from benchmarl.callbacks import Callback
 from benchmarl.errors import CheckpointError, ConfigError, RecordError
+from benchmarl.formatting import log_message
 from benchmarl.provenance import read_as_imported
 from benchmarl.saved_runs import config_io
 from benchmarl.saved_runs.past_run import PastRun
@@ -34,6 +35,8 @@ _NOT_THE_USERS = ("benchmarl", "torch", "torchrl", "tensordict", "torch_geometri
 def put_copy_on_path(run: PastRun) -> Iterator[None]:
     """Make imports find the run's copy of its source files first, in a temporary folder."""
     files = _read_copy(run)
+    if withheld := ", ".join(map(str, run.last_start.withheld_files)):
+        log_message(f"Using your own {withheld}, which the run's copy leaves out for its secrets.")
     with tempfile.TemporaryDirectory(prefix="benchmarl_source_") as folder:
         for name, content in files.items():
             (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
@@ -57,8 +60,8 @@ def import_saved_code(run: PastRun, *, with_callbacks: bool) -> None:
             importlib.import_module(module)
         except (ImportError, OSError) as error:
             raise ConfigError(
-                f"The copy of {module} cannot be imported: {error}. It holds neither installed "
-                "packages nor data files."
+                f"The copy of {module} cannot be imported: {error}. It holds no installed "
+                "packages, data files or modules with names like secrets.py."
             ) from error
 
 
@@ -134,12 +137,21 @@ def list_differing_files(run: PastRun) -> list[str]:
 
 
 def _read_copy(run: PastRun) -> dict[str, bytes]:
-    if run.folder is None or (source := run.last_start.source) is None:
+    """Return the run's source files. Those that it has withheld come from the working directory."""
+    start = run.last_start
+    if run.folder is None or not (start.source or start.withheld_files):
         raise ConfigError(f"{run.path} has no copy of source files. Leave out {SAVED_CODE}.")
-    files = read_archive(run.folder / source)
-    if {name: hash_source(content) for name, content in files.items()} != run.last_start.files:
-        raise RecordError(f"{run.folder / source} does not hold the files that the run recorded.")
-    return files
+    withheld = list(map(str, start.withheld_files))
+    files = read_archive(run.folder / start.source) if start.source else {}
+    recorded = {name: digest for name, digest in start.files.items() if name not in withheld}
+    if {name: hash_source(content) for name, content in files.items()} != recorded:
+        raise RecordError(f"The copy in {run.folder} does not hold the files that it recorded.")
+    if missing := [name for name in withheld if not Path(name).is_file()]:
+        raise ConfigError(
+            f"The run's copy leaves out {', '.join(missing)}, which seemed to hold a key or a "
+            f"password. Put your own under that name in {Path.cwd()}, and {SAVED_CODE} uses it."
+        )
+    return files | {name: Path(name).read_bytes() for name in withheld}
 
 
 def _check_script_is_guarded(run: PastRun, missing: list[str], files: dict[str, bytes]) -> None:

@@ -56,6 +56,7 @@ class Start:
         script: The name of the script among those files, if one was run.
         files: The SHA-256 of each source file, by its name in the archive.
         edited_files: The files that were edited between their import and their copy.
+        withheld_files: The files that the archive leaves out, since they seem to hold a secret.
         callbacks: Each callback's "class", and its "arguments" if they are safe to keep.
         platform: The library versions, processor, devices, threads and compile mode.
     """
@@ -71,6 +72,7 @@ class Start:
     script: str | None = None
     files: dict[str, str] = field(default_factory=dict)
     edited_files: list[str] = field(default_factory=list)
+    withheld_files: list[str] = field(default_factory=list)
     callbacks: list[dict[str, str]] = field(default_factory=list)
     platform: dict[str, Any] = field(default_factory=dict)
 
@@ -101,6 +103,8 @@ class Provenance:
         record.starts = [parse_record(Start, start, path) for start in record.starts]
         for start in record.starts:
             start.callbacks = [{str(k): str(v) for k, v in c.items()} for c in start.callbacks]
+            if not all(is_source_name(str(name)) for name in start.withheld_files):
+                raise RecordError(f"{path} is damaged: it withholds a file that is no module.")
             if start.source is not None and not _ARCHIVE.fullmatch(start.source):
                 raise RecordError(f"{path} is damaged: {start.source!r} is not an archive's name.")
         return record
@@ -133,6 +137,12 @@ def hash_source(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def is_source_name(name: str) -> bool:
+    """Return whether a name is that of a Python file, and is safe to join to a folder."""
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts and path.suffix == ".py"
+
+
 def write_archive(folder: Path, files: Mapping[str, bytes]) -> str:
     """Write the `files` to an archive in `folder`, unless it is there, and return its name."""
     listing = repr(sorted((name, hash_source(content)) for name, content in files.items()))
@@ -160,9 +170,9 @@ def read_archive(path: Path) -> dict[str, bytes]:
             members = archive.infolist()
             if sum(member.file_size for member in members) > MAX_SOURCE_BYTES:
                 raise zipfile.BadZipFile("it is too large")
-            for name in (PurePosixPath(member.filename) for member in members):
-                if name.is_absolute() or ".." in name.parts or name.suffix != ".py":
-                    raise zipfile.BadZipFile(f"it holds {name}")
+            for member in members:
+                if not is_source_name(member.filename):
+                    raise zipfile.BadZipFile(f"it holds {member.filename}")
             return {member.filename: archive.read(member) for member in members}
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise RecordError(f"{path} cannot be used as a copy of source files: {error}.") from error

@@ -1,5 +1,6 @@
 """What a run records of its command, the user's commit and the user's source files."""
 
+import contextlib
 import importlib
 import os
 import shlex
@@ -69,6 +70,25 @@ def test_the_command_can_be_pasted_and_a_resume_adds_its_own():
         ("uri=https://me:p@ss@example.invalid/a", "uri=https://HIDDEN@example.invalid/a"),
         (f"wandb_v1_{'a' * 70}", "HIDDEN"),
         ("model.position_key=pos task.use_token=true task.n_tokens=3", None),
+        ("--openai_key sk-abc --api-keys X", "--openai_key HIDDEN --api-keys HIDDEN"),
+        ("--passphrase=1234 --pwd a --auth b", "--passphrase=HIDDEN --pwd HIDDEN --auth HIDDEN"),
+        (f"--wandb {'a' * 40} x={'b' * 40}", "--wandb HIDDEN x=HIDDEN"),
+        (f"--groq-key {'a1' * 10}", "--groq-key HIDDEN"),
+        (
+            "--to https://hooks.example.invalid/T0/B0/xyz",
+            "--to https://hooks.example.invalid/HIDDEN",
+        ),
+        (
+            f"to=https://example.invalid/api/webhooks/12/{'x' * 20}",
+            "to=https://example.invalid/api/webhooks/HIDDEN",
+        ),
+        (
+            "'u=https://example.invalid/?token=a&b=1'",
+            "'u=https://example.invalid/?token=HIDDEN&b=1'",
+        ),
+        (f"--commit {'a' * 40} data=snapshots/{'a' * 40}/x", None),
+        ("model.cls_token=3 task.n_token=4 model.pad_token=pad --sort-key name", None),
+        ("'model={position_key:pos,velocity_key:agent_0_velocity}' --monkey a", None),
         ("--use-token --lr 1 model@critic_model=layers/gru", None),
     ],
 )
@@ -144,10 +164,57 @@ def test_code_outside_the_repository_is_not_described_by_its_commit(monkeypatch)
 
 
 def test_a_repository_that_came_with_a_run_is_not_read(monkeypatch):
-    """Its settings could make git start a program."""
     monkeypatch.chdir(trained("games/bandit", max_n_iters=1).folder_name)
     commit_all()
     assert read_git_state([]) is None
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["filter.x.clean", "filter.x.process", "filter.x=y.clean", "core.fsmonitor", "core.hooksPath"],
+)
+@pytest.mark.parametrize("place", [".", "inner"])
+def test_recording_a_commit_starts_no_program_that_a_repository_names(setting, place, tmp_path):
+    marker, program = tmp_path / "started", tmp_path / "post-index-change"
+    program.write_text(f"#!/bin/sh\ntouch {shlex.quote(str(marker))}\n")
+    program.chmod(0o755)
+    for folder in (Path("project/inner"), Path("project")):
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.chdir(folder):
+            Path("a.py").write_text("1")
+            Path(".gitmodules").touch()
+            Path(".gitattributes").write_text(f"a.py filter={'x=y' if '=' in setting else 'x'}")
+            commit = commit_all()
+    folder = Path("project", place)
+    git("-C", folder, "config", setting, tmp_path if "hooks" in setting else program)
+    (folder / "a.py").write_text("2")
+    os.utime(folder / ".gitattributes", (0, 0))  # Git would now refresh its index.
+    state = read_git_state([Path("project/a.py")])
+    assert not marker.exists()
+    if "=" in setting:
+        assert state is None
+    else:
+        assert state[1:] == (commit, ["a.py" if place == "." else "inner"])
+    subprocess.run(["git", "-C", folder, "status"], capture_output=True, check=False)
+    assert marker.exists()
+
+
+def test_a_missing_object_is_not_fetched(tmp_path, monkeypatch):
+    monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
+    write_project()
+    commit_all()
+    tree = git("rev-parse", "HEAD^{tree}")
+    Path(".git/objects", tree[:2], tree[2:]).unlink()
+    for name, value in {
+        "url": tmp_path,
+        "promisor": "true",
+        "uploadpack": "touch started #",
+    }.items():
+        git("config", f"remote.origin.{name}", value)
+    assert read_git_state([]) is None
+    assert not Path("started").exists()
+    subprocess.run(["git", "status"], capture_output=True, check=False)
+    assert Path("started").exists()
 
 
 def test_a_missing_git_is_no_error(monkeypatch):
