@@ -155,6 +155,7 @@ class TuningConfig(NestedConfig):
     algorithm: str | None = option(None, "The algorithm that was tuned. null means the run's.")
     tasks: list[str] = option([], "The tasks that it was tuned on.")
     started_from: str | None = option(None, "The packaged preset that the tuning started from.")
+    overrides: list[str] = option([], "Your overrides of a preset file. The run fills this in.")
 
 
 @dataclass

@@ -28,7 +28,7 @@ _CHECKPOINT_FIELDS = (
     "keep_checkpoints_num",
     "exclude_buffer_from_checkpoint",
 )
-_TUNING_FIELDS = ("trials", "seeds", "frames", "algorithm", "tasks", "started_from")
+_TUNING_FIELDS = ("trials", "seeds", "frames", "algorithm", "tasks", "started_from", "overrides")
 # `device` is the default of each of these.
 DEVICE_FIELDS = ("sampling_device", "train_device", "buffer_device")
 # These leave the method as it is, and a sweep that moves to another machine has to continue.

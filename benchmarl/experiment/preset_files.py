@@ -16,6 +16,7 @@ not by the path, and it resumes, or trains on another machine, without the file.
 from __future__ import annotations
 
 import contextlib
+import difflib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.configuration.fields import check_value, read_yaml
 from benchmarl.configuration.option_help import format_class
 from benchmarl.configuration.presets import FROM_FILE, MODEL_SECTIONS, PRESET_FILE, PRESET_KEY
+from benchmarl.environments import task_config_registry
 from benchmarl.errors import ConfigError, suggest_nearest
 from benchmarl.experiment.dotted_fields import Configs, list_fields, set_fields
 from benchmarl.formatting import format_count
@@ -44,6 +46,15 @@ _RECIPE_FIELDS = (
 )
 # These name other runs, data or code. They set the problem, which a preset leaves as it is.
 _PROBLEM_FIELDS = ("opponents", "init_from", "offline_data", "frozen_groups")
+# A preset may come from anyone, so it does not say where a run writes or sends, nor what it keeps.
+_DESTINATION_FIELDS = (
+    *("save_folder", "run_name", "restore_file", "restore_map_location", "resume", "record_to"),
+    *("loggers", "project_name", "wandb_extra_kwargs"),
+    *("evaluation_task_overrides", "evaluation_opponents"),  # A task's options may name a folder.
+)
+_NAMED = ("algorithm", *MODEL_SECTIONS)
+_OVERRIDES = f"experiment.{_RECORD}.overrides"
+_TYPO_SIMILARITY = 0.85
 
 
 def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
@@ -61,22 +72,27 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
     """
     algorithm = _name_config(configs.algorithm)
     path = _find_file(resolve_path(str(configs.experiment.preset)), algorithm, task)
-    content, lines = _read(path), []
-    record = content.pop(_RECORD)
-    content["experiment"][_RECORD] = record
-    with _blame(path):
-        for name, extra in _check_sections(content.pop(_BY_TASK).get(task) or {}).items():
-            content[name] |= extra
+    content = _read(path)
+    record, by_task = content.pop(_RECORD), content.pop(_BY_TASK)
+    tasks = [name.lower() for name in record.get("tasks", ())] or [task]
+    lines = list(_check_task_names(path, by_task, [task, *tasks]))
+    # The later of these take precedence, value by value.
+    layers = [{"experiment": {_RECORD: record}}, content]
+    layers += [extra for name, extra in by_task.items() if name.lower() == task]
+    names = {
+        s: str(each[s].pop("name")) for each in layers for s in _NAMED if "name" in each.get(s, ())
+    }
     # Another algorithm or model may lack some of the fields. Elsewhere, that is a typing error.
     foreign = set()
-    if (tuned_for := str(content["algorithm"].pop("name", algorithm)).lower()) != algorithm:
+    if (tuned_for := names.get("algorithm", algorithm).lower()) != algorithm:
         lines.append(f"Untuned: {algorithm} uses the settings tuned for {tuned_for}.")
         foreign.add("algorithm")
-    if task not in (tasks := record.get("tasks") or [task]):
-        lines.append(f"Untuned: {task} uses the settings tuned on {', '.join(map(str, tasks))}.")
+        record["algorithm"] = record.get("algorithm") or tuned_for
+    if task not in tasks:
+        lines.append(f"Untuned: {task} uses the settings tuned on {', '.join(tasks)}.")
     for section in MODEL_SECTIONS:
         own = _name_config(getattr(configs, section))
-        if (name := str(content[section].pop("name", own)).lower()) == own:
+        if (name := names.get(section, own).lower()) == own:
             continue
         if getattr(configs, section).is_placeholder():
             chosen: dict[str, Any] = {section: _build_model(path, section, name)}
@@ -86,7 +102,12 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
             foreign.add(section)
 
     fields, values = list_fields(configs), {}
-    for key, value in flatten_sections(content, fields):
+    for key, value in (item for each in layers for item in flatten_sections(each, fields)):
+        if _is_among(key, (*_DESTINATION_FIELDS, *_PROBLEM_FIELDS)):
+            raise ConfigError(
+                f"{path} sets {key}. A preset chooses neither where a run writes or sends, nor its "
+                "task, opponents or data. Remove that line, and set the option yourself."
+            )
         if key in fields and key != PRESET_KEY:
             values[key] = value
         elif key.partition(".")[0] not in foreign:
@@ -100,8 +121,16 @@ def apply_preset_file(configs: Configs, task: str) -> tuple[Configs, list[str]]:
         and (field.is_set or (key.partition(".")[0] in foreign and field.has_new_default))
     }
     accepted = {key: value for key, value in values.items() if key not in kept}
+    # By these, a report tells an ablation from a value that was tuned for one task.
+    overrides = sorted(foreign.intersection(MODEL_SECTIONS)) + [
+        key
+        for key, field in fields.items()
+        if (field.is_set or key in kept)
+        and not _is_local(key)
+        and (key not in values or to_plain(field.value) != values[key])
+    ]
     with _blame(path):
-        configs = set_fields(configs, accepted | {PRESET_KEY: FROM_FILE})
+        configs = set_fields(configs, accepted | {PRESET_KEY: FROM_FILE, _OVERRIDES: overrides})
         for section, config in configs._asdict().items():
             config.check_fields(section)
     count = sum(not key.startswith(f"experiment.{_RECORD}.") for key in accepted)
@@ -137,7 +166,7 @@ def make_preset(
     for task, values in chosen.items():
         for key, value in values.items():
             section, _, name = key.partition(".")
-            if not is_plain(value) or (section == "experiment" and name in _PROBLEM_FIELDS):
+            if not is_plain(value) or _is_among(key, _PROBLEM_FIELDS):
                 left_out.add(key)
             elif all(key in each and each[key] == value for each in chosen.values()):
                 content.setdefault(section, {})[name] = value
@@ -154,9 +183,30 @@ def _list_chosen_values(configs: Configs) -> Iterator[tuple[str, Any]]:
             yield f"{section}.name", _name_config(getattr(configs, section))
         for key, field in fields.items():
             prefix, _, name = key.partition(".")
-            is_local = key == PRESET_KEY or (is_runtime_only(key) and name not in _RECIPE_FIELDS)
+            is_local = _is_local(key) and name not in _RECIPE_FIELDS
             if prefix == section and not is_local and (field.is_set or not field.is_default):
                 yield key, to_plain(field.value)
+
+
+def _is_local(key: str) -> bool:
+    """Return whether a setting is about one run, and is no part of its method."""
+    return key == PRESET_KEY or is_runtime_only(key) or _is_among(key, _DESTINATION_FIELDS)
+
+
+def _is_among(key: str, experiment_fields: Collection[str]) -> bool:
+    """Return whether a dotted name is one of these fields of the experiment, or lies within one."""
+    return any(f"{key}.".startswith(f"experiment.{name}.") for name in experiment_fields)
+
+
+def _check_task_names(path: Path, names: Collection[str], own: Collection[str]) -> Iterator[str]:
+    """Refuse a mistyped task. Yield a line for any other unknown one, which may be the user's."""
+    known = {name.lower() for name in (*task_config_registry, *own)}
+    for name in (name for name in names if name.lower() not in known):
+        text = f"{path} has values for {name}, which is no known task."
+        if difflib.get_close_matches(name.lower(), known, cutoff=_TYPO_SIMILARITY):
+            hint = suggest_nearest(name, known)
+            raise ConfigError(f"{text} {hint} If it is your own, list it in {_RECORD}.tasks.")
+        yield f"{text} This run does not use them."
 
 
 def flatten_sections(
@@ -183,7 +233,9 @@ def _find_file(path: Path, algorithm: str, task: str) -> Path:
             f"{PRESET_FILE}. A study writes that file when it ends."
         )
     own = [file for file, name in names.items() if name == algorithm]
-    best = [file for file in own if task in contents[file][_RECORD].get("tasks", ())] or own
+    best = [
+        file for file in own if task in map(str.lower, contents[file][_RECORD].get("tasks", ()))
+    ] or own
     if len(best) != 1:
         found = ", ".join(f"{file.parent.name} ({name})" for file, name in names.items())
         raise ConfigError(
@@ -201,7 +253,16 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
         if version > FORMAT_VERSION:
             raise ConfigError("A newer release has written it. Install that release.")
         sections = _check_sections(content, _RECORD, _BY_TASK)
-        TuningConfig.from_mapping(sections[_RECORD], _RECORD)
+        sections[_BY_TASK] = {
+            str(task): _check_sections(extra or {}) for task, extra in sections[_BY_TASK].items()
+        }
+        # The record may also stand where a config has it.
+        experiment, record = sections["experiment"], sections[_RECORD]
+        inner = {k: experiment.pop(k) for k in list(experiment) if str(k).split(".")[0] == _RECORD}
+        for key, value in flatten_sections(inner, ()):
+            if record.setdefault(key.removeprefix(f"{_RECORD}."), value) != value:
+                raise ConfigError(f"It has two values for {key}. Remove one.")
+        TuningConfig.from_mapping(record, _RECORD)
     return sections
 
 

@@ -21,6 +21,7 @@ from benchmarl.configuration.dataclass_values import convert_value
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.field_roles import is_runtime_only
 from benchmarl.configuration.fields import Config, check_value, get_field_type, is_folder_name
+from benchmarl.configuration.presets import FROM_FILE
 from benchmarl.errors import CheckpointError, ConfigError, suggest_nearest
 from benchmarl.experiment.experiment import Experiment, launch_experiment
 from benchmarl.formatting import log_message
@@ -91,7 +92,8 @@ class Repetition:
         yield from describe_inputs(vars(self.experiment.config))
         yield from old.describe_platform_changes(status.platform)
         if files := past_code.list_differing_files(old):
-            copied = f" {past_code.SAVED_CODE} runs the copy instead." if start.source else ""
+            is_copied = start.source and set(files) - set(start.withheld_files)
+            copied = f" {past_code.SAVED_CODE} runs the copy instead." if is_copied else ""
             yield f"These files differ from the old run's: {', '.join(files)}.{copied}"
         if start.edited_files:
             yield (
@@ -133,6 +135,10 @@ def _rebuild_arguments(old: PastRun, overrides: Mapping[str, Any]) -> dict[str, 
         root = arguments["task"].config if section == "task" else arguments[_ARGUMENTS[section]]
         may_add = section != "task" or key not in overrides or "." in path
         _assign(root, path.split("."), value, section, may_add=may_add)
+    if (config := arguments["config"]).preset == FROM_FILE:
+        chosen = (k for k in overrides if k.partition(".")[0] in _ARGUMENTS)
+        own = {*config.tuning.overrides, *(k for k in chosen if not is_runtime_only(k))}
+        config.tuning.overrides = sorted(own)
     return arguments
 
 

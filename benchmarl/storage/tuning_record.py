@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarl.configuration.field_roles import is_runtime_only
-from benchmarl.configuration.presets import PRESET_KEY, PRESETS, TUNED, VMAS, TaskPreset
+from benchmarl.configuration.presets import PRESET_KEY, PRESETS, TUNED, VMAS, TaskPreset, is_tuned
 from benchmarl.formatting import format_count
 from benchmarl.storage.run_identity import SECTIONS, get_non_default_settings
 
@@ -25,12 +25,19 @@ class Tuning:
         seeds: The seeds on which they were tried. A test on one of these is not a fair one.
         frames: The frames that all trials trained for together, or None if unknown.
         note: What else a reader needs to judge these numbers.
+        is_borrowed: Whether the trials were made for another algorithm or task than the run's.
     """
 
     trials: int | None = None
     seeds: tuple[int, ...] = ()
     frames: int | None = None
     note: str = ""
+    is_borrowed: bool = False
+
+    @property
+    def own_trials(self) -> int:
+        """The known number of trials for the run's own algorithm and task."""
+        return 0 if self.is_borrowed else self.trials or 0
 
     def __str__(self) -> str:
         text = "unknown" if self.trials is None else "none"
@@ -52,14 +59,16 @@ def read_tuning(saved: Mapping[str, Any], algorithm: str, task: str) -> Tuning:
     fields = saved["experiment"]["fields"]
     if trials := fields.get("tuning.trials"):
         notes = []
-        if (tuned_for := fields.get("tuning.algorithm") or algorithm) != algorithm:
+        if (tuned_for := fields.get("tuning.algorithm") or algorithm).lower() != algorithm:
             notes.append(f"for {tuned_for}")
-        if task not in (tasks := fields.get("tuning.tasks") or [task]):
+        if task not in map(str.lower, tasks := fields.get("tuning.tasks") or [task]):
             notes.append(f"on {', '.join(tasks)}")
+        is_borrowed = bool(notes)
         if start := fields.get("tuning.started_from"):
             notes.append(f"starting from preset={start}")
         seeds = tuple(fields.get("tuning.seeds") or ())
-        return Tuning(trials, seeds, fields.get("tuning.frames") or None, ", ".join(notes))
+        frames = fields.get("tuning.frames") or None
+        return Tuning(trials, seeds, frames, ", ".join(notes), is_borrowed)
     if (preset := fields.get("preset")) == TUNED:
         return _describe_tuned_preset(algorithm, task)
     if preset in PRESETS:
@@ -83,4 +92,4 @@ def _describe_tuned_preset(algorithm: str, task: str) -> Tuning:
     if algorithm not in TaskPreset(TUNED, VMAS).list_algorithms():
         return Tuning(0, note="preset=tuned, as tuned for a similar algorithm")
     note = "preset=tuned: 2 minutes a trial, on three VMAS tasks, after exploratory runs"
-    return Tuning(16, tuple(range(100, 116)), note=note)
+    return Tuning(16, tuple(range(100, 116)), note=note, is_borrowed=not is_tuned(algorithm, task))

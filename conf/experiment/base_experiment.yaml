@@ -358,6 +358,8 @@ tuning:
   tasks: []
   # The packaged preset that the tuning started from.
   started_from: null
+  # Your overrides of a preset file. The run fills this in.
+  overrides: []
 
 # ---- Opponents and self-play ----
 

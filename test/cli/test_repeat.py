@@ -122,6 +122,12 @@ def test_overrides_apply_on_top(repeat):
     assert_same(outcome(direct.folder_name), outcome("new"))
 
 
+def test_an_override_of_a_preset_files_value_is_recorded_as_one(repeat):
+    leave_only_settings(preset="from_file", **{"tuning.overrides": ["algorithm.lmbda"]})
+    repeat("experiment.lr=0.5", "seed=1")
+    assert settings("new")["experiment.tuning.overrides"] == ["algorithm.lmbda", "experiment.lr"]
+
+
 def test_bad_arguments_are_explained_and_write_nothing():
     train_old()
     before = contents(".")

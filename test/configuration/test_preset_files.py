@@ -142,6 +142,21 @@ def test_a_folder_of_studies_serves_by_algorithm_and_then_by_task():
         ("experiment: {gamma: 2}", r"p\.yaml: experiment.gamma is 2"),
         ("experiment: 3", "must be a mapping"),
         ("tuning: {tasks: 3}", "must be a list"),
+        ("by_task: {vmas/balanse: {experiment: {lr: 1}}}", "Did you mean vmas/balance"),
+        ("by_task: {games/bandit: {lr: 1}}", "lr is not a section"),
+        ("{tuning: {trials: 1}, experiment: {tuning.trials: 2}}", "two values for tuning.trials"),
+        *(
+            (f"experiment: {{{name}: {value}}}", rf"sets experiment\.{name}.*neither where")
+            for name, value in {
+                **dict.fromkeys(("save_folder", "run_name", "record_to", "project_name"), "a"),
+                **dict.fromkeys(("restore_file", "init_from"), "a"),
+                "loggers": "[tensorboard]",
+                "wandb_extra_kwargs": "{entity: other}",
+                "resume": "{retrain: true}",
+                "evaluation_task_overrides": "{replay_dir: a}",
+            }.items()
+        ),
+        ("by_task: {vmas/balance: {experiment: {run_name: a}}}", "neither where"),
         ("format_version: 2", "newer release"),
         (None, "neither a file nor a folder"),
     ],
@@ -151,6 +166,43 @@ def test_a_bad_file_is_named(text, message):
         Path("p.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         job(preset="p.yaml")
+
+
+def test_no_value_of_a_file_is_dropped_without_a_word():
+    content = {
+        "experiment": {"tuning": {"trials": 12}, "rewards": {"scale": 2}},
+        "algorithm": {"name": "ippo"},
+        "tuning": {"seeds": [7]},
+        "by_task": {
+            "VMAS/Balance": {"experiment": {"rewards": {"standardize": "running"}}},
+            "lab/maze": {"experiment": {"lr": 1}},
+        },
+    }
+    made = job(preset=save("p.yaml", content))
+    assert (made.config.rewards.scale, made.config.rewards.standardize) == (2, "running")
+    assert read_tuning(made.saved, "mappo", BALANCE) == Tuning(12, (7,), None, "for ippo", True)
+    assert sum("lab/maze, which is no known task" in line for line in made.startup_messages) == 1
+
+
+def test_a_run_records_which_values_are_not_the_files():
+    save("p.yaml", {"experiment": {"lr": 0.1, "gamma": 0.5}, "model": {"name": "gru"}})
+    command = ["algorithm=mappo", f"task={BALANCE}", "preset=p.yaml", "experiment.gamma=0.5"]
+    changes = [
+        "model=layers/mlp",
+        "algorithm.lmbda=0.5",
+        "experiment.lr=1",
+        "experiment.render=false",
+    ]
+    for words, expected in ([], []), (changes, ["model", "algorithm.lmbda", "experiment.lr"]):
+        (made,) = compose_jobs([*command, *words])
+        made.check(runs_here=True)
+        assert made.saved["experiment"]["fields"]["tuning.overrides"] == expected
+
+
+def test_a_written_preset_holds_nothing_that_a_preset_may_not_set():
+    original = job(resume={"accept_changes": True}, loggers=[], project_name="mine")
+    save("p.yaml", make_preset({BALANCE: original.configs}, {})[0])
+    assert not job(preset="p.yaml").config.resume.accept_changes
 
 
 def test_a_file_from_windows_is_read():
