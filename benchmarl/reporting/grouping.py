@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from benchmarl.configuration.presets import FROM_FILE, PRESET_KEY, TaskPreset
@@ -22,6 +23,7 @@ Key = TypeVar("Key", bound=Hashable)
 _TASK_OVERRIDES = "experiment.evaluation_task_overrides"
 _OPPONENTS, _EVALUATION_OPPONENTS = "experiment.opponents", "experiment.evaluation_opponents"
 _SETTINGS_PER_LABEL = 3  # A label has more only if it needs them to be unique.
+_UNSET = "unset"
 _PRESET_SECTIONS = ("experiment", "algorithm", "model", "critic_model")
 
 
@@ -149,6 +151,7 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
     A setting that varies only with the family is replaced by the dict of all families' values.
     It may also vary with the task if the preset's own value does, in preset files, since each task
     may have had its own study, and in reference results, since there is only one of each.
+    A value that the user chose instead of a preset file's is never merged, as in an ablation.
     """
     with_preset = (run for run in runs if run.preset)
     alike = group_by(with_preset, lambda run: (run.algorithm, run.preset, run.origin == REFERENCE))
@@ -158,33 +161,47 @@ def _merge_per_family_preset_values(runs: Sequence[Run]) -> None:
         for name in dict.fromkeys(name for each in settings for name in each):
             if name.split(".")[0] not in _PRESET_SECTIONS or is_task_setting(name):
                 continue
-            places = [
-                run.task if are_references or preset == FROM_FILE or name in keys else run.family
-                for run, keys in zip(members, per_task, strict=True)
-            ]
-            _merge_values(members, settings, name, places)
+            is_by_task = are_references or preset == FROM_FILE
+            values = {
+                run: (
+                    run.task if is_by_task or name in keys else run.family,
+                    each.get(name, _UNSET),
+                )
+                for run, each, keys in zip(members, settings, per_task, strict=True)
+                if not _is_overridden(run, name)
+            }
+            _merge_values(name, values)
+
+
+def _is_overridden(run: Run, name: str) -> bool:
+    """Return whether a setting has its value from the user, and not from a preset file."""
+    if not run.overrides:
+        return False
+    if name not in (run.settings or {}):  # The user's model may lack a field of the file's.
+        return name.partition(".")[0] in run.overrides
+    # Overrides name a sequence's layers and an ensemble's members as the command line does.
+    typed = re.sub(r"model_configs\.(\d+)", lambda match: f"layers.l{int(match[1]) + 1}", name)
+    return re.sub(r"\w+_configs_map\.", "", typed) in run.overrides
 
 
 def _merge_per_task_epymarl_values(runs: Sequence[Run]) -> None:
     """Keep an algorithm of EPyMARL one method, although it is tuned for each environment."""
     epymarl_runs = (run for run in runs if run.origin == EPYMARL)
     for members in group_by(epymarl_runs, lambda run: run.algorithm).values():
-        settings = [get_method_settings(run) for run in members]
-        for name in dict.fromkeys(name for each in settings for name in each):
-            _merge_values(members, settings, name, [run.task for run in members])
+        settings = {run: get_method_settings(run) for run in members}
+        for name in dict.fromkeys(name for each in settings.values() for name in each):
+            _merge_values(name, {r: (r.task, settings[r].get(name, _UNSET)) for r in members})
 
 
-def _merge_values(
-    runs: Sequence[Run], settings: Sequence[dict[str, Any]], name: str, places: Sequence[str]
-) -> None:
-    """If a setting varies only with the run's place, give every run the dict of all its values."""
-    values = [
-        (place, each.get(name, "unset")) for place, each in zip(places, settings, strict=True)
-    ]
-    by_place = dict(values)
-    is_swept = any(value != by_place[place] for place, value in values)
+def _merge_values(name: str, values: Mapping[Run, tuple[str, Any]]) -> None:
+    """If a setting varies only with the run's place, give every run the dict of all its values.
+
+    `values` has each run's place, which is its task or its family, and its value.
+    """
+    by_place = dict(values.values())
+    is_swept = any(value != by_place[place] for place, value in values.values())
     if not is_swept and len(set(map(to_canonical_json, by_place.values()))) > 1:
-        for run in runs:
+        for run in values:
             run.merged_settings[name] = by_place
 
 

@@ -30,7 +30,7 @@ from benchmarl.reporting.rate_scales import match_scales
 from benchmarl.reporting.reference import select_references
 from benchmarl.reporting.report_warnings import ReportWarning, ReportWarnings, natural_sort_key
 from benchmarl.reporting.results_table import ResultsTable
-from benchmarl.reporting.run_selection import select_runs, truncate_runs
+from benchmarl.reporting.run_selection import count_lost_seeds, select_runs, truncate_runs
 from benchmarl.reporting.sources import Run, Sources
 from benchmarl.reporting.summary import (
     describe_score,
@@ -183,7 +183,7 @@ def write_report(
     warn_of_identical_results(analysis, warnings)
     summary = summarize_significance(analysis, found)
     published = list_published_rows(runs, warnings) if reference else []
-    table = results_table.build_results_table(analysis)
+    table = results_table.build_results_table(analysis, count_lost_seeds(found, runs))
     figure_options = exports.FigureOptions(
         _choose_styles(analysis),
         dataclasses.replace(chosen.paper, columns=columns or chosen.paper.columns),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarl.formatting import format_count
@@ -17,7 +17,7 @@ from benchmarl.reporting.sources import SHORT_RUN_FRACTION
 
 FLOAT, TABULAR, CSV = "results_table.tex", "results_tabular.tex", "results_table.csv"
 CSV_COLUMNS = "task", "metric", "statistic"
-BETTER, WORSE = "↑", "↓"
+BETTER, WORSE, LOST = "↑", "↓", "†"
 _CHARACTER_WIDTH = 4.4 / 72  # In inches, on average, in a table of 9 points.
 _HEADER_WIDTH = 14  # In characters. Longer names are broken between words.
 
@@ -28,10 +28,11 @@ class Cell(NamedTuple):
     Attributes:
         estimate: The mean score over seeds, with its 95% confidence interval.
         n_seeds: The number of seeds.
-        is_bold: Whether the mean is the best, or not significantly worse than the best.
+        is_bold: Whether the mean is the best, or was tested and is not significantly worse.
         p_against_best: The corrected p-value against the best method, or NaN if there is no test.
         p_against_baseline: The same against the baseline.
-        mark: An arrow if the method is significantly better or worse than the baseline.
+        n_lost: The number of further seeds that failed, or have no score for another reason.
+        arrow: An arrow if the method is significantly better or worse than the baseline.
     """
 
     estimate: Estimate
@@ -39,7 +40,13 @@ class Cell(NamedTuple):
     is_bold: bool = False
     p_against_best: float = math.nan
     p_against_baseline: float = math.nan
-    mark: str = ""
+    n_lost: int = 0
+    arrow: str = ""
+
+    @property
+    def mark(self) -> str:
+        """The arrow, and a dagger if seeds were lost."""
+        return self.arrow + LOST * bool(self.n_lost)
 
 
 @dataclasses.dataclass
@@ -82,7 +89,7 @@ class ResultsTable:
     Attributes:
         methods: The columns, in their order.
         rows: The tasks, in their order.
-        caption: What the numbers, the bold type and the arrows mean.
+        caption: What the numbers, the bold type and the marks mean.
     """
 
     methods: list[str]
@@ -95,14 +102,18 @@ class ResultsTable:
         return [method for row in rows for method, cell in row.cells.items() if cell.is_bold]
 
 
-def build_results_table(analysis: Analysis) -> ResultsTable:
-    """Score and test the methods on each task."""
+def build_results_table(analysis: Analysis, lost: Mapping[tuple[str, str], int]) -> ResultsTable:
+    """Score and test the methods on each task. `lost` counts lost seeds by method and task."""
     rows = []
     for task in analysis.tasks:
         for metric in analysis.list_scored_metrics(task):
             is_plain = metric == analysis.metric
             label = task if is_plain else f"{task} ({spell_out(metric)})"
-            rows.append(Row(task, metric, label, _compute_cells(analysis, task, metric)))
+            cells = {
+                method: cell._replace(n_lost=lost[method, task])
+                for method, cell in _compute_cells(analysis, task, metric).items()
+            }
+            rows.append(Row(task, metric, label, cells))
     rows = [row for row in rows if row.cells]
     return ResultsTable(analysis.methods, rows, " ".join(_write_caption(analysis, rows)))
 
@@ -121,20 +132,19 @@ def _compute_cells(analysis: Analysis, task: str, metric: str) -> dict[str, Cell
     sign = -1 if analysis.options.lower_is_better else 1
     means = {method: sign * cell.estimate.value for method, cell in cells.items()}
     p_values = welch.compare_all_pairs({method: scores[method] for method in cells})
-    # A best mean of too few seeds must not shield the other methods from the test.
-    testable = {m: mean for m, mean in means.items() if len(scores[m]) >= welch.MIN_SEEDS}
-    leaders = [method for method in testable if testable[method] == max(testable.values())]
+    leaders = [method for method in means if welch.is_tie(means[method], max(means.values()))]
     baseline = analysis.arrangement.baseline or ""
     for method, cell in cells.items():
         # Among tied leaders, the order of the columns must not decide.
         tests = (p_values.get(frozenset((method, leader))) for leader in leaders)
         against_best = min((p for p in tests if p is not None), default=math.nan)
         against_baseline = p_values.get(frozenset((method, baseline)), math.nan)
-        mark = ""
+        arrow = ""
         if against_baseline < SIGNIFICANCE:
-            mark = BETTER if means[method] > means[baseline] else WORSE
-        is_bold = not against_best < SIGNIFICANCE
-        cells[method] = Cell(*cell[:2], is_bold, against_best, against_baseline, mark)
+            arrow = BETTER if means[method] > means[baseline] else WORSE
+        # Without a test the p-value is NaN. Having too few seeds must not earn bold type.
+        is_bold = method in leaders or against_best >= SIGNIFICANCE
+        cells[method] = Cell(*cell[:2], is_bold, against_best, against_baseline, arrow=arrow)
     return cells
 
 
@@ -155,16 +165,30 @@ def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
             "over the task's pairs of methods)."
         )
         if counts[0] < welch.MIN_SEEDS:
-            yield f"Results of fewer than {welch.MIN_SEEDS} seeds are bold without a test."
+            yield (
+                f"No test is made with a result of fewer than {welch.MIN_SEEDS} seeds, and without "
+                "a test only the best mean is bold."
+            )
+        if any(_count_constant_cells(analysis, row) > 1 for row in rows):
+            yield "Two results without variance are tested as outcomes of one coin instead."
         if (baseline := analysis.arrangement.baseline) in analysis.methods:
-            if any(cell.mark for cell in cells):
+            if any(cell.arrow for cell in cells):
                 yield f"{BETTER} / {WORSE}: significantly better / worse than {baseline}."
             else:
                 yield f"No result differs significantly from {baseline}."
+    if any(cell.n_lost for cell in cells):
+        yield (
+            f"{LOST}: seeds that failed or did not finish are left out, which may favor the method."
+        )
     if any(_has_unequal_training(analysis, row) for row in rows):
         yield "The methods were trained for different numbers of frames."
     if any(row.metric != analysis.task_metrics[row.task] for row in rows):
         yield "The returns of single groups are not compared."
+
+
+def _count_constant_cells(analysis: Analysis, row: Row) -> int:
+    scores = (analysis.get_scores(method, row.task, row.metric) for method in row.cells)
+    return sum(len(seeds) >= welch.MIN_SEEDS and welch.is_constant(seeds) for seeds in scores)
 
 
 def _has_unequal_training(analysis: Analysis, row: Row) -> bool:
@@ -174,7 +198,10 @@ def _has_unequal_training(analysis: Analysis, row: Row) -> bool:
 
 def format_results_csv(table: ResultsTable) -> str:
     """Return one column for each method, and one line for each task and statistic."""
-    statistics = "mean", "low", "high", "seeds", "bold", "p_against_best", "p_against_baseline"
+    statistics = (
+        *("mean", "low", "high", "seeds", "bold"),
+        *("p_against_best", "p_against_baseline", "lost_seeds"),
+    )
     lines: list[Sequence[object]] = [(*CSV_COLUMNS, *table.methods)]
     for row in table.rows:
         values = {method: (*cell.estimate, *cell[1:]) for method, cell in row.cells.items()}

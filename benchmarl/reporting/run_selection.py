@@ -62,6 +62,17 @@ def select_runs(
     return runs
 
 
+def count_lost_seeds(sources: Sources, counted: Sequence[Run]) -> dict[tuple[str, str], int]:
+    """Return how many seeds were planned or started but are not counted, by method and task."""
+    lost = {}
+    for cell, runs in group_by(sources.runs, lambda run: (run.method, run.task_variant)).items():
+        absent = (sources.absent_seeds.get(run.identity, ()) for run in runs)
+        lost[cell] = {run.seed for run in runs}.union(*absent)
+    for run in counted:
+        lost[run.method, run.task_variant].discard(run.seed)
+    return {cell: len(seeds) for cell, seeds in lost.items()}
+
+
 def describe_accepted_changes(run: Run) -> str:
     """List the changes of code or settings that were accepted when the run was resumed."""
     return "; ".join(

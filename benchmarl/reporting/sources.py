@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
@@ -20,7 +21,12 @@ from benchmarl.reporting import epymarl, marl_eval
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.storage import status_files
 from benchmarl.storage.fingerprint_record import Fingerprint
-from benchmarl.storage.run_identity import SECTIONS, get_identifying_settings
+from benchmarl.storage.run_identity import (
+    SECTIONS,
+    get_identifying_settings,
+    get_non_default_settings,
+    to_canonical_json,
+)
 from benchmarl.storage.status_files import PlannedRun, Status, SweepPlan
 from benchmarl.storage.tuning_record import STUDY, TRIALS, Tuning, read_tuning
 
@@ -75,6 +81,8 @@ class Run:
         merged_settings: The settings in which its preset differs between tasks, with all values.
         main_metric: The metric by which its task is judged, unless a report asks for another.
         tuning: How much tuning its settings had.
+        overrides: The settings that the user chose instead of its preset file.
+        identity: A text that its other seeds share, even those without results. It may be empty.
         logged: The training metrics of an EPyMARL run. Ours stay in their files until needed.
     """
 
@@ -100,6 +108,8 @@ class Run:
     merged_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     main_metric: str = RETURN
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    overrides: frozenset[str] = frozenset()
+    identity: str = ""
     logged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
@@ -177,12 +187,14 @@ class Sources:
     Attributes:
         runs: The runs that have results.
         absent: The runs that were planned or started, but have no results.
+        absent_seeds: Their seeds, by the `Run.identity` that they would have.
         skipped: The pairs that a sweep skipped, as "algorithm on task".
     """
 
     def __init__(self, paths: Sequence[Path], warnings: ReportWarnings):
         self.runs: list[Run] = []
         self.absent: list[PlannedRun] = []
+        self.absent_seeds: dict[str, set[str]] = collections.defaultdict(set)
         self.skipped: set[str] = set()
         self._warnings = warnings
         self._planned: dict[Path, PlannedRun] = {}
@@ -229,7 +241,9 @@ class Sources:
         if found is None:
             return False
         self._files_read.add(folder.resolve())
+        identity = to_canonical_json([found.algorithm, found.task, found.settings])
         if found.evaluations is None:
+            self.absent_seeds[identity].add(found.seed)
             pair = f"{found.algorithm} ({EPYMARL}) on {found.task}"
             self.absent.append(PlannedRun(pair))
             kind = "Failed" if found.state == "failed" else "Missing"
@@ -237,6 +251,7 @@ class Sources:
             self._warnings.add_for_seeds(kind, pair, [found.seed], reason)
         else:
             self.runs.append(run := Run(**vars(found), path=folder, source=source, origin=EPYMARL))
+            run.identity = identity
             _normalize_task_settings(run)
         return True
 
@@ -262,6 +277,8 @@ class Sources:
             attach_metadata(run, node, self._warnings, is_only_run=len(nodes) == 1)
             if run.origin == OURS:
                 run.planned = self._planned.get(path.parent.resolve(), run.planned)
+            if run.planned.settings:
+                run.identity = to_canonical_json(run.planned.settings)
             if run.evaluations.return_name == marl_eval.TRAINING_RETURN:
                 text = f"it has only {marl_eval.TRAINING_RETURN}, the return while exploring"
                 self._warnings.add_about("Scores", f"{run.algorithm} in {path}", text)
@@ -276,6 +293,7 @@ class Sources:
         for folder in self._planned.keys() - {run.path.parent.resolve() for run in self.runs}:
             planned = self._planned[folder]
             self.absent.append(planned)
+            self._add_absent_seed(folder, planned)
             status = Status.read_or_failed(folder)
             state = status.state(folder, planned.budget)
             reason = {
@@ -289,6 +307,14 @@ class Sources:
             self._warnings.add_for_seeds(kind, label, seeds, str(reason))
         for pair in sorted(self.skipped):
             self._warnings.add_about("Skipped", pair, "they have no action type in common")
+
+    def _add_absent_seed(self, folder: Path, planned: PlannedRun) -> None:
+        settings, seed = planned.settings, planned.seed
+        if not settings:  # It is not part of a sweep.
+            with contextlib.suppress(RecordError, KeyError, TypeError, AttributeError, ValueError):
+                saved = read_saved_config(folder)
+                settings, seed = get_non_default_settings(saved), saved["seed"]
+        self.absent_seeds[to_canonical_json(settings)].add(str(seed))
 
 
 def walk_folders(root: Path, *, with_trials: bool = True) -> Iterator[tuple[Path, list[str]]]:
@@ -403,7 +429,9 @@ def _attach_folder_metadata(run: Run) -> None:
     try:
         run.origin, run.settings = OURS, get_identifying_settings(saved)
         run.tuning = read_tuning(saved, run.algorithm, run.task)
+        run.identity = to_canonical_json(get_non_default_settings(saved))
         fields = saved["experiment"]["fields"]
+        run.overrides = frozenset(fields.get("tuning.overrides") or ())
         run.machine = {f"experiment.{name}": fields.get(name) for name in MACHINE_FIELDS}
         run.fingerprint = Fingerprint.read(saved)
         run.accepted_changes = [

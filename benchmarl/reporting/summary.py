@@ -97,7 +97,7 @@ def warn_of_unfair_tuning(analysis: Analysis, warnings: ReportWarnings) -> None:
     """Warn if the user's methods had unequal tuning, or were tested on seeds that tuned them."""
     runs = [run for run in analysis.runs if not run.is_reference]
     trials = (
-        {run.tuning.trials or 0 for run in members}
+        {run.tuning.own_trials for run in members}
         for members in group_by(runs, lambda run: run.task_variant).values()
     )
     if any(len(counts) > 1 for counts in trials):

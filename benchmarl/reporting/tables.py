@@ -39,6 +39,7 @@ _LATEX_ESCAPES = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "±": r"\ensuremath{\pm}",
+    "†": r"\ensuremath{^\dagger}",
     "↑": r"\ensuremath{\uparrow}",
     "↓": r"\ensuremath{\downarrow}",
     **{

@@ -21,40 +21,38 @@ MIN_SEEDS = 3
 _RELATIVE_TOLERANCE = 1e-6  # Scores are computed in float32.
 
 
-def compute_p_value(x: np.ndarray, y: np.ndarray, task_std: float = 0.0) -> float:
+def compute_p_value(x: np.ndarray, y: np.ndarray) -> float:
     """Return the two-sided p-value for equal means.
 
     If neither sample varies, the t statistic is infinite. But on a task that is either solved or
-    not, three seeds often agree by chance. Such samples are therefore given `task_std`, the largest
-    standard deviation of any method on the task.
+    not, three seeds often agree by chance. The p-value is then the highest probability with which
+    one coin gives all heads to one sample, and all tails to the other.
     """
-    if math.isclose(x.mean(), y.mean(), rel_tol=_RELATIVE_TOLERANCE):
+    if is_tie(x.mean(), y.mean()):
         return 1.0
-    stds, limit = (_compute_std(x), _compute_std(y)), 1.0
-    if not any(stds):
-        if not task_std:
-            return 0.0
-        # This is the highest probability with which one coin gives all heads to one sample, and
-        # all tails to the other.
+    if is_constant(x) and is_constant(y):
         share = len(x) / (len(x) + len(y))
-        stds, limit = (task_std, task_std), 2 * share ** len(x) * (1 - share) ** len(y)
+        return 2 * share ** len(x) * (1 - share) ** len(y)
     test = stats.ttest_ind_from_stats(
-        x.mean(), stds[0], len(x), y.mean(), stds[1], len(y), equal_var=False
+        x.mean(), x.std(ddof=1), len(x), y.mean(), y.std(ddof=1), len(y), equal_var=False
     )
-    return min(float(test.pvalue), limit)
+    return float(test.pvalue)
 
 
 def compare_all_pairs(scores: Mapping[str, np.ndarray]) -> dict[frozenset[str], float]:
     """Return the corrected p-value of each pair of methods that have enough seeds for a test."""
     testable = [method for method, seeds in scores.items() if len(seeds) >= MIN_SEEDS]
-    task_std = max((_compute_std(scores[method]) for method in testable), default=0.0)
     pairs = list(itertools.combinations(testable, 2))
-    p_values = [compute_p_value(scores[a], scores[b], task_std) for a, b in pairs]
+    p_values = [compute_p_value(scores[a], scores[b]) for a, b in pairs]
     corrected = apply_holm_correction(p_values)
     return dict(zip(map(frozenset, pairs), corrected.tolist(), strict=True))
 
 
-def _compute_std(scores: np.ndarray) -> float:
-    """Return the standard deviation over seeds, or 0 if it is only rounding."""
-    std = float(scores.std(ddof=1))
-    return std if std > _RELATIVE_TOLERANCE * abs(scores.mean()) else 0.0
+def is_tie(first: float, second: float) -> bool:
+    """Return whether two means differ only by rounding."""
+    return math.isclose(first, second, rel_tol=_RELATIVE_TOLERANCE)
+
+
+def is_constant(scores: np.ndarray) -> bool:
+    """Return whether the scores of several seeds differ only by rounding."""
+    return bool(scores.std(ddof=1) <= _RELATIVE_TOLERANCE * abs(scores.mean()))

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarl.reporting import welch, write_report
-from support.results import grid, points, read_csv, write_json
+from benchmarl.storage.status_files import PlannedRun, SweepPlan
+from support.results import Page, grid, points, read_csv, write_json, write_run
 
 
 def report_on(scores, **options):
@@ -38,15 +39,18 @@ def test_the_p_value_is_welchs_with_holms_correction():
     ("scores", "bold", "bold_if_lower_is_better"),
     [
         ({"a": [9, 10, 11], "b": [8, 9, 11], "c": [0, 1, 2]}, "ab", "c"),
-        ({"a": [1, 1, 1], "b": [1, 1, 1], "c": [0, 0, 0]}, "ab", "c"),
+        ({"a": [1] * 4, "b": [1] * 4, "c": [0] * 4}, "ab", "c"),
+        ({"a": [1, 1, 1], "b": [1, 1, 1], "c": [0, 0, 0]}, "abc", "abc"),
+        ({"a": [1, 1, 1], "b": [0, 0, 0]}, "a", "b"),
         ({"a": [1, 1, 1], "b": [0.99999994] * 3}, "ab", "ab"),
-        ({"a": [1, 1, 1], "b": [0, 0, 0.01], "c": [0, 0, 0]}, "a", "bc"),
+        ({"a": [1] * 4, "b": [0, 0, 0, 0.01], "c": [0] * 4}, "a", "bc"),
         ({"a": [1, 1, 1], "b": [0, 1, 1], "c": [0, 0, 0]}, "abc", "abc"),
         ({"a": [1] * 5, "b": [0, 0, 1, 1, 1], "c": [0] * 5}, "ab", "bc"),
-        ({"a": [20], "b": [9, 10, 11], "c": [0, 1, 2]}, "ab", "ac"),
-        ({"a": [100], "b": [0]}, "ab", "ab"),
-        ({"a": [100, 100], "b": [0, 0]}, "ab", "ab"),
-        ({"a": [9, 10, 11], "b": [5], "c": [0, 1, 2]}, "ab", "bc"),
+        ({"a": [20], "b": [9, 10, 11], "c": [0, 1, 2]}, "a", "c"),
+        ({"a": [100], "b": [0]}, "a", "b"),
+        ({"a": [100, 100], "b": [0, 0]}, "a", "b"),
+        ({"a": [1], "b": [0.99999994]}, "ab", "ab"),
+        ({"a": [9, 10, 11], "b": [5], "c": [0, 1, 2]}, "a", "c"),
         ({"a": [0, 10, 20], "b": [9.5, 10, 10.5], "c": [5, 5, 5]}, "ab", "ac"),
     ],
 )
@@ -58,6 +62,50 @@ def test_the_best_and_those_that_cannot_be_told_from_it_are_bold(
     assert table.get_bold("vmas/a") == list(bold_if_lower_is_better)
     assert "lower is better" in table.caption
     assert ("fewer than 3 seeds" in table.caption) == (min(map(len, scores.values())) < 3)
+
+
+def test_results_without_variance_have_the_p_value_of_a_coin():
+    assert welch.compute_p_value(np.ones(3), np.zeros(3)) == 2 / 2**6
+    assert welch.compute_p_value(np.ones(3), np.zeros(6)) == pytest.approx(2 * 2**6 / 3**9)
+    scores = {"a": np.ones(5), "b": np.zeros(5), "c": np.linspace(-50, 50, 5)}
+    assert welch.compare_all_pairs(scores)[frozenset("ab")] == 3 * 2 / 2**10
+    assert "one coin" in report_on(scores).table.caption
+    assert "one coin" not in report_on({"a": [1, 1, 1], "b": [0, 1, 2]}).table.caption
+
+
+@pytest.mark.parametrize(
+    ("loss", "n_lost", "mean", "bold"),
+    [
+        ("failed", 3, 2, "whole"),
+        ("failed", 2, 300, "lossy"),
+        ("failed before its first evaluation", 2, 300, "lossy"),
+        ("planned", 1, 2, "whole"),
+    ],
+)
+def test_a_result_that_lost_seeds_has_a_dagger_and_is_not_bold_for_it(loss, n_lost, mean, bold):
+    plan, failure = SweepPlan(), {"error": "NaN", "is_concluded": False, "budget": 200}
+    for seed in range(5):
+        write_run(f"out/whole{seed}", seed, points([0, 200 + seed / 10]), {"experiment.lr": 1})
+        name, changes = f"lossy{seed}", {"experiment.lr": 2}
+        plan.runs[name] = PlannedRun("mappo on vmas/balance", seed, 200, changes)
+        if seed >= n_lost:
+            write_run(f"out/{name}", seed, points([0, mean + seed / 10]), changes)
+        elif loss != "planned":
+            write_run(f"out/{name}", seed, points([0]), changes, **failure)
+            if loss != "failed":
+                Path("out", name, f"{name}.json").unlink()
+    if loss == "planned":
+        plan.write(Path("out"))
+    layout = {"methods": {"mappo lr=1": "whole", "mappo lr=2": "lossy"}}
+    report = write_report("out", layout=layout, resamples=100)
+    assert report.table.get_bold("vmas/balance") == [bold]
+    assert [cell.mark for cell in report.table.rows[0].cells.values()] == ["", "†"]
+    assert "†: seeds that failed" in report.table.caption
+    # One is in the cell, and one in the caption.
+    assert Path("out/results_table.tex").read_text().count(r"\dagger") == 2
+    assert Page(report.page).text.count("†") == 2
+    rows = {row["statistic"]: row for row in read_csv("out/results_table.csv")}
+    assert (rows["lost_seeds"]["whole"], rows["lost_seeds"]["lossy"]) == ("0", str(n_lost))
 
 
 def count_rejections(means, deviations, seeds, repeats):
@@ -92,7 +140,7 @@ def test_the_error_rate_holds_for_three_seeds_that_succeed_or_fail(n_methods):
         p_values = welch.compare_all_pairs({str(i): outcomes[n] for i, n in enumerate(wins)})
         if min(p_values.values()) < 0.05:
             rate += math.prod(math.comb(3, n) / 8 for n in wins)
-    assert 0 < rate < 0.05
+    assert rate == pytest.approx(1 / 32 if n_methods == 2 else 0)
 
 
 def test_a_difference_of_three_standard_deviations_is_found_with_five_seeds():
