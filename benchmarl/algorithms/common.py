@@ -756,8 +756,12 @@ def algorithm_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
     not registered, but has extensions, it is named after its own class.
     """
     cls = config if isinstance(config, type) else type(config)
-    if name := find_variant_name("algorithm", cls):
-        return name
+    return find_variant_name("algorithm", cls) or unregistered_name(config)
+
+
+def unregistered_name(config: AlgorithmConfig | type[AlgorithmConfig]) -> str:
+    """Return the name that an algorithm would have if it were in no registry."""
+    cls = config if isinstance(config, type) else type(config)
     if is_shipped(config.associated_class()) and list_extensions(cls):
         return to_snake_case(cls.__name__.removesuffix("Config"))
     return algorithm_class_name(config)

@@ -5,19 +5,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, ClassVar
 
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.data import Categorical
 from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm
+from benchmarl.algorithms.components.recurrent import wrap_if_recurrent
 from benchmarl.errors import ConfigError
-from benchmarl.models import SequenceModel
+from benchmarl.models import ModelConfig, SequenceModel
 
 
 class Extension(nn.Module):
@@ -50,6 +52,8 @@ class Extension(nn.Module):
         self.algorithm, self.group = algorithm, group
         self.config: Any = algorithm.experiment.algorithm_config
         self.n_agents = len(algorithm.group_map[group])
+        # It has the actor's weights, so it must not become a submodule.
+        vars(self)["_encoder"] = _find_encoder(self._policy, algorithm.model_config.of_group(group))
 
     # The hooks. Only those that a subclass overrides are called.
 
@@ -143,24 +147,39 @@ class Extension(nn.Module):
     @property
     def feature_size(self) -> int:
         """The length of an agent's features in `compute_features`."""
-        return self._list_encoders()[-1].output_leaf_spec.shape[-1]
+        return self._get_encoder().size
 
     def compute_features(self, data: TensorDictBase) -> Tensor:
         """Return the input of the last model in the actor's sequence, [..., n_agents, size]."""
-        data, encoders = data.copy(), self._list_encoders()
-        for encoder in encoders:
-            data = encoder(data)
-        return data[encoders[-1].out_key]
+        encoder = self._get_encoder()
+        return encoder.network(data.copy())[encoder.key]
 
     @property
     def _policy(self) -> TensorDictModuleBase:
         return self.algorithm.get_policy_for_loss(self.group)
 
-    def _list_encoders(self) -> list[Any]:
-        for module in self._policy.modules():
-            if isinstance(module, SequenceModel) and len(module.models) > 1:
-                return list(module.models)[:-1]
-        raise ConfigError(
-            f"{type(self).__name__} uses the actor's features, which are the input of the last "
-            "model in a sequence. Use model=sequence, or a SequenceModelConfig."
-        )
+    def _get_encoder(self) -> _Encoder:
+        if (encoder := vars(self)["_encoder"]) is None:
+            raise ConfigError(
+                f"{type(self).__name__} uses the actor's features, which are the input of the last "
+                "model in a sequence. Use model=sequence, or a SequenceModelConfig."
+            )
+        return encoder
+
+
+@dataclasses.dataclass(frozen=True)
+class _Encoder:
+    """All but the last model of an actor's sequence, with the key and the size of their output."""
+
+    network: TensorDictModuleBase
+    key: NestedKey
+    size: int
+
+
+def _find_encoder(policy: nn.Module, config: ModelConfig) -> _Encoder | None:
+    for module in policy.modules():
+        if isinstance(module, SequenceModel) and len(module.models) > 1:
+            models: list[Any] = list(module.models)[:-1]
+            network = wrap_if_recurrent(TensorDictSequential(*models), config)
+            return _Encoder(network, models[-1].out_key, models[-1].output_leaf_spec.shape[-1])
+    return None

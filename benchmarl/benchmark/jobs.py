@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.algorithms import AlgorithmConfig
-from benchmarl.algorithms.common import algorithm_class_name, algorithm_name
+from benchmarl.algorithms.common import algorithm_name, unregistered_name
 from benchmarl.benchmark.input_versions import find_input_versions
 from benchmarl.configuration.field_roles import DEVICE_FIELDS, MACHINE_FIELDS, NOT_IDENTIFYING
 from benchmarl.configuration.fields import Config, flatten_registered_dataclasses
@@ -197,7 +197,7 @@ class Job:
             + self.task.env_name()
         )
         # Registering a config must not rename the folders of runs that are already trained.
-        algorithm = algorithm_class_name(self.algorithm_config)
+        algorithm = unregistered_name(self.algorithm_config)
         words = re.sub(r"\W", "_", f"{algorithm}_{self.task.name}".lower())[:60]
         return f"{self.name_prefix}{words}_{digest}_seed{self.seed}"
 

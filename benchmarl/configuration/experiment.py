@@ -50,6 +50,7 @@ HEALTH_CHECKS = (
     "useless_critic",
     "collapsed_return",
 )
+FAULTY_RESET = "faulty_reset"  # This one is found before training, in a VMAS scenario.
 
 _ENSEMBLE_HINT = (
     "To give a group its own algorithm or model, use EnsembleAlgorithmConfig or "
@@ -163,7 +164,9 @@ class HealthConfig(NestedConfig):
     """The checks that say when a run is sick. They never change what is learned."""
 
     enabled: bool = option(True, "Check the run's health, and print one line for each finding.")
-    ignore: list[str] = option([], "Checks that stay silent.", choices=HEALTH_CHECKS)
+    ignore: list[str] = option(
+        [], "Checks that stay silent.", choices=(*HEALTH_CHECKS, FAULTY_RESET)
+    )
     page: bool = option(
         True, "Write diagnostics.html, with the findings and a chart of each logged value."
     )

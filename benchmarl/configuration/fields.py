@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import dis
+import inspect
 import math
 import numbers
 import operator
@@ -252,6 +253,25 @@ class TracksExplicitFields(Config):
         if len(kwargs) >= sum(field.init for field in dataclasses.fields(cls)):
             config._detect_copy(kwargs, _find_constructing_frame())
         return config
+
+    def check_fields(self, where: str) -> None:
+        """Check the fields, and that no default of a user's subclass is silently ignored."""
+        super().check_fields(where)
+        for field in () if is_shipped(type(self)) else dataclasses.fields(self):
+            name, meant = field.name, inspect.getattr_static(type(self), field.name, None)
+            is_plain = all(
+                isinstance(x, bool | int | float | str) for x in (meant, field.default or 0)
+            )
+            if (
+                is_plain
+                and name not in self._explicit
+                and meant != field.default == getattr(self, name)
+            ):
+                raise ConfigError(
+                    f"{type(self).__name__} sets {name} to {meant!r}, but {where}.{name} is still "
+                    f"{field.default!r}. A new default needs a type annotation, and @dataclass "
+                    "above its class."
+                )
 
     def _detect_copy(self, values: dict[str, Any], caller: types.FrameType) -> None:
         """Do not count keywords as choices if they only pass on every field of another config."""

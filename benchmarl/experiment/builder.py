@@ -57,6 +57,7 @@ class TaskFacts(NamedTuple):
     has_render: bool
     evaluation_envs: EnvBuilder  # For the task with `evaluation_task_overrides`.
     evaluation_max_steps: int
+    reset_faults: list[str]  # What is wrong with a user's reset of one environment.
 
 
 class RunBuilder:
@@ -111,21 +112,22 @@ class RunBuilder:
                 _keep_stacked_actions(specs, env, self._saved["shapes"])
             info_spec, has_render = task.info_spec(env), task.has_render(env)
             shapes = self._check_and_read_shapes(task, env)
+        faults = []
         if "vmas" in sys.modules:  # A task of another kind need not wait for its import.
             from benchmarl.environments.vmas.reset_check import warn_of_faulty_resets
 
-            warn_of_faulty_resets(self._envs, env)
+            faults = warn_of_faulty_resets(self._envs, env)
 
         if self._spec.config.episodes.enabled:
             self._schedule_episode_rechecks(specs.max_steps)
 
         variant = make_evaluation_task(task, self._spec.config)
         if variant is task:
-            return TaskFacts(specs, info_spec, has_render, self._envs, specs.max_steps)
+            return TaskFacts(specs, info_spec, has_render, self._envs, specs.max_steps, faults)
         envs = dataclasses.replace(self._envs, task=variant)
         with prefix_evaluation_errors(), envs.sample() as env:
             _require_same_shapes(self._check_and_read_shapes(variant, env), shapes)
-            return TaskFacts(specs, info_spec, has_render, envs, variant.max_steps(env))
+            return TaskFacts(specs, info_spec, has_render, envs, variant.max_steps(env), faults)
 
     @local_seed()
     def build_opponents(self, policies: RunPolicies) -> Opponents:

@@ -500,7 +500,9 @@ class Experiment(CallbackNotifier):
             offline_data=self.offline_data,
             recorder=self.recorder,
             logger=self.logger,
-            health=HealthMonitor(spec, self._run_progress, policies, learners, self.opponents),
+            health=HealthMonitor(
+                spec, self._run_progress, policies, learners, self.opponents, facts.reset_faults
+            ),
             random_streams=streams,
         )
 

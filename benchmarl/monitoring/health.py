@@ -8,12 +8,13 @@ depend neither on the logs nor on the time. Nothing here changes the run or draw
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 
+from benchmarl.configuration.experiment import FAULTY_RESET
 from benchmarl.formatting import log_message
 from benchmarl.monitoring.health_evidence import GroupObserver, describe_setting
 from benchmarl.monitoring.health_rules import diagnose
@@ -48,6 +49,7 @@ class HealthMonitor:
         policies: RunPolicies,
         learners: Mapping[str, Learner],
         opponents: Opponents,
+        reset_faults: Sequence[str],
     ):
         self.is_sampling = False
         self._config, self._progress, self._opponents = spec.config, progress, opponents
@@ -68,6 +70,7 @@ class HealthMonitor:
         # These are not state: a run that is resumed or extended finds them again, if they hold.
         self._found_at_end: list[Finding] = []
         self._printed_before: list[Finding] = []
+        self._found_at_start = [Finding(FAULTY_RESET, "", 0, text) for text in reset_faults]
 
     @property
     def findings(self) -> list[Finding]:
@@ -76,7 +79,8 @@ class HealthMonitor:
         # After a kill, the status file must remember these until the run has caught up.
         ahead = [each for each in self._printed_before if each.frames > frames]
         at_end = [each for each in self._found_at_end if each.frames == frames]
-        unique = {(f.check, f.group): f for f in reversed([*self._found, *at_end, *ahead])}
+        found = [*self._found_at_start, *self._found, *at_end, *ahead]
+        unique = {(f.check, f.group): f for f in reversed(found)}
         shown = [f for f in reversed(unique.values()) if f.check not in config.ignore]
         return shown if config.enabled else []
 

@@ -163,7 +163,9 @@ class Results:
             self._health.conclude()
         with contextlib.suppress(OSError):  # A full disk may be what has ended the run.
             if self._location.folder.path.is_dir():
-                if self._health.findings != known:
+                if isinstance(error, DivergedError):
+                    self._status.write(self.latest_returns, self.latest_score, error=str(error))
+                elif self._health.findings != known:
                     self.write_status()
                 self.write_diagnostics(state)
 

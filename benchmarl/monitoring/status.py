@@ -61,6 +61,7 @@ class StatusWriter:
         score: float | None,
         *,
         final_evaluation: EpisodeLists | None = None,
+        error: str | None = None,
     ) -> None:
         """Write the file, with the latest returns and score. A `final_evaluation` ends the run."""
         is_extended = self._first_budget != self._config.get_max_n_frames(self._on_policy)
@@ -81,6 +82,7 @@ class StatusWriter:
             platform=self._platform,
             first_budget=self._first_budget,
             unlike_fresh=self._list_budget_dependent_settings() if is_extended else [],
+            error=error,
             doubt=self._compiler.doubt,
             findings=self._health.findings,
             seconds_per_frame=self._measure_pace(),

@@ -17,11 +17,14 @@ import numpy as np
 from scipy import stats
 
 Scores = Sequence[np.ndarray]  # One array per task, with the seeds along its last axis.
+MAX_RUNS_FOR_EXACT_TEST = 40  # Of both methods together. Beyond that, the approximation is good.
 
 
 @dataclasses.dataclass(frozen=True)
 class RankTest:
-    """A two-sided test, by the normal approximation, of whether `probability` is one half.
+    """A two-sided test of whether `probability` is one half.
+
+    It is exact on one task without ties, and otherwise uses the normal approximation.
 
     Attributes:
         probability: The probability that a run of the first method beats one of the second.
@@ -53,6 +56,10 @@ class RankTest:
         # With many ties the normal approximation gives too small a p-value. A tail contains the
         # observed outcome, so it is at least as likely as that outcome.
         p_value = min(max(float(p_value), float(2 * observed_probability)), 1.0)
+        if len(first) == 1 and len(set(ranks)) == len(ranks) <= MAX_RUNS_FOR_EXACT_TEST:
+            p_value = float(stats.mannwhitneyu(first[0], second[0], method="exact").pvalue)
+            if p_value < 1 and abs(excess) > continuity:  # The interval must follow this p-value.
+                std = (abs(excess) - continuity) / float(stats.norm.isf(p_value / 2))
         return RankTest(0.5 + float(excess), std, continuity, p_value)
 
     def compute_interval(self, significance: float) -> tuple[float, float]:

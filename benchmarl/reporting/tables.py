@@ -27,6 +27,10 @@ _NEED_T1 = {
     "»": "guillemotright",
     "„": "quotedblbase",
 }
+_MATH_SYMBOLS = {
+    **{"±": "pm", "↑": "uparrow", "↓": "downarrow", "≤": "leq", "≥": "geq", "≠": "neq"},
+    **{"≈": "approx", "∞": "infty", "∈": "in", "∇": "nabla", "∂": "partial", "↔": "leftrightarrow"},
+}
 _LATEX_ESCAPES = {
     **{letter: rf"\ensuremath{{\{name}}}" for letter, name in _GREEK.items()},
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
@@ -38,10 +42,8 @@ _LATEX_ESCAPES = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
-    "±": r"\ensuremath{\pm}",
+    **{symbol: rf"\ensuremath{{\{name}}}" for symbol, name in _MATH_SYMBOLS.items()},
     "†": r"\ensuremath{^\dagger}",
-    "↑": r"\ensuremath{\uparrow}",
-    "↓": r"\ensuremath{\downarrow}",
     **{
         letter: rf"{{\fontencoding{{T1}}\selectfont\{command}}}"
         for letter, command in _NEED_T1.items()

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from benchmarl.algorithms import Algorithm, AlgorithmConfig, Extension
 from benchmarl.algorithms.common import AGENT_MASK, list_extensions
+from benchmarl.algorithms.components.recurrent import FOLLOWS_HISTORY, HISTORY, add_history
 from benchmarl.algorithms.loss_utils import get_importance_weights, masked_mean
 from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
 from benchmarl.compilation.api import Compiler
@@ -187,7 +188,7 @@ class GroupExtensions:
         losses: FlatTensors = {}
         for name, extension in self._with_loss.items():
             _require_new_name(extension, f"loss_{name}", taken)
-            values = extension.extra_loss(minibatch.copy())
+            values = extension.extra_loss(_prepare_input(extension, minibatch))
             loss = _average(extension, "extra_loss", values, minibatch, weights)
             if not loss.requires_grad:
                 raise ConfigError(
@@ -204,7 +205,7 @@ class GroupExtensions:
         """Return the mean of each logged value, by a name that is not among those `taken`."""
         logs: FlatTensors = {}
         for extension in self._with_logs.values():
-            values = extension.logged_values(minibatch.copy())
+            values = extension.logged_values(_prepare_input(extension, minibatch))
             if not isinstance(values, Mapping):
                 raise ConfigError(
                     f"{type(extension).__name__}.logged_values must return a dict of tensors."
@@ -254,7 +255,7 @@ class _IntrinsicReward:
     def __call__(self, sample: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return each agent's reward, [..., n_agents, 1], which is 0 if absent, and its mean."""
         extension, group = self.extension, self.extension.group
-        reward = extension.intrinsic_reward(sample.copy())
+        reward = extension.intrinsic_reward(_prepare_input(extension, sample))
         reward = _squeeze(extension, "intrinsic_reward", reward, sample)
         if reward.ndim == sample.ndim:
             reward = reward.unsqueeze(-1).expand(sample[group].shape)
@@ -306,6 +307,13 @@ def _check_networks(extension: Extension) -> None:
         raise ConfigError(
             f"{subject} has a lazy layer. Give it its input size, such as self.observation_size."
         )
+    has_loss = type(extension).extra_loss is not Extension.extra_loss
+    if not has_loss and any(parameter.requires_grad for parameter in extension.parameters()):
+        warnings.warn(
+            f"{subject} has no extra_loss, so nothing trains its networks. If they are meant to "
+            "stay fixed, call requires_grad_(False) on them.",
+            stacklevel=1,
+        )
     registered = set(extension.modules())
     for name, value in vars(extension).items():
         members = value.values() if isinstance(value, dict) else value
@@ -324,6 +332,15 @@ def _require_new_name(extension: Extension, name: str, taken: Iterable[NestedKey
             f"{type(extension).__name__} would log {name!r}, which is logged already. Rename the "
             "class or the value."
         )
+
+
+def _prepare_input(extension: Extension, data: TensorDictBase) -> TensorDictBase:
+    """Return a copy of `data`, on whose "next" a recurrent network remembers the steps before."""
+    data = data.copy()
+    if extension.algorithm.get_sequences(extension.group) is None:
+        return data
+    data["next"].pop(FOLLOWS_HISTORY, None)  # That shortcut is wrong at an episode's last step.
+    return data if HISTORY in data else add_history(data)
 
 
 def _add_reward(data: TensorDictBase, group: str, reward: Tensor) -> None:

@@ -263,7 +263,8 @@ health:
   # Check the run's health, and print one line for each finding.
   enabled: true
   # Checks that stay silent. Allowed: one_step_episodes, constant_rewards, identical_agents,
-  # exploding_kl, collapsed_entropy, no_actor_gradient, useless_critic, collapsed_return.
+  # exploding_kl, collapsed_entropy, no_actor_gradient, useless_critic, collapsed_return,
+  # faulty_reset.
   ignore: []
   # Write diagnostics.html, with the findings and a chart of each logged value.
   page: true

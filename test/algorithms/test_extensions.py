@@ -230,6 +230,47 @@ def test_a_loss_on_the_features_trains_the_encoder_and_not_the_last_model():
         trained("balance", extend("ippo", Shrink), **QUIET)
 
 
+@parametrize_tiered(
+    ("name", "settings"), [("ippo", {}), ("iql", {}), ("qmix", WHOLE_EPISODES)], fast=[("ippo", {})]
+)
+def test_a_recurrent_actor_remembers_the_steps_before_next(name, settings):
+    output = "logits" if name == "ippo" else "action_value"
+
+    class Compare(Extension):
+        n_compared = 0
+
+        def intrinsic_reward(self, data):
+            goes_on = ~data["next", "done"][:, :-1, 0]
+            for call in (self.compute_features, lambda d: self.call_policy(d)[self.group, output]):
+                now, following = call(data), call(data["next"])
+                torch.testing.assert_close(following[:, :-1][goes_on], now[:, 1:][goes_on])
+            self.n_compared += int(goes_on.sum())
+            return torch.zeros(data.shape)
+
+        def logged_values(self, minibatch):
+            return {"zero": self.intrinsic_reward(minibatch)}
+
+    model = SequenceModelConfig([small_gru(), MlpConfig([8])], [7])
+    run = trained("balance", extend(name, Compare), model=model, **settings, **QUIET)
+    assert run.extensions["agents"]["compare"].n_compared > 50
+
+
+def test_a_default_or_a_network_that_would_be_ignored_is_named():
+    class Undecorated(type(extend("ippo", Surprise))):
+        bonus: float = 5.0
+
+    @dataclasses.dataclass
+    class Unannotated(IppoConfig):
+        target_kl = 0.1
+
+    for config, text in ((Undecorated, "bonus to 5.0"), (Unannotated, "target_kl to 0.1")):
+        with pytest.raises(ConfigError, match=f"sets {text}, but algorithm"):
+            tiny("games/bandit", config())
+    tiny("games/bandit", Undecorated(bonus=0.5))
+    with pytest.warns(UserWarning, match="nothing trains its networks"):
+        tiny("games/bandit", extend("ippo", make_extension(**keep("net", lambda: nn.Linear(1, 1)))))
+
+
 def test_the_reward_and_the_loss_see_the_same_normalized_observations_and_the_infos():
     class Watch(Extension):
         def intrinsic_reward(self, batch):

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from benchmarl.cli.commands import main
-from benchmarl.environments import VmasTask, from_vmas, reset_check
+from benchmarl.environments import VmasTask, from_vmas
 from benchmarl.environments.builder import EnvBuilder
+from benchmarl.environments.vmas import reset_check
+from benchmarl.storage.status_files import Status
 from support.helpers import assert_same, tiny, weights
 from support.tiers import parametrize_tiered
 from support.toys import Reach
@@ -146,6 +148,15 @@ class Remembers(MovesAll):
         return world
 
 
+def test_a_faulty_reset_is_kept_with_the_runs_findings():
+    with pytest.warns(UserWarning, match="reset_world_at"):
+        run = tiny(from_vmas(MovesAll, max_steps=8), evaluation=False)
+    run.run()
+    (finding,) = Status.read(run.folder_name).findings
+    assert finding.check == "faulty_reset" and "MovesAll.reset_world_at" in finding.text
+    assert "MovesAll.reset_world_at" in (run.folder_name / "diagnostics.html").read_text()
+
+
 def test_a_run_warns_of_it_and_keeps_its_bits(monkeypatch):
     def train():
         Remembers.n_worlds = 0
@@ -156,7 +167,7 @@ def test_a_run_warns_of_it_and_keeps_its_bits(monkeypatch):
 
     with pytest.warns(UserWarning, match="Remembers.reset_world_at.* changes goal.state.pos"):
         checked = train()
-    monkeypatch.setattr(reset_check, "warn_of_faulty_resets", lambda *_: None)
+    monkeypatch.setattr(reset_check, "warn_of_faulty_resets", lambda *_: [])
     monkeypatch.setattr("benchmarl.environments.vmas.common.warn_of_unread_keys", lambda *_: None)
     with warnings.catch_warnings(action="error"):
         assert_same(checked, train())

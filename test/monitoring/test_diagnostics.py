@@ -13,7 +13,7 @@ from benchmarl.callbacks import Callback
 from benchmarl.errors import DivergedError
 from benchmarl.experiment import Experiment
 from benchmarl.monitoring.diagnostics import render_diagnostics
-from benchmarl.storage.status_files import DIAGNOSTICS, Finding
+from benchmarl.storage.status_files import DIAGNOSTICS, Finding, Status
 from support.browser import needs_browser, open_page
 from support.helpers import tiny, trained
 from support.sick_runs import UNSTABLE, small
@@ -133,3 +133,16 @@ def test_a_tasks_info_that_is_no_scalar_is_left_off_the_page():
     run.run()
     assert "collection/info/x" in run.logger.traces.points
     assert "collection/info/row" not in run.logger.traces.points
+
+
+def test_a_run_that_diverges_outside_a_sweep_is_shown_as_failed():
+    class Poison(Callback):
+        def on_batch_collected(self, batch):
+            if self.experiment.n_iters_performed == 2:
+                batch["next", "agents", "reward"].fill_(math.inf)
+
+    run = tiny("games/bandit", callbacks=[Poison()])
+    with pytest.raises(DivergedError) as raised:
+        run.run()
+    status = Status.read(run.folder_name)
+    assert (status.state(run.folder_name), status.error) == ("failed", str(raised.value))

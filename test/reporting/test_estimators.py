@@ -60,6 +60,12 @@ def test_a_band_over_3_seeds_has_its_width_from_3_and_one_seed_has_none():
     assert np.isnan(estimators.bootstrap(estimators.iqm, [np.ones(1), np.arange(4.0)])[1:]).all()
 
 
+def test_five_seeds_on_one_task_can_tell_four_methods_apart():
+    # Of the 252 ways to split ten runs, two are this extreme. Four methods make six pairs.
+    p_value = estimators.p_value([np.arange(5.0) + 10], [np.arange(5.0)])
+    assert p_value == pytest.approx(2 / 252) and 6 * p_value < 0.05
+
+
 def test_the_rank_test_matches_scipy_on_one_task():
     expected = stats.mannwhitneyu(X[1].round(1), Y[1].round(1), method="asymptotic").pvalue
     assert estimators.p_value([X[1].round(1)], [Y[1].round(1)]) == pytest.approx(expected)

@@ -45,7 +45,7 @@ class Surprise(Extension):
 
 
 def extend(name, *extensions, **fields):
-    """Return the config of a built-in algorithm with `extensions`, and any `bonus` that they read."""
+    """Return a built-in algorithm's config with `extensions`, and any `bonus` that they read."""
     cls = dataclasses.make_dataclass(
         f"Extended{name.capitalize()}Config",
         [("bonus", float, 0.5)] * (Surprise in extensions),

@@ -70,12 +70,12 @@ def check_resets(envs: EnvBuilder) -> ResetFindings | None:
             return ResetFindings(trial.find_faults(), is_used)
 
 
-def warn_of_faulty_resets(envs: EnvBuilder, sample: EnvBase) -> None:
-    """Check the scenario of the environment `sample`, if it is a user's and can end early."""
+def warn_of_faulty_resets(envs: EnvBuilder, sample: EnvBase) -> list[str]:
+    """Check the scenario of `sample`, if it is a user's and can end early. Return the faults."""
     base_env = getattr(sample, "base_env", sample)
     scenario = get_wrapped_env(base_env).scenario if isinstance(base_env, VmasWrapper) else None
     if scenario is None or not (is_user_code(scenario) and defines_done(scenario)):
-        return
+        return []
     findings, spare = None, dataclasses.replace(envs, task=copy.copy(envs.task), device="cpu")
     # The run itself reports whatever goes wrong, if that also happens in its own environments.
     with (
@@ -83,8 +83,10 @@ def warn_of_faulty_resets(envs: EnvBuilder, sample: EnvBase) -> None:
         contextlib.suppress(Exception),
     ):
         findings = check_resets(spare) if is_possible else None
-    for fault in findings.faults if findings else ():
+    faults = findings.faults if findings else []
+    for fault in faults:
         warnings.warn(fault, stacklevel=1)
+    return faults
 
 
 class _Trial:
