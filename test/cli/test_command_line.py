@@ -280,8 +280,10 @@ def test_each_flag_of_report_reaches_its_keyword(out, monkeypatch):
     calls = []
     monkeypatch.setattr("benchmarl.reporting.write_report", lambda *a, **k: calls.append((a, k)))
     flags = "--metric m --lower-is-better --score final --frames 3 --resamples 7"
+    flags += " --layout names.yaml --plot entropy --plot kl --columns 2"
     main(["report", "a", *flags.split(), out, "there", "b"])
     keywords = {"metric": "m", "lower_is_better": True, "score": "final", "frames": 3}
+    keywords |= {"layout": "names.yaml", "plots": ["entropy", "kl"], "columns": 2}
     assert calls == [
         (("a", "b"), keywords | {"resamples": 7, "output": "there", "reference": False})
     ]
