@@ -106,7 +106,7 @@ def _add_reset_findings(report: TaskReport, variant: _TaskVariant) -> bool:
     """Report on a VMAS scenario's single resets. Return whether the task can be played."""
     if not isinstance(variant.builder.task, VmasClass):
         return True
-    from benchmarl.environments.vmas.reset_check import check_resets
+    from benchmarl.environments.reset_check import check_resets
 
     if (findings := check_resets(variant.builder)) is None:
         return True

@@ -114,7 +114,7 @@ class RunBuilder:
             shapes = self._check_and_read_shapes(task, env)
         faults = []
         if "vmas" in sys.modules:  # A task of another kind need not wait for its import.
-            from benchmarl.environments.vmas.reset_check import warn_of_faulty_resets
+            from benchmarl.environments.reset_check import warn_of_faulty_resets
 
             faults = warn_of_faulty_resets(self._envs, env)
 

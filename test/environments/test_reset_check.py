@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from benchmarl.cli.commands import main
-from benchmarl.environments import VmasTask, from_vmas
+from benchmarl.environments import VmasTask, from_vmas, reset_check
 from benchmarl.environments.builder import EnvBuilder
-from benchmarl.environments.vmas import reset_check
 from benchmarl.storage.status_files import Status
 from support.helpers import assert_same, tiny, weights
 from support.tiers import parametrize_tiered
