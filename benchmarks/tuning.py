@@ -11,7 +11,7 @@ The protocol was fixed before any comparison was run:
 - Each winner is then trained on 4 new seeds, and judged by the score that the searches maximize.
 - The result is the mean difference between the winners of a study, with a 95% t-interval.
 
-It takes about 40 minutes on one core. Repeating the command continues it.
+It takes about 50 minutes on one core. Repeating the command continues it.
 """
 
 import contextlib
