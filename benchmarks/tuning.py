@@ -1,10 +1,12 @@
 """Compare `tune` with random search over the same space, for the same number of frames.
 
-    python benchmarks/tuning.py [--folder FOLDER] [--workers N]
+    python benchmarks/tuning.py [--protocol easy|hard] [--folder FOLDER] [--workers N]
 
-The protocol was fixed before any comparison was run:
+Each protocol was fixed before its comparison was run. The hard one came second: on the easy tasks,
+nearly any search ends close to the highest return. Its tasks were chosen by the scores of eight
+random draws alone, as ones that leave room above those.
 
-- There are two small tasks, each with 8 independent studies of 27 trials and default options.
+- There are two small tasks, each with several independent studies that have the default options.
 - Random search trains each draw for the full budget, until it has had at least the study's frames.
   It takes the draw with the best score. One version has one seed for each draw, and the other has
   two, as the study does, and so half as many draws.
@@ -19,6 +21,7 @@ import json
 import math
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 from result_files import ResultWriter, make_parser
 from scipy import stats
@@ -36,22 +39,55 @@ from benchmarl.tuning.search import N_PARTS, Schedule
 from benchmarl.tuning.space import parse_space
 from benchmarl.tuning.trial_runs import TrialRuns
 
-N_STUDIES, N_TRIALS, N_TEST_SEEDS = 8, 27, 4
+N_TEST_SEEDS = 4
 SHARED = "model.num_cells=[32,32] critic_model.num_cells=[32,32] experiment.compile=never"
-PROBLEMS = {
-    "MAPPO on a 5x5 LBF": """
-        algorithm=mappo task=lbf/foraging_10x10_3p_3f task.field_size=[5,5] task.players=2
-        task.max_num_food=1 task.max_steps=10 algorithm.normalize_advantages=true
-        algorithm.normalize_values=true experiment.normalize_observations=true
-        experiment.rewards.team_sum=true experiment.evaluation_deterministic_actions=false
-        experiment.on_policy_n_envs_per_worker=150 experiment.on_policy_minibatch_size=1500
-        experiment.on_policy_collected_frames_per_batch=1500 experiment.max_n_frames=27000
-    """,
-    "IQL on a short `navigation`": """
-        algorithm=iql task=vmas/navigation task.n_agents=2 task.collisions=false task.max_steps=20
-        experiment.off_policy_n_envs_per_worker=30 experiment.off_policy_n_optimizer_steps=10
-        experiment.off_policy_collected_frames_per_batch=300 experiment.max_n_frames=5400
-    """,
+MAPPO = """
+    algorithm=mappo task=lbf/foraging_10x10_3p_3f task.players=2 algorithm.normalize_advantages=true
+    algorithm.normalize_values=true experiment.normalize_observations=true
+    experiment.rewards.team_sum=true experiment.evaluation_deterministic_actions=false
+    experiment.on_policy_n_envs_per_worker=150 experiment.on_policy_minibatch_size=1500
+    experiment.on_policy_collected_frames_per_batch=1500 experiment.max_n_frames=27000
+    task.max_steps=10
+"""
+OFF_POLICY = """
+    experiment.off_policy_n_envs_per_worker=30 experiment.max_n_frames=5400
+    experiment.off_policy_collected_frames_per_batch=300
+"""
+
+
+class Protocol(NamedTuple):
+    """The number of studies, the trials of each, and the overrides of each problem."""
+
+    n_studies: int
+    n_trials: int
+    problems: dict[str, str]
+
+
+PROTOCOLS = {
+    "easy": Protocol(
+        8,
+        27,
+        {
+            "MAPPO on a 5x5 LBF": f"{MAPPO} task.field_size=[5,5] task.max_num_food=1",
+            "IQL on a short `navigation`": f"""
+                {OFF_POLICY} algorithm=iql experiment.off_policy_n_optimizer_steps=10
+                task=vmas/navigation task.n_agents=2 task.collisions=false task.max_steps=20
+            """,
+        },
+    ),
+    "hard": Protocol(
+        5,
+        81,
+        {
+            "MAPPO on a 7x7 LBF": f"""
+                {MAPPO} task.field_size=[7,7] task.max_num_food=2 experiment.evaluation_episodes=200
+            """,
+            "ISAC on `games/meeting`": f"""
+                {OFF_POLICY} algorithm=isac task=games/meeting experiment.evaluation_episodes=200
+                experiment.off_policy_n_optimizer_steps=3
+            """,
+        },
+    ),
 }
 BASELINES = {"random_one": 1, "random_two": 2}  # With the number of seeds for each draw.
 
@@ -62,17 +98,19 @@ def score_trials(runs: TrialRuns, trials: list[Trial], seeds: list[int]) -> list
     return [-math.inf if each.error else statistics.fmean(each.scores[0]) for each in outcomes]
 
 
-def compare(job: Job, runs: TrialRuns, folder: Path, seed: int, workers: int) -> dict[str, float]:
+def compare(
+    protocol: Protocol, job: Job, runs: TrialRuns, folder: Path, seed: int, workers: int
+) -> dict[str, float]:
     """Run one study and the random searches, and return their winners' scores on new seeds."""
     models = {"model_config": job.model_config, "critic_model_config": job.critic_model_config}
-    options = {"trials": N_TRIALS, "folder": folder, "seed": seed, "workers": workers}
+    options = {"trials": protocol.n_trials, "folder": folder, "seed": seed, "workers": workers}
     study = tune(job.algorithm_config, job.task, job.config, **models, **options)
     n_runs = math.ceil(study.frames / job.budget)
     space = parse_space(get_default_ranges(job.configs), list_fields(job.configs))
     assert space.keys() == study.winner.settings.keys()
     # Without earlier results, every draw is a random one.
-    draws = propose_settings(space, StudyRecord(), n_runs, N_STUDIES + seed)
-    trials = [Trial(N_TRIALS + i, 0, settings) for i, settings in enumerate(draws)]
+    draws = propose_settings(space, StudyRecord(), n_runs, protocol.n_studies + seed)
+    trials = [Trial(protocol.n_trials + i, 0, settings) for i, settings in enumerate(draws)]
     winners = {"tune": study.winner}
     for name, n_seeds in BASELINES.items():
         entrants = trials[: math.ceil(n_runs / n_seeds)]
@@ -101,22 +139,26 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--folder", type=Path, default="tuning_benchmark", help="for the runs")
     parser.add_argument("--workers", type=int, default=1, help="processes that train")
+    parser.add_argument("--protocol", choices=PROTOCOLS, default="hard", help="see above")
     arguments = parser.parse_args()
+    protocol = PROTOCOLS[arguments.protocol]
     writer = ResultWriter("tuning", save=arguments.save)
     options = WorkerOptions(arguments.workers)
     with contextlib.ExitStack() as stack:
         problems = {}
-        for label, overrides in PROBLEMS.items():
+        for label, overrides in protocol.problems.items():
             (job,) = compose_jobs([*overrides.split(), *SHARED.split()])
             job.check(runs_here=True)
-            folder = arguments.folder.resolve() / job.algorithm_name
-            runs = TrialRuns([job], folder / "random", options, N_TRIALS)
+            folder = arguments.folder.resolve() / arguments.protocol / job.algorithm_name
+            runs = TrialRuns([job], folder / "random", options, protocol.n_trials)
             problems[label] = job, folder, stack.enter_context(contextlib.closing(runs))
-        studies: dict[str, list[dict[str, float]]] = {label: [] for label in PROBLEMS}
-        for seed in range(N_STUDIES):
+        studies: dict[str, list[dict[str, float]]] = {label: [] for label in protocol.problems}
+        for seed in range(protocol.n_studies):
             for label, (job, folder, runs) in problems.items():
                 if not (file := folder / f"scores_{seed}.txt").exists():
-                    scores = compare(job, runs, folder / f"study_{seed}", seed, arguments.workers)
+                    scores = compare(
+                        protocol, job, runs, folder / f"study_{seed}", seed, arguments.workers
+                    )
                     write_text(file, json.dumps(scores))
                 studies[label].append(json.loads(file.read_text()))
                 if seed > 0:
