@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import expand_right
 from torch import Tensor, nn
 
+from benchmarl.environments.vector.observations import mask_name
 from benchmarl.errors import DivergedError
 from benchmarl.tensordict_utils import FlatTensors, get_tensors
 from benchmarl.utils import key_as_tuple
@@ -81,11 +83,18 @@ class BatchCheck:
 
 
 def list_causes(tensors: FlatTensors) -> list[tuple[tuple[str, ...], Tensor]]:
-    """Return the observations, states, actions and rewards that are floats, in causal order."""
+    """Return the observations, states, actions and rewards that are floats, in causal order.
+
+    The padding of a set of entities may hold anything, and so is replaced by zeros.
+    """
     ranked = []
     for key, tensor in tensors.items():
         if tensor.is_floating_point() and (rank := _get_rank(key)) is not None:
-            ranked.append((rank, key_as_tuple(key), tensor))
+            path = key_as_tuple(key)
+            mask = tensors.get((*path[:-1], mask_name(path[-1])))
+            if mask is not None and mask.shape == tensor.shape[: mask.ndim]:
+                tensor = torch.where(expand_right(mask.bool(), tensor.shape), tensor, 0)
+            ranked.append((rank, path, tensor))
     return [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[:2])]
 
 

@@ -93,6 +93,8 @@ def check_command(command, arguments):
     flags = [word for word in arguments if word not in overrides and word != "-m"]
     build_parser().parse_args([command, *flags])
     if command in ("run", "sweep") and "--from" not in flags:
+        # This plugin pins an old Optuna, so it cannot be installed beside the package's.
+        overrides = [word for word in overrides if not re.match("hydra[./]sweeper", word)]
         main(["run", *itertools.chain(*map(take_one_value, overrides)), "--cfg", "job"])
 
 
