@@ -1,8 +1,7 @@
-"""`GroupExtensions` builds a group's extensions, calls their hooks, and checks what they return."""
+"""`GroupExtensions` calls the hooks of a group's extensions, and checks what they return."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,21 +10,16 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from benchmarl.algorithms import Algorithm, AlgorithmConfig, Extension
-from benchmarl.algorithms.common import AGENT_MASK, list_extensions
+from benchmarl.algorithms import Algorithm, Extension
+from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.algorithms.components.recurrent import FOLLOWS_HISTORY, HISTORY, add_history
 from benchmarl.algorithms.loss_utils import get_importance_weights, masked_mean
-from benchmarl.algorithms.override_checks import warn_of_misspelled_overrides
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import ConfigError, DivergedError
-from benchmarl.formatting import to_snake_case
 from benchmarl.models.recurrent import STEP_MASK
-from benchmarl.provenance import is_shipped
-from benchmarl.rng import RandomStream
 from benchmarl.tensordict_utils import FlatTensors, Minibatch
-
-_HOOKS = ("intrinsic_reward", "extra_loss", "logged_values", "after_update", "follow_schedule")
+from benchmarl.training.extension_builder import build_extensions, has_hook
 
 
 class GroupExtensions:
@@ -45,23 +39,13 @@ class GroupExtensions:
 
     def __init__(self, group: str, algorithm: Algorithm, *, seed: int, compiler: Compiler):
         self._group, self._algorithm = group, algorithm
-        self.modules = nn.ModuleDict()
+        self.by_name = build_extensions(group, algorithm, seed)
+        self.modules = nn.ModuleDict({f"extension_{k}": v for k, v in self.by_name.items()})
         self.reward_means: FlatTensors = {}
-        self.by_name: dict[str, Extension] = {}
-        _refuse_misplaced_extensions(config := algorithm.experiment.algorithm_config)
-        for cls in list_extensions(type(config)):
-            name = _check_class(cls, self.by_name)
-            # With a stream of its own, an extension changes no other network's initial weights.
-            with RandomStream(seed, "extension", group, name).active():
-                extension = cls(algorithm, group)
-            _check_networks(extension)
-            extension.to(algorithm.device)
-            self.by_name[name] = self.modules[f"extension_{name}"] = extension
 
         rewarding = self._select("intrinsic_reward")
         replayed = [n for n, e in rewarding.items() if e.rewards_at_replay]
         self._at_replay = {} if algorithm.on_policy else {n: rewarding[n] for n in replayed}
-        self._check_rewards(rewarding)
         self._rewards = {
             name: _IntrinsicReward(extension)
             for name, extension in rewarding.items()
@@ -78,17 +62,6 @@ class GroupExtensions:
             for name, reward in self._rewards.items()
         }
         self._with_loss, self._with_logs = self._select("extra_loss"), self._select("logged_values")
-        if (
-            self._with_loss
-            and not algorithm.on_policy
-            and (n := getattr(algorithm, "n_step", 1)) > 1
-        ):
-            warnings.warn(
-                f'algorithm.n_step is {n}, so in the minibatch of extra_loss, "next" lies up to '
-                f"{n} steps ahead and the rewards are sums. If the loss needs one-step "
-                "transitions, as a forward model does, set algorithm.n_step=1.",
-                stacklevel=1,
-            )
         self.with_after_update = list(self._select("after_update").values())
 
     def __bool__(self) -> bool:
@@ -156,26 +129,6 @@ class GroupExtensions:
             _add_reward(result, self._group, reward)
         return result, means
 
-    def _check_rewards(self, rewarding: Mapping[str, Extension]) -> None:
-        algorithm, config = self._algorithm, self._algorithm.experiment_config
-        for name, extension in rewarding.items():
-            subject = type(extension).__name__
-            if algorithm.needs_offline_data:
-                raise ConfigError(
-                    f"{subject} has an intrinsic reward, but {type(algorithm).__name__} does not "
-                    "learn from rewards."
-                )
-            obstacles = {
-                "algorithm.n_step": getattr(algorithm, "n_step", 1) != 1,
-                "experiment.normalize_rewards": config.normalize_rewards,
-                "experiment.rewards.standardize": config.rewards.standardize == "running",
-            }
-            if name in self._at_replay and (found := [k for k, v in obstacles.items() if v]):
-                raise ConfigError(
-                    f"{subject}.rewards_at_replay is set, but {found[0]} needs the whole reward "
-                    "when a batch is collected. Leave one of the two at its default."
-                )
-
     # Losses and logged values. These run inside the compiled update.
 
     def compute_losses(
@@ -224,8 +177,7 @@ class GroupExtensions:
 
     def _select(self, hook: str) -> dict[str, Extension]:
         """Return the extensions that override `hook`."""
-        default, extensions = getattr(Extension, hook), self.by_name.items()
-        return {name: each for name, each in extensions if getattr(type(each), hook) is not default}
+        return {name: each for name, each in self.by_name.items() if has_hook(type(each), hook)}
 
     # Reporting and saving.
 
@@ -269,61 +221,6 @@ class _IntrinsicReward:
 
     def tensors_to_verify(self, result: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [result[0]]
-
-
-def _refuse_misplaced_extensions(config: AlgorithmConfig) -> None:
-    """Refuse a config that names extensions in the wrong way, and would train without them."""
-    if is_shipped(type(config)) or list_extensions(type(config)):
-        return
-    for namespace in (vars(config), *map(vars, type(config).__mro__)):
-        for name, value in namespace.items():
-            members = value if isinstance(value, list | tuple) else [value]
-            found = [m for m in members if isinstance(m, type) and issubclass(m, Extension)]
-            # A subclass may switch off what it inherits, with `extensions = ()`.
-            if found and (name != "extensions" or namespace is vars(config)):
-                raise ConfigError(
-                    f"{type(config).__name__}.{name} has {found[0].__name__}, which would not be "
-                    f"used. Write `extensions = ({found[0].__name__},)` in the body of the class, "
-                    "without a type annotation."
-                )
-
-
-def _check_class(cls: Any, others: Collection[str]) -> str:
-    """Return the name of an extension's class, after checking that it is one."""
-    if not (isinstance(cls, type) and issubclass(cls, Extension)):
-        raise ConfigError(f"`extensions` must list subclasses of Extension, but has {cls!r}.")
-    if (name := to_snake_case(cls.__name__)) in others:
-        raise ConfigError(f"`extensions` has two classes named {cls.__name__}. Rename one.")
-    warn_of_misspelled_overrides(cls, _HOOKS)
-    if all(getattr(cls, hook) is getattr(Extension, hook) for hook in _HOOKS):
-        raise ConfigError(f"{cls.__name__} does nothing. Define any of {', '.join(_HOOKS)}.")
-    return name
-
-
-def _check_networks(extension: Extension) -> None:
-    """Refuse networks that would silently stay untrained, or whose shapes are not known yet."""
-    subject = type(extension).__name__
-    if any(map(nn.parameter.is_lazy, extension.parameters())):
-        raise ConfigError(
-            f"{subject} has a lazy layer. Give it its input size, such as self.observation_size."
-        )
-    has_loss = type(extension).extra_loss is not Extension.extra_loss
-    if not has_loss and any(parameter.requires_grad for parameter in extension.parameters()):
-        warnings.warn(
-            f"{subject} has no extra_loss, so nothing trains its networks. If they are meant to "
-            "stay fixed, call requires_grad_(False) on them.",
-            stacklevel=1,
-        )
-    registered = set(extension.modules())
-    for name, value in vars(extension).items():
-        members = value.values() if isinstance(value, dict) else value
-        if isinstance(value, list | tuple | dict) and any(
-            isinstance(member, nn.Module) and member not in registered for member in members
-        ):
-            raise ConfigError(
-                f"{subject}.{name} keeps networks in a plain {type(value).__name__}, where they "
-                "would not be trained. Use an nn.ModuleList or an nn.ModuleDict."
-            )
 
 
 def _require_new_name(extension: Extension, name: str, taken: Iterable[NestedKey]) -> None:

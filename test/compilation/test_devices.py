@@ -22,6 +22,7 @@ from benchmarl.models import GruConfig, MlpConfig, TransformerConfig
 from benchmarl.rng import CpuRngs, swap_rng
 from benchmarl.rollout import episode_metrics
 from support.env_toys import ComeAndGo
+from support.extension_toys import Surprise, extend
 from support.functional_toys import Duel, Glide, Walk
 from support.helpers import (
     LEARNERS,
@@ -717,3 +718,12 @@ def test_an_operation_without_a_deterministic_kernel_is_named():
     run = tiny("games/memory", callbacks=[Pools()], **EAGER_GPU)
     with pytest.warns(UserWarning, match="no deterministic GPU kernel for .*adaptive_avg_pool2d"):
         run.step()
+
+
+@needs_gpu
+@BOTH_WAYS
+def test_an_extension_trains_and_restores_there(compile):
+    settings = GPU | {"compile": compile, "schedule_frames": 48}
+    run = train_and_restore("games/meeting", extend("mappo", Surprise), **settings)
+    assert all(each.is_cuda for each in run.extensions["agents"]["surprise"].parameters())
+    assert compile == "never" or "eager" not in run.compile_report()
