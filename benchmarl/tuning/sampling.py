@@ -47,7 +47,11 @@ def propose_settings(
     tried = [trial.settings for trial in record.trials]
     state, other = np.random.SeedSequence([seed, len(tried)]).generate_state(2).tolist()
     with _quiet():
-        sampler = optuna.samplers.TPESampler(seed=state, n_startup_trials=N_RANDOM_TRIALS)
+        # After a round, the good trials are one or two. A joint model of so few would keep every
+        # later draw close to them in all settings at once.
+        sampler = optuna.samplers.TPESampler(
+            seed=state, n_startup_trials=N_RANDOM_TRIALS, multivariate=False
+        )
         studies = {
             "tpe": _build_study(space, record, sampler),
             "random": optuna.create_study(sampler=optuna.samplers.RandomSampler(other)),
@@ -111,7 +115,9 @@ def _convert(space: Space) -> dict[str, Any]:
 
     result: dict[str, Any] = {}
     for key, kind in space.items():
-        if isinstance(kind, Choice):
+        if isinstance(kind, Choice) and kind.is_ordered:
+            result[key] = IntDistribution(0, len(kind.values) - 1)
+        elif isinstance(kind, Choice):
             result[key] = CategoricalDistribution(range(len(kind.values)))
         elif kind.step is None:
             result[key] = FloatDistribution(kind.low, kind.high, kind.is_log)

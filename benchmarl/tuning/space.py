@@ -55,9 +55,15 @@ class Interval:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """A list of values, which have no order."""
+    """A list of values."""
 
     values: list[Any]
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the values are rising or falling numbers, so that neighbors are alike."""
+        are_numbers = all(type(value) in (int, float) for value in self.values)
+        return are_numbers and sorted(self.values) in (self.values, self.values[::-1])
 
     def __str__(self) -> str:
         return f"choice({','.join(map(format_value, self.values))})"

@@ -4,12 +4,13 @@ import copy
 import math
 import statistics
 
+import numpy as np
 import pytest
 
 from benchmarl.errors import BenchmarlError
 from benchmarl.tuning.page import StudyView
 from benchmarl.tuning.record import StudyRecord, Trial
-from benchmarl.tuning.sampling import estimate_importances
+from benchmarl.tuning.sampling import estimate_importances, propose_settings
 from benchmarl.tuning.search import Outcome, Schedule, Search
 from benchmarl.tuning.space import Choice, Interval
 
@@ -41,7 +42,7 @@ def search(score, n_trials, record=None, space=SPACE, saved=None, calls=None, **
         if saved is not None:
             saved.append(copy.deepcopy(record))
 
-    start = START if space is SPACE else {key: kind.values[0] for key, kind in space.items()}
+    start = START if space is SPACE else {key: kind.extremes[0] for key, kind in space.items()}
     return record, Search(record, space, start, Schedule(**schedule), train, save).run(n_trials)
 
 
@@ -166,3 +167,24 @@ def test_values_are_rounded_to_three_digits_within_their_range():
     assert Interval(1e-4, 1e-2, is_log=True).round(math.pi / 1000) == 0.00314
     assert Interval(0.999, 0.9999).round(0.99912345) == 0.999123
     assert Interval(0, 0.99951).round(0.99951) == 0.99951
+
+
+def test_a_study_beats_random_search_with_as_many_frames_on_made_up_learning_curves():
+    space = {**dict.fromkeys("abcde", Interval(0, 1)), "n": Choice([4, 8, 16])}
+    gains = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        best, weights = rng.uniform(0.1, 1, 6), rng.uniform(0.3, 1.5, 6)
+
+        def compute_return(settings, best=best, weights=weights):
+            x = np.array([*map(settings.get, "abcde"), math.log2(settings["n"] / 4) / 2])
+            return math.exp(-(weights * (x - best) ** 2).sum())
+
+        def score(trial, _, parts, rng=rng, compute_return=compute_return):
+            return [parts / 9 * compute_return(trial.settings) + rng.normal(0, 0.02)]
+
+        record, winner = search(score, 54, space=space, seed=seed)
+        draws = propose_settings(space, StudyRecord(), record.frames // 9, 100 + seed)
+        rival = max(draws, key=lambda settings: score(Trial(0, 0, settings), 0, 9))
+        gains.append(compute_return(winner.settings) - compute_return(rival))
+    assert statistics.fmean(gains) > 0.04
