@@ -113,7 +113,9 @@ def test_seeds_are_timed_only_while_all_of_them_train():
 def test_a_part_that_fails_or_hangs_is_reported():
     part = importlib.import_module("time_limits").Part
     later = time.monotonic() + 60
-    assert part(sys.exit, "KeyError: 'a'\nA hint.").wait(later).problem == "failed (KeyError: 'a')"
+    # `sys.exit` cannot be sent to the process if an earlier test has let wandb replace it.
+    code = """raise SystemExit("KeyError: 'a'\\nA hint.")"""
+    assert part(exec, code).wait(later).problem == "failed (KeyError: 'a')"
     assert part(os._exit, 1).wait(later).problem == "its process died"
     assert part(time.sleep, 600).wait(time.monotonic() + 0.5).problem == "out of time"
 
