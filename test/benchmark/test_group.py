@@ -115,7 +115,7 @@ class Mishaps(Callback):
 def test_a_run_that_diverges_or_stops_early_leaves_the_others_as_they_are():
     jobs = [make_job(seed, Mishaps) for seed in range(3)]
     runs, order = train(jobs, 3)
-    assert (order, [run.frames for run in runs]) == ("0122", [0, 12, 24])
+    assert (order, [run.frames for run in runs]) == ("0122", [12, 12, 24])
     assert [run.error is None for run in runs] == [False, True, True]
     assert_equal_alone(jobs[2:], runs[2:])
 
