@@ -109,10 +109,11 @@ class Trainer:
 
     def require_finite_weights(self) -> None:
         """Raise `DivergedError` if a checkpoint would hold weights that are of no use."""
+        if not self._config.health.stop_on_nan:
+            return
         for group, learner in self._parts.learners.items():
-            networks = (learner.loss, learner.extensions.modules)
-            found = map(explain_weights, networks) if self._config.health.stop_on_nan else ()
-            if weights := next(filter(None, found), None):
+            weights = explain_weights(learner.loss) or explain_weights(learner.extensions.modules)
+            if weights:
                 raise DivergedError(
                     f"In group {group!r}, {weights}. No checkpoint was written, and the earlier "
                     "ones are intact. Lower experiment.lr."

@@ -135,13 +135,11 @@ class GroupExtensions:
         self, minibatch: TensorDictBase, taken: Collection[NestedKey]
     ) -> FlatTensors:
         """Return the mean of each extra loss, by a name that is not among those `taken`."""
-        weights = get_importance_weights(
-            self._algorithm.get_loss_and_updater(self._group)[0], minibatch
-        )
         losses: FlatTensors = {}
         for name, extension in self._with_loss.items():
             _require_new_name(extension, f"loss_{name}", taken)
             values = extension.extra_loss(_prepare_input(extension, minibatch))
+            weights = get_importance_weights(extension.algorithm_loss, minibatch)
             loss = _average(extension, "extra_loss", values, minibatch, weights)
             if not loss.requires_grad:
                 raise ConfigError(
