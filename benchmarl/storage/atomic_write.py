@@ -24,21 +24,24 @@ _UNSUPPORTED_FOR_FOLDERS = _UNSUPPORTED | {errno.EACCES, errno.EBADF, errno.EISD
 
 
 @contextlib.contextmanager
-def atomic_replace(path: Path) -> Iterator[BinaryIO]:
+def atomic_replace(path: Path, *, is_durable: bool = True) -> Iterator[BinaryIO]:
     """Open a temporary file that is renamed to `path` once it is complete and on disk.
 
-    If the block raises, `path` stays as it was. Missing parent folders are created.
+    If the block raises, `path` stays as it was. Missing parent folders are created. Unless
+    `is_durable`, nothing waits for the disk, which suits a file that only live processes read.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-        sync(partial)
+        if is_durable:
+            sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync(path.parent)
+    if is_durable:
+        sync(path.parent)
 
 
 def write_text(path: Path, text: str) -> None:
