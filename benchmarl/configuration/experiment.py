@@ -74,6 +74,7 @@ _CHECKPOINTS = "Checkpoints and resuming"
 _GROUPS = "Presets, groups and warm starts"
 _OPPONENTS = "Opponents and self-play"
 _RECORDING = "Recording and offline data"
+_EXTERNAL = "Training from outside"
 
 
 @dataclass
@@ -175,6 +176,42 @@ class HealthConfig(NestedConfig):
         "Stop as soon as a collected batch, or a weight that is to be saved, holds a NaN or an "
         "infinity. If false, only a loss or a gradient that is not finite stops the run.",
     )
+
+
+@dataclass
+class ExternalConfig(NestedConfig):
+    """The server whose clients play `task=external/own`, and what is learned from them."""
+
+    host: str = option(
+        "127.0.0.1", "Address that the server listens on. The default admits only this machine."
+    )
+    port: int = option(8765, "Port of the server. 0 takes a free one.", at_least=0, at_most=65535)
+    require_token: bool = option(True, "Refuse requests that lack the server's token.")
+    episode_timeout: float = option(
+        60.0, "Seconds without a request after which an episode counts as abandoned.", above=0
+    )
+    max_open_episodes: int = option(1024, "Episodes that may be open at once.", at_least=1)
+    max_request_bytes: int = option(1_048_576, "Largest size of a request.", at_least=1)
+    max_backlog: int | None = option(
+        None,
+        "Steps of finished episodes that may be unread before clients are told to wait. null "
+        "allows one batch.",
+        at_least=1,
+    )
+    max_policy_lag: int = option(
+        3,
+        "Iterations by which the policy that chose an action may be older than the one that PPO "
+        "trains on it. Other steps are left out. Off-policy algorithms use all steps.",
+        at_least=0,
+    )
+    journal: str | None = option(
+        None, "Train on this journal, or that of this run folder, and start no server."
+    )
+
+    def check_fields(self, where: str) -> None:
+        if isinstance(self.journal, str | os.PathLike):  # The run may be resumed from elsewhere.
+            vars(self)["journal"] = os.path.abspath(os.path.expanduser(self.journal))
+        super().check_fields(where)
 
 
 @dataclass
@@ -718,6 +755,9 @@ class ExperimentConfig(TracksExplicitFields):
     )
     health: HealthConfig = nested(
         HealthConfig, "Health checks, and the page of diagnostics.", section=_LOGGING
+    )
+    external: ExternalConfig = nested(
+        ExternalConfig, "The server and the journal of task=external/own.", section=_EXTERNAL
     )
 
     @classmethod

@@ -29,6 +29,15 @@ _CHECKPOINT_FIELDS = (
     "exclude_buffer_from_checkpoint",
 )
 _TUNING_FIELDS = ("trials", "seeds", "frames", "algorithm", "tasks", "started_from", "overrides")
+_SERVER_FIELDS = (
+    "host",
+    "port",
+    "require_token",
+    "episode_timeout",
+    "max_open_episodes",
+    "max_request_bytes",
+    "max_backlog",
+)
 # `device` is the default of each of these.
 DEVICE_FIELDS = ("sampling_device", "train_device", "buffer_device")
 # These leave the method as it is, and a sweep that moves to another machine has to continue.
@@ -61,6 +70,7 @@ NOT_IDENTIFYING = frozenset(
         *_CHECKPOINT_FIELDS,
         *MACHINE_FIELDS,
         *(f"tuning.{name}" for name in _TUNING_FIELDS),
+        *(f"external.{name}" for name in _SERVER_FIELDS),
     )
 )
 _RUNTIME_ONLY = NOT_IDENTIFYING | {f"experiment.{name}" for name in _EVALUATION_FIELDS}

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from benchmarl.environments.registry import (
         AtariClass,
         AtariTask,
+        ExternalClass,
+        ExternalTask,
         GamesClass,
         GamesTask,
         GymnasiumClass,
@@ -58,6 +60,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AtariClass",
     "AtariTask",
+    "ExternalClass",
+    "ExternalTask",
     "GamesClass",
     "GamesTask",
     "GymnasiumClass",

@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarl.configuration.fields import option
 from benchmarl.environments.common import Task, TaskClass
+from benchmarl.environments.external.task import ExternalClass, ExternalTask
 from benchmarl.environments.functional.task import OwnFunctionalTask, from_functional
 from benchmarl.environments.games.common import GamesClass, GamesTask
 from benchmarl.environments.gymnasium.common import (
@@ -43,6 +44,8 @@ from benchmarl.environments.vmas.common import OwnVmasTask, VmasClass, VmasTask,
 __all__ = [
     "AtariClass",
     "AtariTask",
+    "ExternalClass",
+    "ExternalTask",
     "GamesClass",
     "GamesTask",
     "GymnasiumClass",
@@ -101,6 +104,7 @@ tasks: list[type[Task]] = [
     OvercookedTask,
     MeltingPotTask,
     Smacv2Task,
+    ExternalTask,
 ]
 
 #: Every task by its name on the command line, such as "vmas/balance". Add your own here: a

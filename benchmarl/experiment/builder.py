@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, Transform
 from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.callbacks import CallbackDispatcher
 from benchmarl.compilation.api import Compiler, RecheckSchedule
-from benchmarl.environments import TaskClass
+from benchmarl.environments import ExternalClass, TaskClass
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task
 from benchmarl.environments.transforms import make_recurrent_transforms
@@ -142,7 +142,14 @@ class RunBuilder:
         """Build the evaluator and its environments."""
         config = self._spec.config
         scored = list_scored_groups(config, list(policies.by_group))
-        evaluator = Evaluator(
+        evaluator_class = Evaluator
+        if isinstance(self._spec.task, ExternalClass):
+            from benchmarl.rollout.external.checks import check_method
+            from benchmarl.rollout.external.evaluator import ClientEvaluator
+
+            check_method(policies, self._hooks)
+            evaluator_class = ClientEvaluator
+        evaluator = evaluator_class(
             _add_transforms(facts.evaluation_envs, policies, opponents.evaluation),
             config,
             {group: facts.specs.group_map[group] for group in scored},
@@ -171,7 +178,12 @@ class RunBuilder:
         return Learner(group, algorithm, batches, compiler)
 
     def build_collector(
-        self, policies: RunPolicies, opponents: Opponents, n_envs: int
+        self,
+        policies: RunPolicies,
+        opponents: Opponents,
+        n_envs: int,
+        evaluator: Evaluator,
+        location: RunLocation,
     ) -> tuple[Collector, Callable[[], EnvBase]]:
         """Return the collector, and a function that makes environments like its own."""
         spec, config, specs = self._spec, self._spec.config, policies.inputs.specs
@@ -191,7 +203,12 @@ class RunBuilder:
         ]
         has_one_device = config.sampling_device == config.train_device
         has_episodes = config.episodes.enabled
-        collector = (EpisodeCollector if has_episodes else Collector)(
+        make_collector: Callable[..., Collector] = EpisodeCollector if has_episodes else Collector
+        if isinstance(spec.task, ExternalClass):
+            make_collector = functools.partial(
+                self._build_journal_collector, policies, evaluator, location
+            )
+        collector = make_collector(
             simulator,
             policies.joint,
             steps=specs.max_steps if has_episodes else config.steps_per_batch(spec.on_policy),
@@ -204,6 +221,29 @@ class RunBuilder:
             opponents=opponents.training,
         )
         return collector, make_env
+
+    def _build_journal_collector(
+        self,
+        policies: RunPolicies,
+        evaluator: Any,
+        location: RunLocation,
+        *args: Any,
+        **options: Any,
+    ) -> Collector:
+        """Build the collector of clients' episodes, which `evaluator` reports on too."""
+        from benchmarl.rollout.external.collector import JournalCollector
+
+        collector = JournalCollector(
+            *args,
+            spec=self._spec,
+            policies=policies,
+            progress=self._progress,
+            location=location,
+            **options,
+        )
+        self._cleanup.callback(collector.exchange.close)
+        evaluator.feed = collector.feed
+        return collector
 
     def build_recorder(self, run_name: str, specs: TaskSpecs) -> EpisodeRecorder:
         """Build the recorder that writes episodes to `experiment.record_to`."""

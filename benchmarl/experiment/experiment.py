@@ -483,7 +483,9 @@ class Experiment(CallbackNotifier):
         warn_of_unused_options(spec.config, learners, collects=bool(self.offline_data.live_envs))
 
         n_envs = max(self.offline_data.live_envs, 1)
-        self.collector, self.env_func = builder.build_collector(policies, self.opponents, n_envs)
+        self.collector, self.env_func = builder.build_collector(
+            policies, self.opponents, n_envs, self.evaluator, self._run_location
+        )
         if spec.config.collect_with_grad:
             self.rollout_env = self.collector.env  # BenchMARL's name for it in this mode.
         self.recorder = builder.build_recorder(self.name, specs)
@@ -583,8 +585,13 @@ class Experiment(CallbackNotifier):
             summary = self.results.format_latest()
             with ProgressBar(self.total_frames, total, summary) as bar:
                 while self.frames_left and not stop.is_final:
-                    self.step()
-                    bar.show(self.total_frames, self.results.format_latest())
+                    if self.collector.wait_for_batch():
+                        self.step()
+                        bar.show(self.total_frames, self.results.format_latest())
+                    elif self.collector.is_exhausted:
+                        self.stop()
+                        if self.config.checkpoint_at_end:
+                            self.save_checkpoint()
                     stop.handle_pending(self.save_checkpoint)
             stop.handle_pending(self.save_checkpoint)
             if not stop.is_final:

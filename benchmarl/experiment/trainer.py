@@ -230,6 +230,7 @@ class Trainer:
             "counters/current_frames": batch.numel(),
             "counters/total_frames": self._progress.total_frames,
             "counters/iter": self._progress.n_iters_performed,
+            **self._parts.collector.get_counters(),
         }
 
     def _refill_buffers(self) -> None:

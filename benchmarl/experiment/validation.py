@@ -11,7 +11,7 @@ from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import check_value
 from benchmarl.configuration.limits import check_sizes, check_task_sizes
-from benchmarl.environments import TaskClass
+from benchmarl.environments import ExternalClass, TaskClass
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
 from benchmarl.rollout.offline_mixer import check_offline
@@ -41,6 +41,12 @@ def check_configs(
     model_config.check_fields("model")
     critic_model_config.check_fields("critic_model")
     check_offline(config, algorithm_config)
+    if isinstance(task, ExternalClass):
+        from benchmarl.rollout.external.checks import check_options
+
+        check_options(config, on_policy=algorithm_config.on_policy())
+    elif config.external.journal is not None:
+        raise ConfigError("experiment.external.journal needs task=external/own.")
     task.check_config()
     check_sizes(task, algorithm_config, model_config, critic_model_config, config)
     task.check_simulator()

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from benchmarl.callbacks import CallbackDispatcher
 from benchmarl.configuration.experiment import HEALTH_CHECKS
-from benchmarl.errors import DivergedError
+from benchmarl.environments.external import NO_SIMULATOR
+from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.formatting import log_message
 from benchmarl.main_metric import RETURN, SUMMED_RETURN, format_result, spell_out, sum_over_agents
 from benchmarl.monitoring.diagnostics import render_diagnostics
@@ -121,7 +122,8 @@ class Results:
         """Return the progress bar's text for the latest episodes."""
         if not (returns := self.latest_returns):
             return "no episode has ended yet"
-        return format_result(self._spec.task.main_metric, self.latest_score, returns)
+        text = format_result(self._spec.task.main_metric, self.latest_score, returns)
+        return text if self._evaluator.plays_episodes else f"{text} in clients' episodes"
 
     def write_status(self, final_evaluation: EpisodeLists | None = None) -> None:
         """Write the status file. A `final_evaluation` marks the run as ended."""
@@ -218,6 +220,8 @@ class Results:
         During training the result goes to the logs. Otherwise it goes to the folder `evaluations`,
         together with `code_changes`: the edits to the user's code since the checkpoint.
         """
+        if not (self._evaluator.plays_episodes or self._logger.is_writing):
+            raise ConfigError(NO_SIMULATOR)
         if self._logger.is_writing:
             evaluation, _ = self._evaluate_and_log(self._progress.total_frames)
             self._call_hooks(evaluation)
@@ -251,7 +255,7 @@ class Results:
                         points.append((frames, value))
             summary = _describe(final)
             final_metrics = to_episode_lists(final.returns, final.extra_metrics)
-            if (json_writer := self._prepare_json()) is not None:
+            if (json_writer := self._prepare_json()) and self._evaluator.plays_episodes:
                 best = self._evaluator.play_best(self._collector.policies.current, final)
                 json_writer.add_absolute(best.returns, best.extra_metrics)
         elif self.latest_returns:
@@ -381,6 +385,8 @@ class Results:
 
 def _describe(evaluation: Evaluation) -> str:
     values = _format_values(evaluation.main_metric, evaluation.score, evaluation.mean_returns)
+    if evaluation.is_of_clients:
+        return f"{values} (mean of the clients' last {len(evaluation.lengths)} episodes, exploring)"
     return f"{values} (mean of {len(evaluation.lengths)} evaluation episodes)"
 
 

@@ -56,9 +56,11 @@ class Collector:
         env: The training environments, as one batched TorchRL environment.
         episode_starts: Booleans shaped [envs, time] that mark the first step of each episode in
             the latest batch.
+        is_exhausted: Whether no further batch will come, as at the end of a journal.
     """
 
     plays_whole_episodes: ClassVar[bool] = False
+    is_exhausted = False
 
     def __init__(
         self,
@@ -115,6 +117,14 @@ class Collector:
     @policy.setter
     def policy(self, policy: torch.nn.Module) -> None:
         self.policies.replace(policy)
+
+    def wait_for_batch(self) -> bool:
+        """Wait briefly, and return whether `collect` can run without waiting for clients."""
+        return True
+
+    def get_counters(self) -> dict[str, float]:
+        """Return further totals to log."""
+        return {}
 
     def collect(self, *, is_counted: bool = True) -> TensorDictBase:
         """Collect the next batch.

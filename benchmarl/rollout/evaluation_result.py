@@ -33,6 +33,7 @@ class Evaluation:
             `experiment.evaluation_metrics` asks for. Each has a list of the episodes' values.
         seed_key: The value that, with the run's seed, determined the episodes' randomness.
         main_metric: The name of the metric by which the task is judged.
+        is_of_clients: Whether outside clients played the episodes, during training.
     """
 
     returns: dict[str, Tensor]
@@ -41,6 +42,7 @@ class Evaluation:
     seed_key: int | str | None = None
     main_metric: str = RETURN
     _steps: StepStore | None = None
+    is_of_clients: bool = False
 
     @property
     def mean_returns(self) -> dict[str, float]:
@@ -68,6 +70,8 @@ class Evaluation:
         Raises:
             BenchmarlError: If the steps were too large to be kept.
         """
+        if self.is_of_clients:
+            raise BenchmarlError("The steps of clients' episodes are only in the run's journal.")
         if self._steps is None:
             raise BenchmarlError(
                 f"This evaluation's steps were not kept, since they take more than "

@@ -54,7 +54,10 @@ class Evaluator:
     Attributes:
         simulator: The evaluation environments.
         best_return: The best policy's mean return, or -inf before the first evaluation.
+        plays_episodes: Whether the episodes are its own, and not those of outside clients.
     """
+
+    plays_episodes = True
 
     def __init__(
         self,

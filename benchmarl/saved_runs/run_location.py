@@ -20,7 +20,7 @@ from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.checkpoint import OWN_SECTION
 from benchmarl.storage.migrations import FORMAT_VERSION
 from benchmarl.storage.outputs import SUPERSEDED, make_superseded_folder
-from benchmarl.storage.run_folder import RunFolder, open_checkpoint
+from benchmarl.storage.run_folder import EXTERNAL, RunFolder, open_checkpoint
 from benchmarl.storage.status_files import (
     ACCEPTED,
     CONFIG,
@@ -95,7 +95,7 @@ class RunLocation:
             # If later checkpoints stayed in place, the next resume would start from them.
             aside = make_superseded_folder(root)
             left_out = shutil.ignore_patterns(
-                "checkpoints", f"{SUPERSEDED}*", "buffer_*", "wandb", ".*"
+                "checkpoints", EXTERNAL, f"{SUPERSEDED}*", "buffer_*", "wandb", ".*"
             )
             shutil.copytree(root, aside, ignore=left_out, dirs_exist_ok=True)
             (aside / "checkpoints").mkdir()

@@ -25,6 +25,8 @@ from benchmarl.storage.checkpoint import (
 from benchmarl.storage.lock import LOCK, lock_run_folder
 from benchmarl.storage.status_files import CONFIG, STATUS, has_keys
 
+# The subfolder that a run shares with the server of its outside clients.
+EXTERNAL = "external"
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)\.pt")
 # The keys by which this package's files are told from a user's files of the same names.
 _RECORD_KEYS = {CONFIG: {"format_version", "run_id"}, STATUS: {"frames", "budget", "is_concluded"}}

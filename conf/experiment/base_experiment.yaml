@@ -413,3 +413,28 @@ episodes:
   # Episodes that the replay buffer holds, as far as they fit off_policy_memory_size. Allowed: at
   # least 1.
   buffer_size: 5000
+
+# ---- Training from outside ----
+
+# The server and the journal of task=external/own.
+external:
+  # Address that the server listens on. The default admits only this machine.
+  host: 127.0.0.1
+  # Port of the server. 0 takes a free one. Allowed: at least 0, at most 65535.
+  port: 8765
+  # Refuse requests that lack the server's token.
+  require_token: true
+  # Seconds without a request after which an episode counts as abandoned. Allowed: above 0.
+  episode_timeout: 60.0
+  # Episodes that may be open at once. Allowed: at least 1.
+  max_open_episodes: 1024
+  # Largest size of a request. Allowed: at least 1.
+  max_request_bytes: 1048576
+  # Steps of finished episodes that may be unread before clients are told to wait. null allows one
+  # batch. Allowed: at least 1.
+  max_backlog: null
+  # Iterations by which the policy that chose an action may be older than the one that PPO trains on
+  # it. Other steps are left out. Off-policy algorithms use all steps. Allowed: at least 0.
+  max_policy_lag: 3
+  # Train on this journal, or that of this run folder, and start no server.
+  journal: null

@@ -112,6 +112,11 @@ class VectorEnvSpec:
             fields |= group.list_output_fields()
         return fields
 
+    def get_action_choices(self) -> dict[str, list[int]]:
+        """Return the sizes of the discrete components, for each group whose action is a vector."""
+        codecs = {group.name: group.actions for group in self.groups}
+        return {name: each.choices for name, each in codecs.items() if each.choices and each.shape}
+
     def list_action_fields(self) -> Fields:
         """Return the shape and dtype of each group's array of actions."""
         return {

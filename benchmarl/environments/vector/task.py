@@ -143,5 +143,5 @@ class VectorEnvTask(GroupedTask):
         return self.probe().can_render
 
     def action_choices(self, env: EnvBase) -> dict[str, list[int]]:
-        groups = env.env_spec.groups if isinstance(env.base_env, VectorEnvWrapper) else []
-        return {g.name: g.actions.choices for g in groups if g.actions.choices and g.actions.shape}
+        is_vector_env = isinstance(env.base_env, VectorEnvWrapper)
+        return env.env_spec.get_action_choices() if is_vector_env else {}
