@@ -77,6 +77,10 @@ class SimulatorError(BenchmarlError, RuntimeError):
     """A simulator, or the process that runs it, has failed."""
 
 
+class DownloadError(SimulatorError):
+    """A task needs data that could not be downloaded. A sweep skips that task."""
+
+
 class DivergedError(BenchmarlError, FloatingPointError):
     """An observation, an action, a reward, a weight, a loss or a gradient is not finite."""
 

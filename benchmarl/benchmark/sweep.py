@@ -16,7 +16,8 @@ from benchmarl.benchmark.pool import LocalPool
 from benchmarl.benchmark.progress import SweepProgress
 from benchmarl.benchmark.stale import handle_stale_runs
 from benchmarl.configuration.fields import PathLike, check_value
-from benchmarl.errors import ConfigError, RecordError
+from benchmarl.environments import TaskClass
+from benchmarl.errors import ConfigError, DownloadError, RecordError
 from benchmarl.formatting import format_count, log_message
 from benchmarl.reporting.report import Report, write_sweep_report
 from benchmarl.reporting.status import format_findings
@@ -58,7 +59,8 @@ class SweepResults:
     Attributes:
         folder: The sweep's folder.
         runs: One result for each run that this sweep asked for.
-        skipped: The pairs of an algorithm and a task that have no action type in common.
+        skipped: The pairs of an algorithm and a task that have no action type in common, or whose
+            task needs a download that has failed.
         report: The report on the whole folder, or None if no run has been evaluated.
     """
 
@@ -153,8 +155,7 @@ def _describe_groups(jobs: Sequence[Job], together: int | None) -> str:
 
 def _select_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:
     """Check the jobs. Return those to train, and the algorithm-task pairs that are skipped."""
-    for job in jobs:
-        job.check(runs_here=runs_here)
+    jobs, unavailable = _check_jobs(jobs, runs_here=runs_here)
     for line in dict.fromkeys(line for job in jobs for line in job.startup_messages):
         log_message(line)
     skipped = list(dict.fromkeys(job.pair for job in jobs if not job.has_common_action_type))
@@ -167,7 +168,30 @@ def _select_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], li
         )
     if len(kept := deduplicate_jobs(possible)) < len(possible):
         log_message("Runs that are listed twice train once, to the larger budget.")
-    return kept, skipped
+    return kept, skipped + unavailable
+
+
+def _check_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:
+    """Return a checked job for each variant of a task, and the pairs whose download has failed."""
+    checked: list[Job] = []
+    failures: dict[str, DownloadError] = {}  # By the task's name, so that it is tried only once.
+    unavailable: dict[str, DownloadError] = {}
+    for given in jobs:
+        variants = given.task.list_sweep_variants() if isinstance(given.task, TaskClass) else []
+        for job in [dataclasses.replace(given, task=task) for task in variants] or [given]:
+            try:
+                if not failures or job.task.name not in failures:
+                    job.check(runs_here=runs_here)
+                    checked.append(job)
+                    continue
+            except DownloadError as error:
+                failures[job.task.name] = error
+            unavailable[job.pair] = failures[job.task.name]
+    if failures and not checked:
+        raise next(iter(failures.values()))
+    for pair, failure in unavailable.items():
+        log_message(f"Skipping {pair}: {failure}")
+    return checked, list(unavailable)
 
 
 def _choose_folder(folder: PathLike | None, job: Job) -> Path:

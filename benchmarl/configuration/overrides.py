@@ -6,6 +6,7 @@ integer, and new keys in a dictionary. `normalize_overrides` rewrites such argum
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -79,6 +80,8 @@ def _normalize(argument: str, is_sweep: bool) -> str:
     if key in GROUP_KEYS or re.fullmatch(rf"\+?{LAYER_KEY}", key):
         known = list_choices(key.lstrip("+").partition("@")[0])
         names = (name.lower() if name.lower() in known else name for name in value.split(","))
+        if is_sweep:  # A pattern stands for the names that it matches, as in task=bsuite/*.
+            names = (match for name in names for match in fnmatch.filter(known, name) or [name])
         return f"{key}={','.join(names)}"
     # A path may contain accents, brackets and commas, and may look like a number.
     is_path = key in _PATH_KEYS or (key in _PATH_OR_COLLECTION_KEYS and value[:1] not in "[{")

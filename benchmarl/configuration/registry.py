@@ -38,6 +38,7 @@ LOGGERS = ("csv", "tensorboard", "wandb", "mlflow")
 # For each task family: the modules that it imports, and the pip requirement that provides each.
 SIMULATORS = {
     "atari": {"ale_py": "ale-py", "cv2": "opencv-python-headless"},
+    "bsuite": {"bsuite": "bsuite"},
     "lbf": {"lbforaging": "lbforaging"},
     "magent": {"magent2": "magent2"},
     "mamujoco": {"gymnasium_robotics": "gymnasium-robotics"},

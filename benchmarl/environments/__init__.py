@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from benchmarl.environments.registry import (
         AtariClass,
         AtariTask,
+        BsuiteClass,
+        BsuiteTask,
         ExternalClass,
         ExternalTask,
         GamesClass,
@@ -60,6 +62,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AtariClass",
     "AtariTask",
+    "BsuiteClass",
+    "BsuiteTask",
     "ExternalClass",
     "ExternalTask",
     "GamesClass",
@@ -103,7 +107,7 @@ __all__ = [
 
 # These are attributes too once the registry has imported them, as in `environments.vmas.common`.
 _SUBMODULES = {
-    *("common", "functional", "games", "gymnasium", "jaxmarl", "magent"),
+    *("bsuite", "common", "functional", "games", "gymnasium", "jaxmarl", "magent"),
     *("meltingpot", "pettingzoo", "smacv2", "vmas"),
 }
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -17,6 +18,9 @@ from benchmarl.environments.infos import average_final_infos
 from benchmarl.errors import ConfigError
 from benchmarl.main_metric import RETURN
 from benchmarl.utils import DEVICE_TYPING
+
+if TYPE_CHECKING:
+    from benchmarl.configuration.experiment import ExperimentConfig
 
 #: What makes a user's environment: a callable, its dotted path, or a Gymnasium id.
 Factory = Callable[..., Any] | str
@@ -209,6 +213,40 @@ class TaskClass(abc.ABC):
         Raises:
             MissingPackageError: If the simulator is not installed.
             ConfigError: If the simulator rejects the config.
+        """
+        return
+
+    def recommended_settings(self, config: ExperimentConfig, on_policy: bool) -> dict[str, Any]:
+        """Return values by dotted name, such as a budget, for fields that the user has not set.
+
+        Args:
+            config: The run's settings, with the preset's and the algorithm's values.
+            on_policy: Whether the algorithm is on-policy.
+        """
+        return {}
+
+    def check_settings(self, config: ExperimentConfig, on_policy: bool) -> None:
+        """Validate the run's settings, once presets and recommendations have been applied.
+
+        Args:
+            config: The run's settings.
+            on_policy: Whether the algorithm is on-policy.
+
+        Raises:
+            ConfigError: If the task cannot be trained with them.
+        """
+        return
+
+    def list_sweep_variants(self) -> list[Self]:
+        """Return the tasks that a sweep trains on in place of this one, by default itself."""
+        return [self]
+
+    def write_results(self, env: EnvBase, folder: Path) -> None:
+        """Write files of the task's own. This is called whenever the run writes its status.
+
+        Args:
+            env: The training environment.
+            folder: The run's folder.
         """
         return
 

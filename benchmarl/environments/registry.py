@@ -5,6 +5,7 @@ from collections import UserDict
 from typing import Any
 
 from benchmarl.configuration.fields import option
+from benchmarl.environments.bsuite.common import BsuiteClass, BsuiteTask
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.external.task import ExternalClass, ExternalTask
 from benchmarl.environments.functional.task import OwnFunctionalTask, from_functional
@@ -44,6 +45,8 @@ from benchmarl.environments.vmas.common import OwnVmasTask, VmasClass, VmasTask,
 __all__ = [
     "AtariClass",
     "AtariTask",
+    "BsuiteClass",
+    "BsuiteTask",
     "ExternalClass",
     "ExternalTask",
     "GamesClass",
@@ -100,6 +103,7 @@ tasks: list[type[Task]] = [
     LbfTask,
     RwareTask,
     AtariTask,
+    BsuiteTask,
     SmaxTask,
     OvercookedTask,
     MeltingPotTask,

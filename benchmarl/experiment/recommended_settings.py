@@ -52,7 +52,7 @@ _ENSEMBLE_FIELDS = {
 }
 _LR_END = "experiment.lr_end"
 # Where a recommendation comes from, in the words of the start-up messages.
-_PRESET, _ALGORITHM = "preset", "recommended"
+_PRESET, _ALGORITHM, _TASK = "preset", "recommended", "task"
 
 
 class _Recommendation(NamedTuple):
@@ -64,7 +64,7 @@ class _Recommendation(NamedTuple):
 
 
 def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Configs, list[str]]:
-    """Fill the fields that the user has not set from the preset, the algorithm and `device`.
+    """Fill the fields that the user has not set from the preset, algorithm, task and `device`.
 
     Args:
         configs: The configs as the user gave them.
@@ -94,9 +94,15 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
     }
     # What an algorithm needs takes precedence over a preset that was tuned for another one.
     if preset is not None and preset.is_made_for_algorithm:
-        applied = _AppliedRecommendations(configs, from_algorithm | from_preset)
+        recommendations = from_algorithm | from_preset
     else:
-        applied = _AppliedRecommendations(configs, from_preset | from_algorithm)
+        recommendations = from_preset | from_algorithm
+    applied = _AppliedRecommendations(configs, recommendations)
+    on_policy = configs.algorithm.on_policy()
+    if needs := task.recommended_settings(applied.configs.experiment, on_policy):
+        recommendations |= {key: _Recommendation(_TASK, value) for key, value in needs.items()}
+        applied = _AppliedRecommendations(configs, recommendations)
+    task.check_settings(applied.configs.experiment, on_policy)
 
     lines = [] if preset is None else [*_describe_misfits(preset, applied.configs), *model_lines]
     lines += _describe_changes(configs, applied)
@@ -351,9 +357,13 @@ def _describe_changes(configs: Configs, applied: _AppliedRecommendations) -> Ite
     if accepted := applied.accepted[_ALGORITHM]:
         settings = ", ".join(_format_setting(key, value) for key, value in accepted.items())
         yield f"Using the settings that {name} recommends: {settings}"
+    if accepted := applied.accepted[_TASK]:
+        # Without the values, a sweep over many tasks prints this once.
+        names = ", ".join(key.removeprefix("experiment.") for key in accepted)
+        yield f"The task sets {names}."
     declined = [
         f"{_format_setting(key, kept)} ({source}: {_format_value(recommended)})"
-        for source in (_PRESET, _ALGORITHM)
+        for source in (_PRESET, _ALGORITHM, _TASK)
         for key, (kept, recommended) in applied.declined[source].items()
     ]
     if declined:

@@ -127,6 +127,7 @@ class Results:
 
     def write_status(self, final_evaluation: EpisodeLists | None = None) -> None:
         """Write the status file. A `final_evaluation` marks the run as ended."""
+        self._spec.task.write_results(self._collector.env, self._location.folder.path)
         self._status.write(
             self.latest_returns, self.latest_score, final_evaluation=final_evaluation
         )

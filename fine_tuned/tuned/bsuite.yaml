@@ -1,0 +1,18 @@
+# bsuite. The same values serve every experiment. They come from a few exploratory runs on seed 100.
+
+- algorithms: [iql]
+  experiment:
+    lr: 0.003
+    lr_schedule: constant
+    # Regret counts from the first episode, so there is no phase of random actions.
+    exploration_eps_init: 0.05
+    exploration_eps_end: 0.05
+    polyak_tau: 0.1
+    normalize_observations: false
+    observe_agent_id: false
+    off_policy_n_envs_per_worker: 20
+    off_policy_n_optimizer_steps: 4
+    episodes: {batch_size: 16, buffer_size: 1000}
+    evaluation_episodes: 10
+  algorithm: {double_q: true}
+  model: {num_cells: [64, 64], hidden_size: 32}
