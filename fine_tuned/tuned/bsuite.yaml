@@ -1,4 +1,4 @@
-# bsuite. The same values serve every experiment. They come from a few exploratory runs on seed 100.
+# bsuite. These values come from a few exploratory runs on seed 100, and not from a study.
 
 - algorithms: [iql]
   experiment:
@@ -16,3 +16,18 @@
     evaluation_episodes: 10
   algorithm: {double_q: true}
   model: {num_cells: [64, 64], hidden_size: 32}
+
+# These have a tenth of the episodes, and each is up to a hundred times as long.
+- algorithms: [iql]
+  tasks:
+    - cartpole
+    - cartpole_noise
+    - cartpole_scale
+    - cartpole_swingup
+    - discounting_chain
+    - mountain_car
+    - mountain_car_noise
+    - mountain_car_scale
+  experiment:
+    off_policy_n_optimizer_steps: 16
+    episodes: {batch_size: 4}
