@@ -97,6 +97,9 @@ class BatchProcessor:
         self.stored_keys = None
         if not (algorithm.on_policy or keep_all or transforms or extensions):
             self.stored_keys = algorithm.keys_read(group)
+            if config.episodes.enabled and algorithm.is_intermittent(group) and self.stored_keys:
+                # The loss's mask is made from it each time that episodes are sampled.
+                self.stored_keys = self.stored_keys | {(group, "mask")}
         self.observations, self.extensions, self._progress = observations, extensions, progress
         self.rewards: RewardNormalizer | RunningRewardStandardizer | None = None
         if config.normalize_rewards:

@@ -344,3 +344,13 @@ def test_sizes_without_effect_are_warned_of_and_a_resumed_run_keeps_its_kind_of_
         Experiment.reload_from_file(run.folder_name, {"episodes.enabled": False})
     with pytest.warns(UserWarning, match=r"episodes\.batch_size has no effect"):
         tiny("games/matrix", "iql", episodes={"batch_size": 4}).close()
+
+
+def test_replay_of_whole_episodes_keeps_the_mask_of_an_unbatched_simulator():
+    # Without a callback, replay stores only the keys that it needs.
+    task = task_config_registry["gymnasium/cartpole"].get_from_yaml()
+    episodes = {"enabled": True, "batch_size": 2}
+    run = tiny(task, "iql", episodes=episodes, off_policy_memory_size=2000, max_n_iters=1)
+    before = weights(run)
+    run.step()
+    assert_differ(before, weights(run))
