@@ -108,7 +108,8 @@ def sweep(
 ) -> SweepResults:
     """Train the jobs that `folder` lacks, and report. `Benchmark.run` documents the arguments."""
     options = WorkerOptions(workers, ray_address, gpus_per_run, together)
-    jobs, skipped = _select_jobs(jobs, runs_here=ray_address is None)
+    jobs, unavailable = _check_jobs(jobs, runs_here=ray_address is None)
+    jobs, skipped = _select_jobs(jobs)
     path = _choose_folder(folder, jobs[0])
     _read_plan(path)  # Refuse a foreign sweep.yaml before any stale run is moved.
     handle_stale_runs(path, jobs)
@@ -122,7 +123,7 @@ def sweep(
     if unfinished:
         pool = options.make_pool(unfinished)
         counts += f", {_describe_groups(unfinished, options.together)}{pool}"
-    run_labels = label_runs(_extend_plan(path, jobs, skipped).runs)
+    run_labels = label_runs(_extend_plan(path, jobs, skipped, unavailable).runs)
     log_message(f"{format_count(len(jobs), 'run')} in {path}: {counts}.")
     if unfinished:
         with SweepProgress(path, jobs) as progress:
@@ -133,7 +134,7 @@ def sweep(
         _read_result(job, path / job.name, run_labels[job.name], errors.get(job.name))
         for job in jobs
     ]
-    results = SweepResults(path, runs, skipped, _write_report(path))
+    results = SweepResults(path, runs, skipped + unavailable, _write_report(path))
     _log_findings(results)
     if errors:
         log_message(
@@ -153,9 +154,8 @@ def _describe_groups(jobs: Sequence[Job], together: int | None) -> str:
     return f"in groups of up to {together}, "
 
 
-def _select_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:
-    """Check the jobs. Return those to train, and the algorithm-task pairs that are skipped."""
-    jobs, unavailable = _check_jobs(jobs, runs_here=runs_here)
+def _select_jobs(jobs: Sequence[Job]) -> tuple[list[Job], list[str]]:
+    """Return the checked jobs to train, and the algorithm-task pairs that are skipped."""
     for line in dict.fromkeys(line for job in jobs for line in job.startup_messages):
         log_message(line)
     skipped = list(dict.fromkeys(job.pair for job in jobs if not job.has_common_action_type))
@@ -168,7 +168,7 @@ def _select_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], li
         )
     if len(kept := deduplicate_jobs(possible)) < len(possible):
         log_message("Runs that are listed twice train once, to the larger budget.")
-    return kept, skipped + unavailable
+    return kept, skipped
 
 
 def _check_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], list[str]]:
@@ -231,12 +231,16 @@ def _read_plan(path: Path) -> SweepPlan:
     return plan
 
 
-def _extend_plan(path: Path, jobs: Sequence[Job], skipped: list[str]) -> SweepPlan:
+def _extend_plan(
+    path: Path, jobs: Sequence[Job], skipped: list[str], unavailable: list[str]
+) -> SweepPlan:
     """Add the jobs to `sweep.yaml`. Earlier runs stay, so the report notices missing ones."""
     with make_sweep_lock(path):
         plan = _read_plan(path)
         plan.runs |= {job.name: job.planned for job in jobs}
         plan.skipped = list(dict.fromkeys(plan.skipped + skipped))
+        earlier = set(plan.unavailable) - {job.pair for job in jobs}
+        plan.unavailable = sorted({*earlier, *unavailable})
         plan.write(path)
     if others := len(plan.runs) - len(jobs):
         log_message(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -234,6 +234,17 @@ class TaskClass(abc.ABC):
 
         Raises:
             ConfigError: If the task cannot be trained with them.
+        """
+        return
+
+    def check_changed_settings(self, names: Collection[str]) -> None:
+        """Validate that a saved run can go on, although some of its settings have changed.
+
+        Args:
+            names: The dotted names of those settings, such as "experiment.lr".
+
+        Raises:
+            ConfigError: If it cannot.
         """
         return
 

@@ -78,7 +78,7 @@ class Restorer:
         attributes: Mapping[str, Any],
     ):
         self._config, self._parts, self._location = spec.config, parts, location
-        self._checkpointer, self._attributes = checkpointer, attributes
+        self._task, self._checkpointer, self._attributes = spec.task, checkpointer, attributes
         self._missing: list[str] = []
         self._restored_attributes: dict[str, Any] = {}
 
@@ -87,6 +87,7 @@ class Restorer:
         saved = unpack_checkpoint(checkpoint)
         current = self._checkpointer.initial_configs
         changes = find_config_changes(saved["config"], current, self._location)
+        self._task.check_changed_settings(changes)
         # The user's code may have added layers, which exist only once its Python state is back.
         may_grow = saved["loss_values"] is not None
         if not may_grow or any(name.startswith(_SHAPING_SECTIONS) for name in changes):

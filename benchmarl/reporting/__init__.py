@@ -12,6 +12,9 @@ method on one task. `report.write_report` calls the stages in this order:
    figures, and `logged_metrics` reads their training metrics.
 6. `summary`, `exports` and `page` present the result, and `folder` writes the files.
 
+bsuite runs take another way after `grouping`: `bsuite_scores` has bsuite's formulas, and
+`bsuite_results` makes their tables and the radar plot.
+
 This package only reads files, and does not import torch.
 """
 

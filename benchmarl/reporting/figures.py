@@ -288,23 +288,70 @@ def plot_panels(
                 axes.set_xlabel(x_label)
             axes.locator_params("x", nbins=4 if panel_width < 2.5 else 7, steps=[1, 2, 5, 10])
             axes.locator_params("y", nbins=5 if panel_height < 2 else 7, steps=[1, 2, 2.5, 5, 10])
-        handles = [Line2D([], [], **styles[method].to_line_kwargs()) for method in methods]
-        legend = figure.legend(
-            handles,
-            ["-"] * len(labels),  # Matplotlib would drop a label that begins with an underscore.
-            loc="outside upper center",
-            ncols=legend_columns,
-            frameon=False,
-            handlelength=3.2,
-            handletextpad=0.5,
-            columnspacing=1.3,
-            labelspacing=0.3,
-            borderpad=0,
-            borderaxespad=0.3,
-        )
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set_text(label)
+        _add_legend(figure, [styles[method] for method in methods], labels, legend_columns)
     return figure
+
+
+@_use_report_style()
+def plot_radar(
+    points: Mapping[str, Mapping[str, tuple[float | None, bool]]],
+    styles: Mapping[str, Style],
+    size: Size = SCREEN,
+) -> Figure:
+    """Plot scores from 0 to 1 on one spoke each.
+
+    Args:
+        points: By method and spoke, a score and whether it is complete. An incomplete one gets a
+            hollow marker, and None leaves a gap.
+        styles: The style of each method.
+        size: The figure's width and font size.
+    """
+    spokes = list(next(iter(points.values())))
+    angles = np.linspace(0, 2 * np.pi, len(spokes), endpoint=False)
+    labels, legend_columns, legend_height = _plan_legend(list(points), size)
+    with _use_size(size):
+        figure = Figure((size.width, 0.8 * size.width + legend_height), layout="constrained")
+        axes = figure.add_subplot(polar=True, theta_offset=np.pi / 2, theta_direction=-1)
+        for method, scores in points.items():
+            style = styles[method].to_line_kwargs() | {"clip_on": False, "zorder": 3}
+            values = np.array([value for value, _ in scores.values()], dtype=float)
+            is_complete = np.array([flag for _, flag in scores.values()])
+            axes.plot([*angles, angles[0]], [*values, values[0]], **style, markerfacecolor="white")
+            axes.plot(angles[is_complete], values[is_complete], **style | {"linestyle": "none"})
+        axes.set_ylim(0, 1)
+        axes.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"])
+        axes.set_xticks(angles, [_label_spoke(name, points.values()) for name in spokes])
+        for label, side in zip(axes.get_xticklabels(), np.sin(angles).round(3), strict=True):
+            label.set_horizontalalignment("left" if side > 0 else "right" if side < 0 else "center")
+        axes.tick_params("x", pad=0)
+        _add_legend(figure, [styles[method] for method in points], labels, legend_columns)
+    return figure
+
+
+def _label_spoke(name: str, methods: Collection[Mapping[str, tuple[float | None, bool]]]) -> str:
+    label = name.replace(" ", "\n")
+    if all(scores[name][0] is None for scores in methods):
+        return f"{label}\n(not run)"
+    return label if all(scores[name][1] for scores in methods) else f"{label}\n(incomplete)"
+
+
+def _add_legend(figure: Figure, styles: Sequence[Style], labels: list[str], n_columns: int) -> None:
+    handles = [Line2D([], [], **style.to_line_kwargs()) for style in styles]
+    legend = figure.legend(
+        handles,
+        ["-"] * len(labels),  # Matplotlib would drop a label that begins with an underscore.
+        loc="outside upper center",
+        ncols=n_columns,
+        frameon=False,
+        handlelength=3.2,
+        handletextpad=0.5,
+        columnspacing=1.3,
+        labelspacing=0.3,
+        borderpad=0,
+        borderaxespad=0.3,
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
 
 
 def _plan_legend(methods: Sequence[str], size: Size) -> tuple[list[str], int, float]:

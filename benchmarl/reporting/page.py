@@ -16,6 +16,7 @@ from benchmarl import collapse
 from benchmarl.configuration.presets import PRESET_KEY
 from benchmarl.formatting import format_count, format_duration
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
+from benchmarl.reporting.bsuite_results import BsuiteSection
 from benchmarl.reporting.exports import Drawing, FigureOptions, tabulate_ranking
 from benchmarl.reporting.grouping import get_method_settings, group_by
 from benchmarl.reporting.layout import Layout
@@ -43,6 +44,7 @@ class Content(NamedTuple):
     warnings: ReportWarnings
     published: Sequence[PublishedRow]
     layout: Layout | None
+    bsuite: BsuiteSection | None = None
 
 
 def load_template(package: str) -> jinja2.Template:
@@ -58,6 +60,17 @@ def load_template(package: str) -> jinja2.Template:
     return environment.get_template("page.html")
 
 
+def render_bsuite_page(bsuite: BsuiteSection, warnings: ReportWarnings) -> str:
+    """Fill the template `page.html` for a report that has only bsuite runs."""
+    return load_template("benchmarl.reporting").render(
+        analysis=None,
+        bsuite=bsuite,
+        warnings=warnings,
+        version=benchmarl.__version__,
+        today=datetime.date.today(),
+    )
+
+
 def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOptions) -> str:
     """Fill the template `page.html`. Figures and videos are embedded as data URLs."""
     analysis = content.analysis
@@ -71,6 +84,7 @@ def render_page(content: Content, drawings: Sequence[Drawing], options: FigureOp
         significance_summary=content.summary,
         table=content.table,
         layout=content.layout,
+        bsuite=content.bsuite,
         drawings=[drawing for drawing in drawings if not drawing.is_repeat],
         styles=options.styles,
         paper=options.paper,

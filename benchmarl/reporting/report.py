@@ -16,6 +16,7 @@ from benchmarl.main_metric import RETURN, SUMMED_RETURN, spell_out
 from benchmarl.reporting import exports, results_table
 from benchmarl.reporting.analysis import Analysis, AnalysisOptions, Comparison
 from benchmarl.reporting.arrangement import arrange
+from benchmarl.reporting.bsuite_results import BsuiteResults, BsuiteSection, score_runs
 from benchmarl.reporting.collapses import Collapse
 from benchmarl.reporting.estimators import RESAMPLES, Estimate
 from benchmarl.reporting.figures import Style, assign_styles
@@ -24,7 +25,7 @@ from benchmarl.reporting.grouping import group_by, label_runs
 from benchmarl.reporting.layout import Entry, Layout, load_layout, write_template
 from benchmarl.reporting.logged_metrics import compute_logged_curves, explain_missing_metric
 from benchmarl.reporting.main_metrics import choose_main_metrics
-from benchmarl.reporting.page import Content, render_page
+from benchmarl.reporting.page import Content, render_bsuite_page, render_page
 from benchmarl.reporting.published import PublishedRow, format_published_table, list_published_rows
 from benchmarl.reporting.rate_scales import match_scales
 from benchmarl.reporting.reference import select_references
@@ -71,28 +72,34 @@ class Report:
         table: The table of tasks by methods. `table.get_bold(task)` lists a task's best methods.
         tuning: How much tuning each method had, in words.
         overview: The ranking as it is printed. With one task, it has the raw scores.
+        bsuite: The scores of the bsuite runs, if there are any. The other fields leave them out.
     """
 
     page: Path
-    ranking: dict[str, dict[str, Estimate]]
-    comparisons: list[Comparison]
-    verdicts: list[str]
-    scores: dict[tuple[str, str, str], dict[str, float]]
-    notes: list[ReportWarning]
-    basis: str
-    score: str
-    final_ranking: dict[str, dict[str, Estimate]]
-    final_comparisons: list[Comparison]
-    final_scores: dict[tuple[str, str, str], dict[str, float]]
-    collapses: list[Collapse]
-    published: list[PublishedRow]
-    table: ResultsTable
-    tuning: dict[str, str]
-    overview: str
+    ranking: dict[str, dict[str, Estimate]] = dataclasses.field(default_factory=dict)
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    verdicts: list[str] = dataclasses.field(default_factory=list)
+    scores: dict[tuple[str, str, str], dict[str, float]] = dataclasses.field(default_factory=dict)
+    notes: list[ReportWarning] = dataclasses.field(default_factory=list)
+    basis: str = ""
+    score: str = ""
+    final_ranking: dict[str, dict[str, Estimate]] = dataclasses.field(default_factory=dict)
+    final_comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    final_scores: dict[tuple[str, str, str], dict[str, float]] = dataclasses.field(
+        default_factory=dict
+    )
+    collapses: list[Collapse] = dataclasses.field(default_factory=list)
+    published: list[PublishedRow] = dataclasses.field(default_factory=list)
+    table: ResultsTable = dataclasses.field(default_factory=lambda: ResultsTable([], [], ""))
+    tuning: dict[str, str] = dataclasses.field(default_factory=dict)
+    overview: str = ""
+    bsuite: BsuiteResults | None = None
 
     def __str__(self) -> str:
         table = [self.overview] if self.ranking else []
-        results = [self.basis, *table, *self.verdicts, *format_published_table(self.published)]
+        results = [self.basis] if self.basis else []
+        results += [*table, *self.verdicts, *format_published_table(self.published)]
+        results += [str(self.bsuite)] if self.bsuite else []
         return "\n".join([*results, *map(str, self.notes), f"Report: {self.page}"])
 
 
@@ -162,6 +169,11 @@ def write_report(
 
     warnings = ReportWarnings()
     found = Sources(paths, warnings)
+    bsuite = _report_on_bsuite(found, chosen, warnings) if found.bsuite_runs else None
+    if bsuite is not None and not found.runs:
+        page = render_bsuite_page(bsuite, warnings).encode("utf-8")
+        write_files(folder, bsuite.list_files() | {PAGE: page})
+        return Report(folder / PAGE, notes=warnings, bsuite=bsuite.results)
     if reference:
         found.runs += select_references(found.runs, options.metric, warnings)
     label_runs(found.runs)
@@ -192,8 +204,9 @@ def write_report(
     # The user has just edited the layout, and looks for its effect first.
     warnings.sort(key=lambda warning: warning.kind != "Layout")
 
-    content = Content(analysis, summary, table, warnings, published, users_layout)
-    write_files(folder, _render_files(content, found.runs, figure_options))
+    content = Content(analysis, summary, table, warnings, published, users_layout, bsuite)
+    files = _render_files(content, found.runs, figure_options)
+    write_files(folder, files | (bsuite.list_files() if bsuite else {}))
     if users_layout is None:
         write_template(folder, analysis.methods, analysis.tasks)
     return Report(
@@ -213,6 +226,7 @@ def write_report(
         table=table,
         tuning=describe_tuning(analysis),
         overview=_format_overview(analysis),
+        bsuite=None if bsuite is None else bsuite.results,
     )
 
 
@@ -232,6 +246,23 @@ def write_sweep_report(folder: Path) -> Report:
     )
     report.notes.append(ReportWarning("Your files", text))
     return report
+
+
+def _report_on_bsuite(found: Sources, layout: Layout, warnings: ReportWarnings) -> BsuiteSection:
+    """Score the bsuite runs. They have bsuite's own measure, and are not ranked with the others."""
+    runs = found.bsuite_runs
+    label_runs(runs)
+    # Keys of the layout that select no bsuite run may be meant for the other runs.
+    arrangement = arrange(runs, layout, ReportWarnings() if found.runs else warnings)
+    algorithms = {run.method: run.algorithm for run in runs}
+    methods = [*dict.fromkeys([*arrangement.methods, *sorted(algorithms, key=natural_sort_key)])]
+    results = score_runs(runs, methods, warnings)
+    styles = assign_styles(
+        {method: algorithms[method] for method in methods},
+        colors=arrangement.colors,
+        baseline=arrangement.baseline,
+    )
+    return BsuiteSection(results, results.draw_radar(styles, layout.paper.choose_size()))
 
 
 def _choose_styles(analysis: Analysis) -> dict[str, Style]:

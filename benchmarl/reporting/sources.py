@@ -19,7 +19,7 @@ from benchmarl.errors import RecordError
 from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.reporting import epymarl, marl_eval
 from benchmarl.reporting.report_warnings import ReportWarnings
-from benchmarl.storage import status_files
+from benchmarl.storage import bsuite_logs, status_files
 from benchmarl.storage.fingerprint_record import Fingerprint
 from benchmarl.storage.run_identity import (
     SECTIONS,
@@ -186,6 +186,7 @@ class Sources:
 
     Attributes:
         runs: The runs that have results.
+        bsuite_runs: The runs that have a bsuite log, which are not among `runs`.
         absent: The runs that were planned or started, but have no results.
         absent_seeds: Their seeds, by the `Run.identity` that they would have.
         skipped: The pairs that a sweep skipped, as "algorithm on task".
@@ -193,9 +194,11 @@ class Sources:
 
     def __init__(self, paths: Sequence[Path], warnings: ReportWarnings):
         self.runs: list[Run] = []
+        self.bsuite_runs: list[Run] = []
         self.absent: list[PlannedRun] = []
         self.absent_seeds: dict[str, set[str]] = collections.defaultdict(set)
         self.skipped: set[str] = set()
+        self._unavailable: set[str] = set()
         self._warnings = warnings
         self._planned: dict[Path, PlannedRun] = {}
         self._files_read: set[Path] = set()
@@ -221,6 +224,9 @@ class Sources:
             else:
                 self._planned |= {(folder / name).resolve(): run for name, run in plan.runs.items()}
                 self.skipped |= set(plan.skipped)
+                self._unavailable |= set(plan.unavailable)
+        if any(map(bsuite_logs.is_log, files)) and self._read_bsuite_run(folder, source):
+            return
         if epymarl.is_sacred_folder(files) and self._read_sacred_run(folder, source):
             return
         for name in files:
@@ -228,6 +234,20 @@ class Sources:
                 self._read_file(folder / name, source)
         if is_run_folder(files) and folder.resolve() not in self._planned:
             self._planned[folder.resolve()] = PlannedRun(str(folder))
+
+    def _read_bsuite_run(self, folder: Path, source: Path) -> bool:
+        """Read the settings of the bsuite run in a folder, and return whether there is one."""
+        if folder.resolve() in self._files_read:
+            return True
+        try:
+            run = _parse_bsuite_run(folder, source)
+        except RecordError as error:
+            self._warnings.add("Not read", str(error))
+            return True
+        if run is not None:
+            self._files_read.add(folder.resolve())
+            self.bsuite_runs.append(run)
+        return run is not None
 
     def _read_sacred_run(self, folder: Path, source: Path) -> bool:
         """Read the run of EPyMARL in a folder, and return whether there is one."""
@@ -290,7 +310,8 @@ class Sources:
             collections.defaultdict(list),
             status_files.label_runs(self._planned),
         )
-        for folder in self._planned.keys() - {run.path.parent.resolve() for run in self.runs}:
+        present = {run.path.parent.resolve() for run in (*self.runs, *self.bsuite_runs)}
+        for folder in self._planned.keys() - present:
             planned = self._planned[folder]
             self.absent.append(planned)
             self._add_absent_seed(folder, planned)
@@ -307,6 +328,8 @@ class Sources:
             self._warnings.add_for_seeds(kind, label, seeds, str(reason))
         for pair in sorted(self.skipped):
             self._warnings.add_about("Skipped", pair, "they have no action type in common")
+        for pair in sorted(self._unavailable):
+            self._warnings.add_about("Skipped", pair, "the task's data could not be downloaded")
 
     def _add_absent_seed(self, folder: Path, planned: PlannedRun) -> None:
         settings, seed = planned.settings, planned.seed
@@ -426,6 +449,29 @@ def _attach_folder_metadata(run: Run) -> None:
         if folder.name == run.path.stem and (settings := _read_hydra_settings(folder.parent)):
             run.origin, run.settings = UPSTREAM, settings
         return
+    _attach_settings_and_status(run, saved)
+    _append_final_evaluation(run)
+    _attach_seconds(run)
+
+
+def _parse_bsuite_run(folder: Path, source: Path) -> Run | None:
+    """Return the run in a folder, with no evaluations. bsuite's log is what it is scored by."""
+    if not (saved := read_saved_config(folder)):
+        return None
+    path = folder / status_files.CONFIG
+    try:
+        algorithm = saved["algorithm"]["class"].rpartition(":")[2].lower().removesuffix("config")
+        task, seed = f"bsuite/{saved['task']['name'].lower()}", str(saved["seed"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise RecordError(f"{path} is incomplete ({error!r}).") from error
+    nothing = marl_eval.Evaluations(np.zeros(0), np.zeros(0), {}, {}, RETURN)
+    run = Run(algorithm, task, seed, nothing, path, source)
+    _attach_settings_and_status(run, saved)
+    return run
+
+
+def _attach_settings_and_status(run: Run, saved: dict[str, Any]) -> None:
+    folder = run.path.parent
     try:
         run.origin, run.settings = OURS, get_identifying_settings(saved)
         run.tuning = read_tuning(saved, run.algorithm, run.task)
@@ -443,8 +489,6 @@ def _attach_folder_metadata(run: Run) -> None:
     if (folder / status_files.STATUS).exists():
         run.status = Status.read(folder)
         run.state = run.status.state(folder)
-    _append_final_evaluation(run)
-    _attach_seconds(run)
 
 
 def _read_hydra_settings(folder: Path) -> dict[str, Any]:

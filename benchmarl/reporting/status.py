@@ -49,12 +49,14 @@ class Snapshot(NamedTuple):
 
     Attributes:
         rows: The runs, by label and seed.
-        skipped: The pairs of algorithm and task that the sweep could not train.
+        skipped: The pairs of algorithm and task that have no action type in common.
+        unavailable: The pairs whose task could not be downloaded.
         is_sweeping: Whether a sweep is at work, and so will start the runs that are not running.
     """
 
     rows: list[RunRow]
     skipped: list[str]
+    unavailable: list[str]
     is_sweeping: bool
 
     @property
@@ -114,7 +116,7 @@ def read_snapshot(folder: PathLike) -> Snapshot:
         status = Status.read_or_failed(path)
         state = status.state(path, runs[path].budget)
         rows.append(RunRow(names[path], path, runs[path], status, state))
-    return Snapshot(rows, plan.skipped, is_at_work)
+    return Snapshot(rows, plan.skipped, plan.unavailable, is_at_work)
 
 
 def estimate_times_left(snapshot: Snapshot) -> tuple[dict[Path, float], float | None]:
@@ -209,6 +211,7 @@ def _format_parts(snapshot: Snapshot) -> tuple[list[str], list[str], list[str]]:
     remarks = [
         f"Skipped: {pair}, which have no action type in common." for pair in snapshot.skipped
     ]
+    remarks += [f"Skipped: {pair}, whose download failed." for pair in snapshot.unavailable]
     remarks += [f"Failed: {r.folder.name}. {r.status.error}" for r in rows if r.state == "failed"]
     remarks += format_findings((r.folder.name, each) for r in rows for each in r.status.findings)
     counts = collections.Counter(row.state for row in rows)

@@ -12,11 +12,17 @@ from benchmarl.errors import RecordError
 from benchmarl.storage.atomic_write import write_text
 
 Row = Mapping[str, float]
+_PREFIX = "bsuite_id_-_"
+
+
+def is_log(name: str) -> bool:
+    """Return whether a file's name is that of a log."""
+    return name.startswith(_PREFIX) and name.endswith(".csv")
 
 
 def find_log(folder: Path, bsuite_id: str) -> Path:
     """Return the path of the log of a setting, such as "catch/0", in a run's folder."""
-    return folder / f"bsuite_id_-_{bsuite_id.replace('/', '-')}.csv"
+    return folder / f"{_PREFIX}{bsuite_id.replace('/', '-')}.csv"
 
 
 def write_log(folder: Path, bsuite_id: str, rows: Sequence[Row]) -> None:

@@ -206,11 +206,13 @@ class SweepPlan:
 
     Attributes:
         runs: The runs that the sweep was asked to train, by the name of their folder.
-        skipped: The pairs of algorithm and task that it could not train.
+        skipped: The pairs of algorithm and task that have no action type in common.
+        unavailable: The pairs that it left out because the task's download failed.
     """
 
     runs: dict[str, PlannedRun] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    unavailable: list[str] = field(default_factory=list)
 
     @staticmethod
     def read(folder: Path) -> "SweepPlan":

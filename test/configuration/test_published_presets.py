@@ -20,6 +20,7 @@ from support.helpers import assert_same, weights
 
 LBF = "lbf/foraging_8x8_2p_2f_coop"
 TASKS = {
+    "bsuite": "bsuite/catch",
     "lbf": LBF,
     "rware": "rware/tiny_2ag",
     "mpe": "pettingzoo/simple_spread",

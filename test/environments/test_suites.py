@@ -16,7 +16,7 @@ from support.restoring import check_split_equals_straight
 from support.vector_envs import check_simulator_restores, open_simulator, play_randomly
 
 CNN = CnnConfig([2], 3, 2, mlp_num_cells=[4])
-TESTED_ELSEWHERE = ("vmas/", "games/", "smacv2/", "meltingpot/", "pettingzoo/waterworld")
+TESTED_ELSEWHERE = ("bsuite/", "vmas/", "games/", "smacv2/", "meltingpot/", "pettingzoo/waterworld")
 # One task of each kind, with the options that make it small and the settings that train it.
 CASES = {
     "pettingzoo/simple_spread": ({"max_cycles": 8}, {"algorithm": "maddpg"}),

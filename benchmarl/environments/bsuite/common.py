@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -108,6 +108,14 @@ class BsuiteClass(GroupedTask):
                 f"{allowance}, and refilling the replay buffer after a restore would take more. "
                 "Set experiment.exclude_buffer_from_checkpoint=false."
             )
+
+    def check_changed_settings(self, names: Collection[str]) -> None:
+        for name in names:
+            if name.startswith("task") or name.endswith("_n_envs_per_worker"):
+                raise ConfigError(
+                    f"A bsuite run cannot go on with another {name}, since its log would start "
+                    "again. Keep that setting, or start a new run."
+                )
 
     def write_results(self, env: EnvBase, folder: Path) -> None:
         bsuite_logs.write_log(folder, self.bsuite_id, env.base_env.vector_env.log.rows)
