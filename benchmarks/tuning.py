@@ -1,27 +1,28 @@
-"""Compare `tune` with random search over the same space, for the same number of frames.
+"""Compare `tune` with random search over the same space, for the same amount of training.
 
-    python benchmarks/tuning.py [--protocol easy|hard] [--folder FOLDER] [--workers N]
+    python benchmarks/tuning.py [--tasks easy|hard] [--folder FOLDER] [--workers N]
 
-Each protocol was fixed before its comparison was run. The hard one came second: on the easy tasks,
-nearly any search ends close to the highest return. Its tasks were chosen by the scores of eight
-random draws alone, as ones that leave room above those.
+The protocol was fixed before the comparison was run. On the easy tasks, nearly any search ends
+close to the highest return. The hard ones were chosen by the scores of eight random draws alone, as
+ones that leave room above those. Other studies and draws on them have informed the design of
+`tune`, so the comparison uses seeds that those did not.
 
-- There are two small tasks, each with several independent studies that have the default options.
-- Random search trains each draw for the full budget, until it has had at least the study's frames.
-  It takes the draw with the best score. One version has one seed for each draw, and the other has
-  two, as the study does, and so half as many draws.
+- Each task has 8 independent studies, with the default options.
+- Random search trains each draw for the full budget, until it has had at least the study's frames,
+  and at least its gradient steps. It takes the draw with the best score. One version has one seed
+  for each draw, as the study does, and the other has two, and so half as many draws.
 - Each winner is then trained on 4 new seeds, and judged by the score that the searches maximize.
 - The result is the mean difference between the winners of a study, with a 95% t-interval.
 
-It takes about 50 minutes on one core. Repeating the command continues it.
+Two tasks take about 50 minutes on one core. Repeating the command continues it.
 """
 
 import contextlib
+import itertools
 import json
 import math
 import statistics
 from pathlib import Path
-from typing import NamedTuple
 
 from result_files import ResultWriter, make_parser
 from scipy import stats
@@ -31,7 +32,7 @@ from benchmarl.benchmark.sweep import WorkerOptions
 from benchmarl.experiment.dotted_fields import list_fields
 from benchmarl.hydra_config import compose_jobs
 from benchmarl.storage.atomic_write import write_text
-from benchmarl.tuning import Trial, tune
+from benchmarl.tuning import StudyResults, Trial, tune
 from benchmarl.tuning.default_spaces import get_default_ranges
 from benchmarl.tuning.record import StudyRecord
 from benchmarl.tuning.sampling import propose_settings
@@ -39,7 +40,8 @@ from benchmarl.tuning.search import N_PARTS, Schedule
 from benchmarl.tuning.space import parse_space
 from benchmarl.tuning.trial_runs import TrialRuns
 
-N_TEST_SEEDS = 4
+STUDY_SEEDS = range(20, 28)
+N_TRIALS, N_TEST_SEEDS, MAX_DRAWS = 27, 4, 100
 SHARED = "model.num_cells=[32,32] critic_model.num_cells=[32,32] experiment.compile=never"
 MAPPO = """
     algorithm=mappo task=lbf/foraging_10x10_3p_3f task.players=2 algorithm.normalize_advantages=true
@@ -55,39 +57,23 @@ OFF_POLICY = """
 """
 
 
-class Protocol(NamedTuple):
-    """The number of studies, the trials of each, and the overrides of each problem."""
-
-    n_studies: int
-    n_trials: int
-    problems: dict[str, str]
-
-
-PROTOCOLS = {
-    "easy": Protocol(
-        8,
-        27,
-        {
-            "MAPPO on a 5x5 LBF": f"{MAPPO} task.field_size=[5,5] task.max_num_food=1",
-            "IQL on a short `navigation`": f"""
-                {OFF_POLICY} algorithm=iql experiment.off_policy_n_optimizer_steps=10
-                task=vmas/navigation task.n_agents=2 task.collisions=false task.max_steps=20
-            """,
-        },
-    ),
-    "hard": Protocol(
-        5,
-        81,
-        {
-            "MAPPO on a 7x7 LBF": f"""
-                {MAPPO} task.field_size=[7,7] task.max_num_food=2 experiment.evaluation_episodes=200
-            """,
-            "ISAC on `games/meeting`": f"""
-                {OFF_POLICY} algorithm=isac task=games/meeting experiment.evaluation_episodes=200
-                experiment.off_policy_n_optimizer_steps=3
-            """,
-        },
-    ),
+PROBLEMS = {
+    "easy": {
+        "MAPPO on a 5x5 LBF": f"{MAPPO} task.field_size=[5,5] task.max_num_food=1",
+        "IQL on a short `navigation`": f"""
+            {OFF_POLICY} algorithm=iql experiment.off_policy_n_optimizer_steps=10
+            task=vmas/navigation task.n_agents=2 task.collisions=false task.max_steps=20
+        """,
+    },
+    "hard": {
+        "MAPPO on a 7x7 LBF": f"""
+            {MAPPO} task.field_size=[7,7] task.max_num_food=2 experiment.evaluation_episodes=200
+        """,
+        "ISAC on `games/meeting`": f"""
+            {OFF_POLICY} algorithm=isac task=games/meeting experiment.evaluation_episodes=200
+            experiment.off_policy_n_optimizer_steps=3
+        """,
+    },
 }
 BASELINES = {"random_one": 1, "random_two": 2}  # With the number of seeds for each draw.
 
@@ -98,27 +84,38 @@ def score_trials(runs: TrialRuns, trials: list[Trial], seeds: list[int]) -> list
     return [-math.inf if each.error else statistics.fmean(each.scores[0]) for each in outcomes]
 
 
-def compare(
-    protocol: Protocol, job: Job, runs: TrialRuns, folder: Path, seed: int, workers: int
-) -> dict[str, float]:
+def count_equal_runs(study: StudyResults, draws: list[Trial], budget: int) -> int:
+    """Return how many draws have the study's frames and gradient steps, which epochs multiply."""
+
+    def get_epochs(trial: Trial) -> int:
+        return trial.settings.get("experiment.on_policy_n_minibatch_iters", 1)
+
+    spent = sum(get_epochs(trial) * sum(trial.frames.values()) for trial in study.trials)
+    totals = itertools.accumulate(get_epochs(trial) * budget for trial in draws)
+    return next(
+        n for n, total in enumerate(totals, 1) if total >= spent and n * budget >= study.frames
+    )
+
+
+def compare(job: Job, runs: TrialRuns, folder: Path, seed: int, workers: int) -> dict[str, float]:
     """Run one study and the random searches, and return their winners' scores on new seeds."""
     models = {"model_config": job.model_config, "critic_model_config": job.critic_model_config}
-    options = {"trials": protocol.n_trials, "folder": folder, "seed": seed, "workers": workers}
+    options = {"trials": N_TRIALS, "folder": folder, "seed": seed, "workers": workers}
     study = tune(job.algorithm_config, job.task, job.config, **models, **options)
-    n_runs = math.ceil(study.frames / job.budget)
     space = parse_space(get_default_ranges(job.configs), list_fields(job.configs))
     assert space.keys() == study.winner.settings.keys()
     # Without earlier results, every draw is a random one.
-    draws = propose_settings(space, StudyRecord(), n_runs, protocol.n_studies + seed)
-    trials = [Trial(protocol.n_trials + i, 0, settings) for i, settings in enumerate(draws)]
+    draws = propose_settings(space, StudyRecord(), MAX_DRAWS, STUDY_SEEDS.stop + seed)
+    trials = [Trial(N_TRIALS + i, 0, settings) for i, settings in enumerate(draws)]
+    n_runs = count_equal_runs(study, trials, job.budget)
     winners = {"tune": study.winner}
     for name, n_seeds in BASELINES.items():
         entrants = trials[: math.ceil(n_runs / n_seeds)]
-        scores = score_trials(runs, entrants, Schedule(n_seeds, seed=seed).get_seeds(-1))
+        scores = score_trials(runs, entrants, Schedule(n_seeds, seed=seed).search_seeds)
         winners[name] = entrants[scores.index(max(scores))]
     test_seeds = [N_TEST_SEEDS * seed + i for i in range(N_TEST_SEEDS)]
     judged = {name: score_trials(runs, [trial], test_seeds)[0] for name, trial in winners.items()}
-    return judged | {"full_runs": study.frames / job.budget}
+    return judged | {"full_runs": study.frames / job.budget, "random_runs": n_runs}
 
 
 def summarize(studies: list[dict[str, float]]) -> dict[str, float | list[float]]:
@@ -139,29 +136,26 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--folder", type=Path, default="tuning_benchmark", help="for the runs")
     parser.add_argument("--workers", type=int, default=1, help="processes that train")
-    parser.add_argument("--protocol", choices=PROTOCOLS, default="hard", help="see above")
+    parser.add_argument("--tasks", choices=PROBLEMS, default="hard", help="see above")
     arguments = parser.parse_args()
-    protocol = PROTOCOLS[arguments.protocol]
     writer = ResultWriter("tuning", save=arguments.save)
     options = WorkerOptions(arguments.workers)
     with contextlib.ExitStack() as stack:
         problems = {}
-        for label, overrides in protocol.problems.items():
+        for label, overrides in PROBLEMS[arguments.tasks].items():
             (job,) = compose_jobs([*overrides.split(), *SHARED.split()])
             job.check(runs_here=True)
-            folder = arguments.folder.resolve() / arguments.protocol / job.algorithm_name
-            runs = TrialRuns([job], folder / "random", options, protocol.n_trials)
+            folder = arguments.folder.resolve() / arguments.tasks / job.algorithm_name
+            runs = TrialRuns([job], folder / "random", options, N_TRIALS)
             problems[label] = job, folder, stack.enter_context(contextlib.closing(runs))
-        studies: dict[str, list[dict[str, float]]] = {label: [] for label in protocol.problems}
-        for seed in range(protocol.n_studies):
+        studies: dict[str, list[dict[str, float]]] = {label: [] for label in problems}
+        for seed in STUDY_SEEDS:
             for label, (job, folder, runs) in problems.items():
                 if not (file := folder / f"scores_{seed}.txt").exists():
-                    scores = compare(
-                        protocol, job, runs, folder / f"study_{seed}", seed, arguments.workers
-                    )
+                    scores = compare(job, runs, folder / f"study_{seed}", seed, arguments.workers)
                     write_text(file, json.dumps(scores))
                 studies[label].append(json.loads(file.read_text()))
-                if seed > 0:
+                if len(studies[label]) > 1:
                     writer.add(label, **summarize(studies[label]))
 
 

@@ -140,25 +140,25 @@ def _declare_tune(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--seeds",
         type=int,
-        default=2,
+        default=1,
         metavar="N",
-        help="number of seeds that a trial is averaged over; finalists get as many again "
-        "(default: 2)",
+        help="number of seeds of every trial; the finalists are averaged over three times as many "
+        "(default: 1)",
     )
     parser.add_argument(
         "--rungs",
         type=int,
-        default=3,
+        default=2,
         metavar="N",
-        help="3 stops poor trials at a ninth and a third of the budget, 2 only at a third, and 1 "
-        "never (default: 3)",
+        help="2 stops poor trials at a third of the budget, 3 also at a ninth, and 1 never "
+        "(default: 2)",
     )
     parser.add_argument(
         "--round-size",
         type=int,
-        default=9,
+        default=4,
         metavar="N",
-        help="number of trials that train at the same time, and compete (default: 9)",
+        help="number of trials that train at the same time, after the first round (default: 4)",
     )
     _add_workers(parser)
     _add_import(parser)

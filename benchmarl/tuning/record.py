@@ -24,7 +24,7 @@ class Trial:
 
     Attributes:
         number: Its place in the study. Trial 0 has the settings that the study started from.
-        round: The number of the round whose trials it competed with.
+        round: The number of the round in which it trained.
         settings: The value of each searched setting, by dotted name.
         state: "running", "stopped" (early), "finished" or "failed".
         scores: The main metric at each rung that it has reached, shaped [rungs, tasks, seeds].
@@ -104,10 +104,27 @@ class StudyRecord:
         span = np.max(np.concatenate(curves), axis=0) - low
         return statistics.fmean((means - low) / np.where(span > 0, span, 1))
 
-    def list_finalists(self) -> list[Trial]:
-        """Return the trials that did best at the full budget, before any retest."""
+    def predict_final_score(self, trial: Trial) -> float:
+        """Return a trial's score at the full budget, or an estimate of it if the trial was stopped.
+
+        The estimate has the same rank among the finished trials' final scores as the trial had
+        among their scores when it stopped.
+        """
+        rung, finished = len(trial.scores) - 1, self.rank_finished()
+        score = self.combine(trial.scores[rung])
+        if trial.state == "finished" or not finished:
+            return score
+        early, final = (sorted(self.combine(t.scores[i]) for t in finished) for i in (rung, -1))
+        return float(np.interp(score, early, final))
+
+    def rank_finished(self) -> list[Trial]:
+        """Return the trials that have had the full budget, the best first, before any retest."""
         finished = [trial for trial in self.trials if trial.state == "finished"]
-        return sorted(finished, key=lambda trial: -self.combine(trial.scores[-1]))[:N_FINALISTS]
+        return sorted(finished, key=lambda trial: -self.combine(trial.scores[-1]))
+
+    def list_finalists(self) -> list[Trial]:
+        """Return the few finished trials among which further seeds decide."""
+        return self.rank_finished()[:N_FINALISTS]
 
     def find_winner(self) -> Trial:
         """Return the finalist with the best mean over all of its seeds."""

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 # Settings are drawn at random until this many trials have a result: those of the first round.
 N_RANDOM_TRIALS = 8
-# A draw is repeated if it was tried before: first by TPE, which tends to repeat it, then at random.
-_DRAWS = {"tpe": 10, "random": 1000}
+# A draw is repeated if it was tried before: first by the model, and then at random.
+_DRAWS = {"model": 2, "random": 1000}
 
 
 def require_optuna() -> None:
@@ -47,17 +47,14 @@ def propose_settings(
     tried = [trial.settings for trial in record.trials]
     state, other = np.random.SeedSequence([seed, len(tried)]).generate_state(2).tolist()
     with _quiet():
-        # After a round, the good trials are one or two. A joint model of so few would keep every
-        # later draw close to them in all settings at once.
-        sampler = optuna.samplers.TPESampler(
-            seed=state, n_startup_trials=N_RANDOM_TRIALS, multivariate=False
-        )
+        # A Gaussian process needs fewer trials than TPE, and a study has only a few dozen.
+        sampler = optuna.samplers.GPSampler(seed=state, n_startup_trials=N_RANDOM_TRIALS)
         studies = {
-            "tpe": _build_study(space, record, sampler),
+            "model": _build_study(space, record, sampler),
             "random": optuna.create_study(sampler=optuna.samplers.RandomSampler(other)),
         }
         for _ in range(count):
-            # A draw stays "running", so TPE keeps the next ones of the round away from it.
+            # A draw stays "running", so the model keeps the next ones of the round away from it.
             draws = (_draw(space, studies[name]) for name, n in _DRAWS.items() for _ in range(n))
             if (new := next((each for each in draws if each not in tried), None)) is None:
                 break
@@ -81,12 +78,15 @@ def estimate_importances(space: Space, record: StudyRecord) -> dict[str, float]:
 
 
 def _build_study(space: Space, record: StudyRecord, sampler: Any) -> optuna.Study:
-    """Return a study of the trials within the space. A trial's value is its last score."""
+    """Return a study of the trials within the space. Their values are predicted final scores."""
     import optuna
 
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    values = {t.number: record.combine(t.scores[-1]) for t in record.trials if t.scores}
-    worst = min(values.values(), default=0)
+    scored = [trial for trial in record.trials if trial.state in ("stopped", "finished")]
+    values = {trial.number: record.predict_final_score(trial) for trial in scored}
+    # The poorest trials and the failed ones count alike. Otherwise the model would explain how bad
+    # a disaster was, and take the differences among good trials for noise.
+    floor = float(np.quantile(list(values.values()) or [0], 0.25))
     for trial in record.trials:
         if trial.state != "running" and all(trial.settings[key] in space[key] for key in space):
             params = {
@@ -94,7 +94,7 @@ def _build_study(space: Space, record: StudyRecord, sampler: Any) -> optuna.Stud
                 for key, kind in space.items()
                 for value in [trial.settings[key]]
             }
-            value = worst - abs(worst) - 1 if trial.state == "failed" else values[trial.number]
+            value = max(values.get(trial.number, floor), floor)
             study.add_trial(
                 optuna.create_trial(params=params, distributions=_convert(space), value=value)
             )
@@ -128,11 +128,11 @@ def _convert(space: Space) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Silence Optuna's announcements of new studies and of experimental features."""
+    """Silence Optuna's notices of new studies, experimental features and optional packages."""
     import optuna
 
     before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         with warnings.catch_warnings(
             action="ignore", category=optuna.exceptions.ExperimentalWarning

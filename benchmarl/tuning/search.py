@@ -1,13 +1,17 @@
-"""Decide which trials train and for how long: rounds of successive halving, and then a final.
+"""Decide which trials train and for how long: rounds with early stopping, and then a final.
 
-This is BOHB's scheme (Falkner et al. 2018) with a single bracket. A rung ends only when all of its
-runs have, so no decision depends on which run was faster. A study therefore has the same trials
-with any number of workers, and however often it is interrupted.
+The first round trains to the end. That shows how low an early score can be in a trial that ends
+well, and only later trials below that are stopped. Successive halving would keep a fixed share, but
+in reinforcement learning the best settings often start slowly.
+
+A rung ends only when all of its runs have, so no decision depends on which run was faster. A study
+therefore has the same trials with any number of workers, and however often it is interrupted.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +19,10 @@ from benchmarl.configuration.fields import check_value
 from benchmarl.errors import BenchmarlError
 from benchmarl.formatting import format_count, log_message
 from benchmarl.tuning.record import Scores, StudyRecord, Trial
-from benchmarl.tuning.sampling import propose_settings
+from benchmarl.tuning.sampling import N_RANDOM_TRIALS, propose_settings
 from benchmarl.tuning.space import Space
 
-# Each rung trains this many times as long as the last, and keeps one in so many trials.
+# Each rung trains this many times as long as the last.
 FACTOR = 3
 MAX_RUNGS = 3
 # The budget has this many equal parts, each of which ends with an evaluation.
@@ -31,14 +35,14 @@ FIRST_SEED, SEEDS_PER_STUDY = 100_000, 1000
 class Schedule:
     """How a study spends its frames. `tune` documents each option."""
 
-    seeds: int = 2
-    rungs: int = MAX_RUNGS
-    round_size: int = 9
+    seeds: int = 1
+    rungs: int = 2
+    round_size: int = 4
     seed: int = 0
 
     def __post_init__(self) -> None:
         for name, rules in {
-            "seeds": {"at_least": 1, "at_most": SEEDS_PER_STUDY // 2},
+            "seeds": {"at_least": 1, "at_most": SEEDS_PER_STUDY // 3},
             "rungs": {"at_least": 1, "at_most": MAX_RUNGS},
             "round_size": {"at_least": 1},
             "seed": {"at_least": 0, "at_most": 1_000_000},
@@ -50,15 +54,17 @@ class Schedule:
         """For each rung, the number of the budget's `N_PARTS` that have been trained by its end."""
         return [FACTOR**rung for rung in range(MAX_RUNGS)][-self.rungs :]
 
-    def get_seeds(self, rung: int) -> list[int]:
-        """Return a rung's seeds. One is enough to weed out the poorest trials."""
+    @property
+    def search_seeds(self) -> list[int]:
+        """The seeds of every trial."""
         first = FIRST_SEED + SEEDS_PER_STUDY * self.seed
-        return list(range(first, first + (1 if self.parts[rung] == 1 else self.seeds)))
+        return list(range(first, first + self.seeds))
 
     @property
     def retest_seeds(self) -> list[int]:
         """The further seeds of the finalists."""
-        return [seed + self.seeds for seed in self.get_seeds(-1)]
+        first = self.search_seeds[-1] + 1
+        return list(range(first, first + 2 * self.seeds))
 
 
 class Outcome(NamedTuple):
@@ -113,10 +119,9 @@ class Search:
 
     def _start_round(self, n_trials: int) -> bool:
         """Add a round's trials to the record. Return False if the space has no new settings."""
-        trials, size = self.record.trials, self.schedule.round_size
+        trials = self.record.trials
         number = trials[-1].round + 1 if trials else 0
-        # A few trials that are left over join the last round, in which they have competition.
-        end = n_trials if n_trials - len(trials) < 1.5 * size else len(trials) + size
+        end = min(max(len(trials) + self.schedule.round_size, N_RANDOM_TRIALS), n_trials)
         if not trials:
             trials.append(Trial(0, number, self.start))
         count = end - len(trials)
@@ -133,7 +138,7 @@ class Search:
     def _finish_round(self) -> None:
         while running := [trial for trial in self.record.trials if trial.state == "running"]:
             rung = len(running[0].scores)
-            seeds, parts = self.schedule.get_seeds(rung), self.schedule.parts[rung]
+            seeds, parts = self.schedule.search_seeds, self.schedule.parts[rung]
             for trial, scores in self._train(
                 f"Round {running[0].round + 1}", running, seeds, parts
             ):
@@ -147,19 +152,14 @@ class Search:
             self.save()
 
     def _promote(self, entrants: Sequence[Trial], rung: int) -> None:
-        """Keep the best third of a rung's trials running, with all that are tied with them."""
-        alive = [trial for trial in entrants if trial.state == "running"]
-        if rung == self.schedule.rungs - 1:
-            for trial in alive:
+        """Stop the trials that are behind where each of the best third of the finished ones was."""
+        ranked = self.record.rank_finished()
+        leaders = ranked[: math.ceil(len(ranked) / 3)]
+        bar = min((self.record.combine(trial.scores[rung]) for trial in leaders), default=-math.inf)
+        for trial in (trial for trial in entrants if trial.state == "running"):
+            if rung == self.schedule.rungs - 1:
                 trial.state = "finished"
-            return
-        # Trial 0 always runs to the end, so that a winner has beaten the untuned settings. It takes
-        # no other trial's place.
-        rivals = [trial for trial in alive if trial.number > 0]
-        scores = [self.record.combine(trial.scores[rung]) for trial in rivals]
-        quota = max(round(len(entrants) / FACTOR), 1)
-        for trial, score in zip(rivals, scores, strict=True):
-            if sum(other > score for other in scores) >= quota:
+            elif self.record.combine(trial.scores[rung]) < bar:
                 trial.state = "stopped"
 
     def _retest_finalists(self) -> None:

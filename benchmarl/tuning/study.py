@@ -34,7 +34,7 @@ from benchmarl.storage.tuning_record import STUDY, TRIALS
 from benchmarl.tuning.default_spaces import get_default_ranges
 from benchmarl.tuning.page import PAGE, StudyView
 from benchmarl.tuning.record import StudyRecord, Trial
-from benchmarl.tuning.sampling import require_optuna
+from benchmarl.tuning.sampling import N_RANDOM_TRIALS, require_optuna
 from benchmarl.tuning.search import Schedule, Search
 from benchmarl.tuning.space import Space, format_value, parse_space
 from benchmarl.tuning.trial_runs import TrialRuns, count_frames
@@ -82,9 +82,9 @@ def tune(
     callbacks: Sequence[type[Callback] | tuple[type[Callback], dict[str, Any]]] = (),
     space: Mapping[str, Any] | PathLike | None = None,
     ranges: Mapping[str, Any] | None = None,
-    seeds: int = 2,
-    rungs: int = 3,
-    round_size: int = 9,
+    seeds: int = Schedule.seeds,
+    rungs: int = Schedule.rungs,
+    round_size: int = Schedule.round_size,
     seed: int = 0,
     workers: int | None = None,
     together: int | None = None,
@@ -108,10 +108,9 @@ def tune(
             is a list of values, or a text such as `"tag(log,interval(1e-4,1e-2))"`. By default it
             is the space of the algorithm's family, without the fields that you have set.
         ranges: Ranges to add to the space, or to replace some of its own.
-        seeds: The number of seeds that a trial is averaged over. Finalists get as many again.
-        rungs: 3 stops poor trials at a ninth and at a third of the budget, 2 only at a third, and
-            1 never.
-        round_size: The number of trials that train at the same time, and compete.
+        seeds: The number of seeds of every trial. Finalists are averaged over three times as many.
+        rungs: 2 stops poor trials at a third of the budget, 3 also at a ninth, and 1 never.
+        round_size: The number of trials that train at the same time, after the first round.
         seed: The study's own seed, from which its draws and its tuning seeds follow.
         workers: How many processes train, as in `Benchmark.run`.
         together: How many runs one worker trains in lockstep, as in `Benchmark.run`.
@@ -160,7 +159,8 @@ def run_study(
     path = Path(folder).expanduser().resolve()
     # This comes before a preset file fills fields, which stay open to the search.
     given = _check_jobs(jobs, runs_here=options.ray_address is None)
-    runs = TrialRuns(jobs, path / TRIALS, options, schedule.round_size * schedule.seeds)
+    most_runs = max(schedule.round_size, N_RANDOM_TRIALS) * schedule.seeds
+    runs = TrialRuns(jobs, path / TRIALS, options, most_runs)
     space = _choose_space(jobs[0], request, given)
     _check_space(space, jobs, runs)
     output = Output(path, PRESET_FILE, "tune in another folder")
@@ -355,7 +355,7 @@ def _format_preset(
     """Return the text of `preset.yaml`: the winner's settings, and the effort that found them."""
     config = jobs[0].config
     earlier = config.tuning  # The study may have started from the preset of another.
-    seeds = schedule.get_seeds(-1)
+    seeds = schedule.search_seeds
     seeds += schedule.retest_seeds if any(trial.retest for trial in record.trials) else []
     settings = winner.settings if winner.number > 0 else {}
     configs = {name_task(job.task): runs.make_job(job, settings).configs for job in jobs}

@@ -46,33 +46,42 @@ def search(score, n_trials, record=None, space=SPACE, saved=None, calls=None, **
     return record, Search(record, space, start, Schedule(**schedule), train, save).run(n_trials)
 
 
-def test_the_best_third_goes_on_at_each_rung_and_so_do_the_starting_settings():
-    calls = []
-    record, winner = search(lambda trial, *_: [trial.number], 9, calls=calls)
+def test_after_a_whole_first_round_trials_behind_the_best_third_stop():
+    calls, later = [], {8: 4.9, 9: 5, 10: 20, 11: 0}
+    record, winner = search(lambda t, *_: [later.get(t.number, t.number)], 12, calls=calls)
     assert calls == [
-        (list(range(9)), [100_000], 1),
-        ([0, 6, 7, 8], [100_000, 100_001], 3),
-        ([0, 8], [100_000, 100_001], 9),
-        ([8, 0], [100_002, 100_003], 9),
+        (list(range(8)), [100_000], 3),
+        (list(range(8)), [100_000], 9),
+        ([8, 9, 10, 11], [100_000], 3),
+        ([9, 10], [100_000], 9),
+        ([10, 7, 6], [100_001, 100_002], 9),
     ]
-    assert winner.number == 8
-    assert record.frames == 5 * 1 + 2 * 2 * 3 + 2 * 4 * 9
+    assert winner.number == 10
+    assert record.frames == 2 * 3 + 7 * 9 + 3 * 3 * 9
 
 
-def test_good_starting_settings_still_have_a_rival_at_the_end():
-    record, winner = search(lambda trial, *_: [-trial.number], 3)
-    assert [trial.state for trial in record.trials] == ["finished", "finished", "stopped"]
-    assert winner.number == 0
+@pytest.mark.parametrize("rungs", [2, 3])
+@pytest.mark.parametrize("early", [0, -1])
+def test_no_trial_is_stopped_where_early_scores_say_nothing_or_mislead(rungs, early):
+    def score(trial, seed, parts):
+        quality = trial.number if trial.number < 8 else 6.5
+        return [quality if parts == 9 else early * quality]
+
+    record, _ = search(score, 12, rungs=rungs)
+    assert [trial.state for trial in record.trials] == ["finished"] * 12
 
 
-def test_no_trial_is_stopped_for_a_tie():
-    record, _ = search(lambda trial, seed, parts: [trial.number if parts == 9 else 0], 6)
-    assert [trial.state for trial in record.trials] == ["finished"] * 6
+def test_a_stopped_trial_is_predicted_to_keep_its_rank():
+    curves = [[1, 10], [2, 40], [3, 20]]
+    trials = [Trial(i, 0, {}, "finished", [[[a]], [[b]]]) for i, (a, b) in enumerate(curves)]
+    trials += [Trial(3, 1, {}, "stopped", [[[early]]]) for early in (1.5, -7)]
+    predicted = map(StudyRecord(trials=trials).predict_final_score, trials)
+    assert list(predicted) == [10, 40, 20, 15, 10]
 
 
 def test_luck_on_the_seeds_of_the_search_does_not_win():
     def score(trial, seed, parts):
-        return [{1: 10 if seed < 100_002 else 0, 2: 7}.get(trial.number, 0)]
+        return [{1: 10 if seed < 100_001 else 0, 2: 7}.get(trial.number, 0)]
 
     record, winner = search(score, 4, rungs=1)
     assert [trial.number for trial in record.list_finalists()][:2] == [1, 2]
@@ -84,10 +93,9 @@ def test_the_winner_is_compared_with_the_start_on_the_seeds_that_both_had():
         record, _ = search(lambda t, seed, _: [t.number + seed % 10], n_trials, rungs=1)
         return StudyView(record, SPACE, Schedule(), "mappo", ["a"], ["return"], "", []).verdict
 
-    assert describe(3).endswith("3.5 on 4 tuning seeds. The starting settings had 1.5.")
+    assert describe(3).endswith("3 on 3 tuning seeds. The starting settings had 1.")
     assert describe(4).endswith(
-        "4.5 on 4 tuning seeds. On the 2 seeds that both had, it had 3.5 and the starting "
-        "settings 0.5."
+        "4 on 3 tuning seeds. On the 1 seed that both had, it had 3 and the starting settings 0."
     )
 
 
@@ -110,29 +118,41 @@ def test_one_disaster_does_not_flatten_its_task():
     assert StudyRecord(trials=trials).combine([[5], [0]]) == pytest.approx(0.25)
 
 
-def test_later_rounds_draw_near_the_best_and_importance_finds_the_setting_that_matters():
-    records = [search(hill, 36, seed=seed)[0] for seed in range(4)]
-    errors = [abs(trial.settings["x"] - 0.7) for record in records for trial in record.trials[18:]]
-    assert statistics.fmean(errors) < 0.22  # Random draws have 0.29, with a standard error of 0.02.
-    assert statistics.fmean(estimate_importances(SPACE, each)["x"] for each in records) > 0.6
+@pytest.mark.parametrize("disaster", [None, -1e9])
+def test_the_model_draws_near_the_best_despite_failures_and_disasters(disaster):
+    values = {x: -abs(x - 0.7) for x in (0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 0.9, 1.0)} | {0.0: disaster}
+    trials = [
+        Trial(i, 0, {"x": x}, *(["failed"] if value is None else ["finished", [[[value]]]]))
+        for i, (x, value) in enumerate(values.items())
+    ]
+    (settings,) = propose_settings({"x": SPACE["x"]}, StudyRecord(trials=trials), 1, 0)
+    assert settings["x"] == pytest.approx(0.7, abs=0.03)
+
+
+@pytest.mark.slow
+def test_a_study_ends_near_the_best_and_importance_finds_the_setting_that_matters():
+    for seed in range(3):
+        record, winner = search(hill, 20, seed=seed)
+        assert winner.settings["x"] == pytest.approx(0.7, abs=0.01)
+        assert estimate_importances(SPACE, record)["x"] > 0.6
 
 
 def test_a_study_ends_alike_from_every_state_that_it_has_saved_and_when_it_is_extended():
     saved = []
-    whole, _ = search(hill, 12, saved=saved, round_size=4)
-    assert len(saved) == 3 * 4 + 1
+    whole, _ = search(hill, 12, saved=saved, round_size=2)
+    assert len(saved) == 3 * 3 + 1
     for state in saved:
-        assert search(hill, 12, state, round_size=4)[0] == whole
-    extended, _ = search(hill, 12, search(hill, 8, round_size=4)[0], round_size=4)
+        assert search(hill, 12, state, round_size=2)[0] == whole
+    extended, _ = search(hill, 12, search(hill, 10, round_size=2)[0], round_size=2)
     assert [(t.settings, t.scores) for t in extended.trials] == [
         (t.settings, t.scores) for t in whole.trials
     ]
-    assert search(hill, 12, round_size=4, seed=1)[0].trials[1].settings != whole.trials[1].settings
+    assert search(hill, 2, seed=1)[0].trials[1].settings != whole.trials[1].settings
 
 
 def test_a_failed_trial_loses_even_in_the_final():
     def score(trial, seed, parts):
-        has_failed = trial.number == 1 or (trial.number == 5 and seed == 100_003)
+        has_failed = trial.number == 1 or (trial.number == 5 and seed == 100_002)
         return None if has_failed else [trial.number]
 
     record, winner = search(score, 6, rungs=1)
@@ -158,9 +178,10 @@ def test_no_settings_are_tried_twice(capsys):
     assert "no settings left after 4 trials" in capsys.readouterr().err
 
 
-def test_leftover_trials_join_the_last_round():
-    record, _ = search(hill, 11, round_size=5)
-    assert [trial.round for trial in record.trials] == [0] * 5 + [1] * 6
+@pytest.mark.parametrize(("size", "rounds"), [(2, [8, 2, 1]), (9, [9, 2])])
+def test_the_first_round_has_enough_trials_for_the_model(size, rounds):
+    record, _ = search(hill, 11, round_size=size)
+    assert np.bincount([trial.round for trial in record.trials]).tolist() == rounds
 
 
 def test_values_are_rounded_to_three_digits_within_their_range():
@@ -169,6 +190,7 @@ def test_values_are_rounded_to_three_digits_within_their_range():
     assert Interval(0, 0.99951).round(0.99951) == 0.99951
 
 
+@pytest.mark.slow
 def test_a_study_beats_random_search_with_as_many_frames_on_made_up_learning_curves():
     space = {**dict.fromkeys("abcde", Interval(0, 1)), "n": Choice([4, 8, 16])}
     gains = []
@@ -183,7 +205,7 @@ def test_a_study_beats_random_search_with_as_many_frames_on_made_up_learning_cur
         def score(trial, _, parts, rng=rng, compute_return=compute_return):
             return [parts / 9 * compute_return(trial.settings) + rng.normal(0, 0.02)]
 
-        record, winner = search(score, 54, space=space, seed=seed)
+        record, winner = search(score, 27, space=space, seed=seed)
         draws = propose_settings(space, StudyRecord(), record.frames // 9, 100 + seed)
         rival = max(draws, key=lambda settings: score(Trial(0, 0, settings), 0, 9))
         gains.append(compute_return(winner.settings) - compute_return(rival))

@@ -81,7 +81,7 @@ def test_a_promoted_trial_has_the_bits_of_a_straight_run_of_its_preset(
     in_process, algorithm, task, compile, capsys
 ):
     settings = {"lr": 0, "lr_schedule": "linear", "compile": compile}
-    results = small(algorithm(), task, settings, trials=3)
+    results = small(algorithm(), task, settings, trials=2, rungs=3)
     # With a rate of 0, trial 0 would show nothing about schedules.
     trial = next(trial for trial in results.trials[1:] if trial.state == "finished")
     config = ExperimentConfig(preset=results.preset, run_name="straight", evaluation_interval=4)
@@ -97,7 +97,8 @@ def test_a_promoted_trial_has_the_bits_of_a_straight_run_of_its_preset(
     expected = [means[0], statistics.fmean(means[1:3]), statistics.fmean(means[5:])]
     assert [rung[0][0] for rung in trial.scores] == pytest.approx(expected, abs=1e-6)
     tuning = read_tuning(read_record(Path("straight/config.yaml")), run.algorithm_name, "games/x")
-    assert (tuning.trials, tuning.seeds, tuning.frames) == (3, (100_000, 100_001), results.frames)
+    assert (tuning.trials, tuning.frames) == (2, results.frames)
+    assert tuning.seeds == (100_000, 100_001, 100_002)
 
 
 @pytest.mark.slow
@@ -261,8 +262,7 @@ def test_the_page_of_two_tasks_shows_users_text_as_text(in_process):
 
 @pytest.mark.slow
 def test_a_killed_study_loses_no_run_and_ends_like_one_that_had_other_workers(in_process):
-    command = [*COMMAND, "callbacks=[support.sweep_callbacks.Gate]", "--trials", "6"]
-    command += ["--round-size", "3", "--seeds", "1", "--rungs", "2"]
+    command = [*COMMAND, "callbacks=[support.sweep_callbacks.Gate]", "--trials", "11"]
     main(["tune", *command, "--folder", "whole", "--together", "2"])
 
     def kill_at(gate):
@@ -286,7 +286,7 @@ def test_a_killed_study_loses_no_run_and_ends_like_one_that_had_other_workers(in
     assert StudyRecord.read(Path("killed")) == StudyRecord.read(Path("whole"))
     assert Path("killed/preset.yaml").read_text() == Path("whole/preset.yaml").read_text()
     searched = {path: time for path, time in logs.items() if path.parent.name.endswith("100000")}
-    assert len(searched) == 6
+    assert len(searched) == 11
     assert {path: path.stat().st_mtime_ns for path in searched} == searched
 
 
@@ -328,7 +328,7 @@ def test_a_stored_study_is_recognized_and_gives_its_preset(capsys):
     stored = Path("study/preset.yaml").read_text()
     Path("study/preset.yaml").unlink()
     config = ExperimentConfig(max_n_frames=24, on_policy_collected_frames_per_batch=10)
-    results = tune(IppoConfig(), GamesTask.BANDIT, config, trials=3, seeds=1)
+    results = tune(IppoConfig(), GamesTask.BANDIT, config, trials=3)
     assert "of which 3 have ended" in capsys.readouterr().err
     assert results.preset.read_text() == stored
     assert not Path("study/trials").exists()
