@@ -79,6 +79,7 @@ nav:
       - reports.md
       - papers.md
       - other_results.md
+      - bsuite.md
   - After training:
       - policies.md
       - opponents.md

@@ -16,6 +16,7 @@ from benchmarl.benchmark.pool import LocalPool
 from benchmarl.benchmark.progress import SweepProgress
 from benchmarl.benchmark.stale import handle_stale_runs
 from benchmarl.configuration.fields import PathLike, check_value
+from benchmarl.configuration.limits import check_run_count
 from benchmarl.environments import TaskClass
 from benchmarl.errors import ConfigError, DownloadError, RecordError
 from benchmarl.formatting import format_count, log_message
@@ -176,22 +177,31 @@ def _check_jobs(jobs: Sequence[Job], *, runs_here: bool) -> tuple[list[Job], lis
     checked: list[Job] = []
     failures: dict[str, DownloadError] = {}  # By the task's name, so that it is tried only once.
     unavailable: dict[str, DownloadError] = {}
-    for given in jobs:
-        variants = given.task.list_sweep_variants() if isinstance(given.task, TaskClass) else []
-        for job in [dataclasses.replace(given, task=task) for task in variants] or [given]:
+    for job in _expand_variants(jobs):
+        if not failures or job.task.name not in failures:
             try:
-                if not failures or job.task.name not in failures:
-                    job.check(runs_here=runs_here)
-                    checked.append(job)
-                    continue
+                job.check(runs_here=runs_here)
+                checked.append(job)
+                continue
             except DownloadError as error:
                 failures[job.task.name] = error
-            unavailable[job.pair] = failures[job.task.name]
+        unavailable[job.pair] = failures[job.task.name]
     if failures and not checked:
         raise next(iter(failures.values()))
     for pair, failure in unavailable.items():
         log_message(f"Skipping {pair}: {failure}")
     return checked, list(unavailable)
+
+
+def _expand_variants(jobs: Sequence[Job]) -> list[Job]:
+    """Replace each job by one for each variant of its task, such as bsuite's settings."""
+    expanded = []
+    for job in jobs:
+        # `Job.check` explains what is wrong with anything that is no task.
+        tasks = job.task.list_sweep_variants() if isinstance(job.task, TaskClass) else [job.task]
+        expanded += [job if t is job.task else dataclasses.replace(job, task=t) for t in tasks]
+        check_run_count({"task": len(expanded)})
+    return expanded
 
 
 def _choose_folder(folder: PathLike | None, job: Job) -> Path:

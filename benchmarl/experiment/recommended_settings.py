@@ -87,22 +87,17 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
     configs, model_lines = _choose_models(configs, values)
     from_preset = {} if preset is None else _make_recommendations(preset, configs.experiment)
     # An algorithm's recommendations may depend on the preset's values, such as its batch size.
-    with_preset = _AppliedRecommendations(configs, from_preset).configs
+    with_preset = _apply_with_task(configs, from_preset, task).configs
     from_algorithm = {
         key: _Recommendation(_ALGORITHM, value)
         for key, value in with_preset.algorithm.recommended_settings(with_preset.experiment).items()
     }
     # What an algorithm needs takes precedence over a preset that was tuned for another one.
     if preset is not None and preset.is_made_for_algorithm:
-        recommendations = from_algorithm | from_preset
+        applied = _apply_with_task(configs, from_algorithm | from_preset, task)
     else:
-        recommendations = from_preset | from_algorithm
-    applied = _AppliedRecommendations(configs, recommendations)
-    on_policy = configs.algorithm.on_policy()
-    if needs := task.recommended_settings(applied.configs.experiment, on_policy):
-        recommendations |= {key: _Recommendation(_TASK, value) for key, value in needs.items()}
-        applied = _AppliedRecommendations(configs, recommendations)
-    task.check_settings(applied.configs.experiment, on_policy)
+        applied = _apply_with_task(configs, from_preset | from_algorithm, task)
+    task.check_settings(applied.configs.experiment, configs.algorithm.on_policy())
 
     lines = [] if preset is None else [*_describe_misfits(preset, applied.configs), *model_lines]
     lines += _describe_changes(configs, applied)
@@ -112,6 +107,16 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
             "that it would fill. The run is still recorded with the preset's name."
         )
     return applied.configs, [*file_lines, *lines, *device_lines]
+
+
+def _apply_with_task(
+    configs: Configs, recommendations: dict[str, _Recommendation], task: TaskClass
+) -> _AppliedRecommendations:
+    """Apply the recommendations and the task's own, which follow from them and outrank them."""
+    applied = _AppliedRecommendations(configs, recommendations)
+    needs = task.recommended_settings(applied.configs.experiment, configs.algorithm.on_policy())
+    from_task = {key: _Recommendation(_TASK, value) for key, value in needs.items()}
+    return _AppliedRecommendations(configs, recommendations | from_task) if needs else applied
 
 
 def name_task(task: TaskClass) -> str:

@@ -10,17 +10,18 @@ import pytest
 from bsuite import sweep
 from bsuite.utils import wrappers
 
-from benchmarl.algorithms import IqlConfig, MappoConfig
+from benchmarl.algorithms import IqlConfig, MappoConfig, algorithm_config_registry
 from benchmarl.environments import BsuiteTask
 from benchmarl.environments.bsuite import internals
 from benchmarl.environments.bsuite.vector_env import BsuiteVectorEnv
 from benchmarl.errors import ConfigError, DownloadError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
+from benchmarl.hydra_config import compose_jobs
 from benchmarl.models import GruConfig, MlpConfig
 from benchmarl.storage import bsuite_logs
 from support.bsuite_runs import go_offline
 from support.bsuite_runs import mnist as mnist
-from support.helpers import assert_same, outcome, weights
+from support.helpers import assert_differ, assert_same, outcome, weights
 
 slow = pytest.mark.slow
 NAMES = [task.name.lower() for task in BsuiteTask]
@@ -234,6 +235,24 @@ def test_a_restored_run_ends_with_the_same_bits_and_the_same_log(name, options):
 def test_settings_that_would_break_the_budget_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         build("catch", **options)
+
+
+def test_a_shorter_run_has_a_smaller_budget_of_frames_so_that_a_sweep_extends_it():
+    jobs = compose_jobs(["algorithm=iql", "task=bsuite/catch", "experiment.max_n_iters=3,1000"])
+    for job, episodes in zip(jobs, (30, 10_000), strict=True):
+        job.check(runs_here=True)
+        assert job.budget == 9 * episodes
+
+
+@pytest.mark.parametrize(
+    "name", ["rainbow", *(pytest.param(n, marks=slow) for n in ("ia2c", "isac", "iqn", "pqn_vdn"))]
+)
+def test_an_algorithms_recommended_settings_allow_for_whole_episodes(name):
+    run = build("catch", algorithm_config_registry[name](), max_n_iters=2)
+    before = weights(run)
+    run.run()
+    assert read_log(run)[-1]["episode"] == 8
+    assert_differ(before, weights(run))
 
 
 def test_a_resume_that_would_lose_the_log_is_refused():

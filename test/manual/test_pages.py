@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from benchmarl.cli.commands import main
 from benchmarl.cli.parser import build_parser
+from benchmarl.configuration.overrides import normalize_overrides
 from benchmarl.experiment import ExperimentConfig
 from support.manual_pages import MARKERS, PAGES, ROOT, has_code_to_run, read_blocks
 from support.processes import python
@@ -95,6 +96,8 @@ def check_command(command, arguments):
     if command in ("run", "sweep") and "--from" not in flags:
         # This plugin pins an old Optuna, so it cannot be installed beside the package's.
         overrides = [word for word in overrides if not re.match("hydra[./]sweeper", word)]
+        # Only a sweep expands a pattern, such as task=bsuite/*.
+        overrides = [normalize_overrides([w, "-m"])[0] if "*" in w else w for w in overrides]
         main(["run", *itertools.chain(*map(take_one_value, overrides)), "--cfg", "job"])
 
 

@@ -76,10 +76,17 @@ class BsuiteClass(GroupedTask):
             _download_mnist()
 
     def recommended_settings(self, config: ExperimentConfig, on_policy: bool) -> dict[str, Any]:
+        n_envs = config.n_envs_per_worker(on_policy)
+        # A sweep tells by the frames whether a shorter run has to be extended.
+        episodes = (
+            n_envs * config.max_n_iters
+            if config.is_set("max_n_iters") and config.max_n_iters
+            else self.n_episodes
+        )
         settings: dict[str, Any] = {
             "experiment.episodes.enabled": True,
-            "experiment.max_n_iters": self.n_episodes // config.n_envs_per_worker(on_policy),
-            "experiment.max_n_frames": self.n_episodes * self._get_max_steps(),
+            "experiment.max_n_iters": self.n_episodes // n_envs,
+            "experiment.max_n_frames": episodes * self._get_max_steps(),
             "experiment.evaluation": False,  # The score comes from the episodes of training.
         }
         if self._get_max_steps() == 1:
