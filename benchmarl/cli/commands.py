@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import gc
 import importlib
 import os
@@ -31,8 +32,16 @@ from benchmarl.configuration.overrides import (
 )
 from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import LOGGERS, SIMULATORS, list_choices, list_registered
-from benchmarl.errors import BenchmarlError, ConfigError, install_command, one_line_warnings
+from benchmarl.errors import (
+    BenchmarlError,
+    ConfigError,
+    install_command,
+    one_line_warnings,
+    require,
+)
 from benchmarl.saved_runs.command_line import declare_command
+from benchmarl.serving import PACKAGES as SERVER_PACKAGES
+from benchmarl.serving.settings import ServerSettings
 from benchmarl.startup import pause_garbage_collection, preload
 
 if TYPE_CHECKING:
@@ -210,6 +219,22 @@ def _export(parsed: Namespace) -> None:
     print(f"Exported and verified: {files}. Names and shapes: {description}")
 
 
+def _serve(parsed: Namespace) -> None:
+    require(SERVER_PACKAGES, "benchmarl serve")
+    names = (field.name for field in dataclasses.fields(ServerSettings))
+    settings = ServerSettings(**{name: getattr(parsed, name) for name in names})
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the clients' cores.
+    preload("benchmarl.serving.server")
+    from benchmarl.serving.server import Server, load_service
+
+    options = {"best": parsed.best, "deterministic": not parsed.sample}
+    service = load_service(parsed.checkpoint, settings, **options)
+    server = Server(service, settings, Path(parsed.token_file).expanduser())
+    token = f"The token is in {server.token_source}." if server.token_source else ""
+    print(f"Serving at {server.url}, as {server.url}/docs describes. {token}".strip(), flush=True)
+    server.run()
+
+
 def _explain(parsed: Namespace) -> None:
     # The report is in the checkpoint, so a run of a GPU needs none here.
     defaults = {"loggers": [], "evaluation": False, "device": "cpu"}
@@ -261,6 +286,7 @@ _COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "evaluate": _evaluate,
     "crossplay": _crossplay,
     "export": _export,
+    "serve": _serve,
     "explain": _explain,
     "check": _check,
     "list": _list,

@@ -7,6 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from benchmarl import __version__
+from benchmarl.serving.settings import ServerSettings
 
 # The arguments that take any number of words. A command has at most one of them.
 _LIST_ARGUMENTS = ("overrides", "sources", "changes")
@@ -45,6 +46,7 @@ def build_parser() -> ArgumentParser:
         ("evaluate", "play a trained policy, and print its returns", _declare_evaluate),
         ("crossplay", "play trained policies against and with each other", _declare_crossplay),
         ("export", "save a trained policy as ONNX or torch.export models", _declare_export),
+        ("serve", "let other programs call a trained policy over HTTP", _declare_serve),
         (
             "explain",
             "show which parts of a run are compiled, and why others are not",
@@ -352,6 +354,46 @@ def _declare_export(parser: ArgumentParser) -> None:
         help="ONNX, or pt2 for torch.export (default: onnx)",
     )
     _add_best(parser)
+    _add_import(parser)
+
+
+def _declare_serve(parser: ArgumentParser) -> None:
+    parser.epilog = "Example: benchmarl serve RUN --best. The page /docs describes the requests."
+    _add_checkpoint(parser)
+    _add_best(parser)
+    parser.add_argument(
+        "--sample",
+        action="store_true",
+        help="sample and explore as in collection, instead of taking the most likely actions",
+    )
+    for name, metavar, text in (
+        ("host", "ADDRESS", "address to listen on; 0.0.0.0 lets other machines in"),
+        ("port", "N", "port to listen on; 0 takes any free one"),
+        ("episode_timeout", "SECONDS", "time without a request after which an episode is closed"),
+        ("max_open_episodes", "N", "number of episodes that may be open at once"),
+        ("max_request_bytes", "N", "size of the largest request"),
+    ):
+        default = getattr(ServerSettings, name)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            default=default,
+            metavar=metavar,
+            help=f"{text} (default: {default})",
+        )
+    parser.add_argument(
+        "--token-file",
+        default="benchmarl.token",
+        metavar="FILE",
+        help="file with the token that clients need, unless the variable BENCHMARL_TOKEN holds it; "
+        "it is created if needed (default: benchmarl.token)",
+    )
+    parser.add_argument(
+        "--no-token",
+        dest="require_token",
+        action="store_false",
+        help="let every program and user of this machine call the policy; only on loopback",
+    )
     _add_import(parser)
 
 

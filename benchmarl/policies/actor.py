@@ -61,6 +61,8 @@ class Actor(nn.Module):
         inputs: The ports of the observations, followed by those of any masks.
         state: The ports of the hidden states, followed by that of any last action.
         action: The port of the action.
+        returns_log_prob: Whether the action's log-probability follows the next state, as one more
+            output. It is false at first.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Actor(nn.Module):
         self.agents = specs.group_map[group]
         self.action_spec = specs.action_spec[group, "action"]
         self.action = Port.from_spec("action", self.action_spec)
+        self.returns_log_prob = False
 
         self._augmentations = [each for each in augmentations if each.group == group]
         self._last_actions = [each for each in self._augmentations if isinstance(each, LastAction)]
@@ -117,7 +120,22 @@ class Actor(nn.Module):
             data[self.group, "action"],
             *(data["next", self.group, port.path] for port in self._hidden_ports),
             *(last_action.make_next_value(data) for last_action in self._last_actions),
+            *([data[self.group, "log_prob"]] if self.returns_log_prob else []),
         )
+
+    def has_log_prob(self) -> bool:
+        """Return whether the policy is a distribution, whose actions have a log-probability."""
+        modules = self.module.modules()
+        return any((self.group, "log_prob") in getattr(m, "out_keys", ()) for m in modules)
+
+    def make_last_actions(
+        self, action: Tensor, active: Tensor, state: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Return the last entries of the next state, if the `active` agents take `action`."""
+        before = state[len(self._hidden_ports) :]
+        step = {each.name: value for each, value in zip(self._last_actions, before, strict=True)}
+        data = TensorDict({self.group: step | {"action": action, ACTIVE_MASK: active}})
+        return [last_action.make_next_value(data) for last_action in self._last_actions]
 
 
 def _list_ports(specs: Composite) -> list[Port]:

@@ -85,31 +85,46 @@ def read_space_observations(
 
     Agents that are missing from `observations`, or that have no allowed action, are inactive.
     """
-    n_agents, step = len(actor.agents), StepResult(dict(observations), dict(infos), [], [])
+    step, action_masks = StepResult(dict(observations), dict(infos), [], []), {}
+    try:
+        for agent in observations if group.mask_in is not None else ():
+            if group.mask_in == "info" and agent not in infos:
+                raise ObservationError(
+                    f"The action_mask of {agent} is in its info. Call act(observations, infos)."
+                )
+            action_masks[agent] = group.read_action_mask(agent, step)
+        arrays = encode_space_observations(group, observations, action_masks)
+    except ConfigError as error:
+        raise ObservationError(str(error)) from None
+    indices = {agent: actor.agents.index(str(agent)) for agent in observations}
+    active_agents = {agent: i for agent, i in indices.items() if arrays[ACTIVE_MASK,][i]}
+    values = [arrays[port.path] for port in actor.inputs]
+    return _make_inputs(actor, values, False, active_agents, device)
+
+
+def encode_space_observations(
+    group: GroupSpec, observations: Mapping[Any, Any], action_masks: Mapping[Any, np.ndarray]
+) -> dict[tuple[str, ...], np.ndarray]:
+    """Return a group's observations and masks as arrays shaped [agents, ...], by their keys.
+
+    Raises:
+        ConfigError: If an observation does not fit its space.
+    """
+    n_agents = len(group.agents)
     arrays = {leaf.key: np.zeros((n_agents, *leaf.shape), leaf.dtype) for leaf in group.leaves}
     arrays[ACTIVE_MASK,] = np.zeros(n_agents, bool)
     if group.mask_in is not None:
         arrays[ACTION_MASK,] = np.ones((n_agents, group.actions.mask_size), bool)
-    active_agents = {}
     for agent, observation in observations.items():
-        index = actor.agents.index(str(agent))
-        if group.mask_in == "info" and agent not in infos:
-            raise ObservationError(
-                f"The action_mask of {agent} is in its info. Call act(observations, infos)."
-            )
-        try:
-            if group.mask_in is not None:
-                if not (action_mask := group.read_action_mask(agent, step)).any():
-                    continue  # An empty mask marks an agent that waits for its turn.
-                arrays[ACTION_MASK,][index] = action_mask
-            for leaf in group.leaves:
-                arrays[leaf.key][index] = leaf.read(observation, str(agent))
-        except ConfigError as error:
-            raise ObservationError(str(error)) from None
+        index = group.agents.index(str(agent))
+        if group.mask_in is not None:
+            if not action_masks[agent].any():
+                continue  # An empty mask marks an agent that waits for its turn.
+            arrays[ACTION_MASK,][index] = action_masks[agent]
+        for leaf in group.leaves:
+            arrays[leaf.key][index] = leaf.read(observation, str(agent))
         arrays[ACTIVE_MASK,][index] = True
-        active_agents[agent] = index
-    values = [arrays[port.path] for port in actor.inputs]
-    return _make_inputs(actor, values, False, active_agents, device)
+    return arrays
 
 
 def _find_value(actor: Actor, observation: Any, port: Port, owner: str) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -82,6 +83,27 @@ class ActionCodec:
             _build_value(space, iter(row[:n_discrete].round().astype(int)), iter(row[n_discrete:]))
             for row in actions
         ]
+
+    def encode(self, value: Any, agent: str) -> np.ndarray:
+        """Convert a value with the structure and shapes of the space to an action of `shape`.
+
+        Raises:
+            ConfigError: If the value is outside the space.
+        """
+        indices, numbers = [], []
+        for path, leaf in iterate_leaf_spaces(self.space):
+            part = np.asarray(functools.reduce(operator.getitem, path, value), np.float64)
+            if _is_continuous(leaf):
+                numbers.append(part.ravel())
+            else:
+                indices.append((part - _get_counts_and_starts(leaf)[1]).ravel())
+        vector = np.concatenate([*indices, *numbers]).astype(np.float32)
+        are_whole = all((part == part.round()).all() for part in indices)
+        if not (are_whole and ((self.low <= vector) & (vector <= self.high)).all()):
+            raise ConfigError(f"The action of {agent} is not in its space, {self.space}.")
+        if self.is_index:
+            return np.asarray(np.ravel_multi_index(tuple(vector.astype(int)), self.choices))
+        return vector
 
     def convert_mask(self, mask: Any, agent: str) -> np.ndarray:
         """Convert an environment's action mask to booleans of shape `[mask_size]`.
