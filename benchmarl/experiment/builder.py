@@ -242,7 +242,7 @@ class RunBuilder:
             **options,
         )
         self._cleanup.callback(collector.exchange.close)
-        evaluator.feed = collector.feed
+        evaluator.feed, evaluator.can_score = collector.feed, collector.exchange.is_own_journal
         return collector
 
     def build_recorder(self, run_name: str, specs: TaskSpecs) -> EpisodeRecorder:

@@ -50,6 +50,7 @@ _PROBLEM_FIELDS = ("opponents", "init_from", "offline_data", "frozen_groups")
 _DESTINATION_FIELDS = (
     *("save_folder", "run_name", "restore_file", "restore_map_location", "resume", "record_to"),
     *("loggers", "project_name", "wandb_extra_kwargs"),
+    *(f"external.{name}" for name in ("host", "port", "require_token", "journal")),
     *("evaluation_task_overrides", "evaluation_opponents"),  # A task's options may name a folder.
 )
 _NAMED = ("algorithm", *MODEL_SECTIONS)

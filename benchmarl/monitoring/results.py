@@ -92,7 +92,8 @@ class Results:
     def evaluates(self) -> bool:
         """Whether evaluation is on, and has a logger or the JSON file to report to."""
         config = self._config
-        return config.evaluation and bool(config.loggers or config.create_json)
+        is_reported = bool(config.loggers or config.create_json)
+        return config.evaluation and is_reported and self._evaluator.can_score
 
     @property
     def latest_returns(self) -> dict[str, float]:
@@ -259,6 +260,8 @@ class Results:
             if (json_writer := self._prepare_json()) and self._evaluator.plays_episodes:
                 best = self._evaluator.play_best(self._collector.policies.current, final)
                 json_writer.add_absolute(best.returns, best.extra_metrics)
+        elif not self._evaluator.can_score:
+            summary = "not measured, since other policies have played the journal's episodes"
         elif self.latest_returns:
             latest = _format_values(metric, self.latest_score, self.latest_returns)
             summary = f"{latest} (in collection, while exploring)"

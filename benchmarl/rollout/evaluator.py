@@ -55,9 +55,10 @@ class Evaluator:
         simulator: The evaluation environments.
         best_return: The best policy's mean return, or -inf before the first evaluation.
         plays_episodes: Whether the episodes are its own, and not those of outside clients.
+        can_score: False if the only episodes are those that another run's policies have played.
     """
 
-    plays_episodes = True
+    plays_episodes = can_score = True
 
     def __init__(
         self,

@@ -156,6 +156,8 @@ def test_a_folder_of_studies_serves_by_algorithm_and_then_by_task():
                 "evaluation_task_overrides": "{replay_dir: a}",
             }.items()
         ),
+        ("experiment: {external: {require_token: false}}", "neither where"),
+        ("experiment: {external.host: 0.0.0.0}", "neither where"),
         ("by_task: {vmas/balance: {experiment: {run_name: a}}}", "neither where"),
         ("format_version: 2", "newer release"),
         (None, "neither a file nor a folder"),

@@ -10,7 +10,7 @@ import torch
 
 import benchmarl
 from benchmarl.callbacks import Callback
-from benchmarl.data.external.journal import JournalError, Record
+from benchmarl.data.external.journal import JournalError, Record, read_records
 from benchmarl.environments import from_pettingzoo
 from benchmarl.errors import CheckpointError, ConfigError
 from benchmarl.experiment import Experiment
@@ -217,6 +217,13 @@ def test_ppo_leaves_out_and_counts_the_steps_of_old_policies(has_state):
     assert run.collector.get_counters()["counters/client_stale_steps"] == stale
 
 
+def test_a_journal_of_the_first_format_is_still_read():
+    stored = Path(__file__).parents[1] / "fixtures" / "journal_1" / "journal.bin"
+    _, batch = collect([record for record, _ in read_records(stored)], 3)
+    assert read(batch, "agent", "action") == [1, 2, 1]
+    assert read(batch, "next", "agent", "observation") == [2, 0, 2]
+
+
 def test_ppo_refuses_logged_actions():
     with pytest.raises(JournalError, match="PPO cannot learn from them"):
         collect(play("a", [0, None, 0]), 2, "mappo")
@@ -280,13 +287,18 @@ def test_a_checkpoint_refuses_another_journal():
         Experiment.reload_from_file(run.folder_name, {"max_n_iters": 2}).run()
 
 
-def test_a_journal_is_refused_for_other_spaces_and_for_ppo_with_other_settings():
-    source = tiny(external_task(), "mappo")
-    Origin.of_run(config_io.serialize_configs(source._run_spec)).create_journal(Path("journal.bin"))
-    source.close()
+def create_journal_of(run):
+    Origin.of_run(config_io.serialize_configs(run._run_spec)).create_journal(Path("journal.bin"))
+    run.close()
+
+
+def test_another_runs_journal_gives_no_score_and_is_refused_for_ppo_or_other_spaces(capsys):
+    create_journal_of(tiny(external_task(), "mappo"))
     external = {"journal": write_journal(interleave())}
     tiny(external_task(), "mappo", external=external).close()
-    tiny(external_task(), "iql", external=external, seed=1).close()
+    other = trained(external_task(), "iql", external=external, max_n_iters=1)
+    assert other.results.last_evaluation is None
+    assert "not measured" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="another seed or other settings"):
         tiny(external_task(), "mappo", external=external, seed=1)
     with pytest.raises(JournalError, match=r"other task\.spaces"):
@@ -297,8 +309,9 @@ def test_a_run_ends_with_its_journal_and_says_whose_episodes_it_reports(capsys):
     records = [record for n in range(2, 12) for record in play(str(n), [None] * n)]
     records[-1:] = [end("11", "abandoned")]
     Path("spaces.json").write_text(json.dumps(declare()))
-    external = {"journal": write_journal(records)}
     task = external_task("spaces.json", name="robot")
+    create_journal_of(tiny(task, "iql", **ONE_ENV))
+    external = {"journal": write_journal(records)}
     run = trained(task, "iql", external=external, **ONE_ENV, max_n_iters=100)
     assert run.total_frames == 60
     output = "".join(capsys.readouterr())
@@ -310,8 +323,8 @@ def test_a_run_ends_with_its_journal_and_says_whose_episodes_it_reports(capsys):
         ([4, 5], [1, 1]),
         ([8, 9], [1, 1]),
     ]
-    report = write_report([run.folder_name], "report")
-    assert any("clients' episodes" in str(warning) for warning in report.warnings)
+    report = write_report(run.folder_name)
+    assert "clients' episodes" in str(report)
 
     # The checkpoint needs neither file.
     folder = shutil.copytree(run.folder_name, "moved")

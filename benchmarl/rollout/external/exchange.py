@@ -35,6 +35,7 @@ class Exchange:
     Attributes:
         reader: Reads the journal.
         is_live: Whether there is a server, so that the journal may still grow.
+        is_own_journal: Whether this run's policies have played the journal's episodes.
     """
 
     def __init__(self, spec: RunSpec, policies: RunPolicies, location: RunLocation):
@@ -43,12 +44,12 @@ class Exchange:
         self._configs = config_io.serialize_configs(spec)
         self._origin = Origin.of_run(self._configs)
         given = spec.config.external.journal
-        self.is_live = given is None
+        self.is_live = self.is_own_journal = given is None
         self.reader = JournalReader(self._folder / JOURNAL if given is None else _find(given))
         self._server: ServerProcess | None = None
         if self.is_live:
             self._server = ServerProcess(self._folder, self._make_settings())
-        elif location.path is None:
+        else:
             self._check_given_journal()
         self._specs = policies.inputs.specs.serialize()
         self._is_prepared = False
@@ -114,6 +115,8 @@ class Exchange:
             if earlier.is_file():
                 with earlier.open("rb") as original, atomic_replace(path) as copy:
                     shutil.copyfileobj(original, copy)
+                    if self._location.is_fork and self._spec.on_policy:
+                        copy.truncate(self.reader.position)  # It will not reach the later policies.
         self.reader.check_restored()
         if not path.exists():
             self._origin.create_journal(path)
@@ -131,7 +134,8 @@ class Exchange:
 
     def _check_given_journal(self) -> None:
         origin = self._check_spaces()
-        if self._spec.on_policy and origin is not None and origin != self._origin:
+        self.is_own_journal = origin == self._origin
+        if self._spec.on_policy and origin is not None and not self.is_own_journal:
             raise ConfigError(
                 f"PPO learns from the actions of its own recent policies, but {self.reader.path} "
                 "comes from a run with another seed or other settings. Use that run's, or an "
