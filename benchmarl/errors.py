@@ -81,6 +81,10 @@ class DownloadError(SimulatorError):
     """A task needs data that could not be downloaded. A sweep skips that task."""
 
 
+class RankError(BenchmarlError, RuntimeError):
+    """Another rank of a data-parallel run is lost, or no longer has the same weights."""
+
+
 class DivergedError(BenchmarlError, FloatingPointError):
     """An observation, an action, a reward, a weight, a loss or a gradient is not finite."""
 

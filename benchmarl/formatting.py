@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
+from benchmarl.ranks import get_rank
+
 
 def log_message(message: str) -> None:
-    """Print a message to standard error, above the progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    """Print a message to standard error, above the progress bar. Rank 0 speaks for all ranks."""
+    if get_rank() == 0:
+        tqdm.write(message, file=sys.stderr)
 
 
 def format_returns(returns: Mapping[str, float]) -> str:

@@ -99,6 +99,11 @@ def derive_seed(seed: int, *role: object) -> int:
     return int.from_bytes(hashlib.sha256(repr((seed, *role)).encode()).digest()[:4], "big") >> 1
 
 
+def name_role(role: str, rank: int) -> str:
+    """Return the name of a role of which each rank has its own. Rank 0's is a single process's."""
+    return f"{role} on rank {rank}" if rank else role
+
+
 def mix_seeds(*numbers: int) -> int:
     """Return a seed for a sub-environment. It has 30 bits, so that a simulator can add to it."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 2)

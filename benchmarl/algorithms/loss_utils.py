@@ -7,6 +7,9 @@ a network `x_network` has the parameters `x_network_params`, and a delayed copy 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +23,10 @@ from torchrl.objectives.value import TD0Estimator
 
 from benchmarl.errors import ConfigError
 from benchmarl.models.recurrent import STEP_MASK
+
+Divide = Callable[[Tensor, Tensor], Tensor]
+# It is set while a rank computes the loss of its share of a minibatch.
+_DIVIDE = contextvars.ContextVar[Divide | None]("divide", default=None)
 
 
 def list_parameters(*trees: TensorDictBase) -> list[Tensor]:
@@ -136,12 +143,33 @@ def masked_mean(values: Tensor, mask: Tensor | None, weights: Tensor | None = No
         mask = expand_like(mask, values)
         values = torch.where(mask, values, 0)  # A product with the mask would let NaN through.
     if weights is None:
-        return values.mean() if mask is None else values.sum() / mask.sum().clamp(min=1)
+        return values.mean() if mask is None else divide_by_total(values.sum(), mask.sum(), 1)
     weights = expand_like(weights, values)
     if mask is None:
-        return (values * weights).sum() / weights.sum()
+        return divide_by_total((values * weights).sum(), weights.sum(), None)
     weights = weights * mask
-    return (values * weights).sum() / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
+    return divide_by_total((values * weights).sum(), weights.sum(), torch.finfo(weights.dtype).tiny)
+
+
+def divide_by_total(numerator: Tensor, total: Tensor, at_least: float | None) -> Tensor:
+    """Return the ratio of two sums, or two means, over the samples of a minibatch.
+
+    If the minibatch is divided among ranks, `total` is replaced by its mean over the ranks. The
+    mean of their results is then the ratio of the whole minibatch.
+    """
+    if (divide := _DIVIDE.get()) is not None:
+        return divide(numerator, total)
+    return numerator / (total if at_least is None else total.clamp(min=at_least))
+
+
+@contextlib.contextmanager
+def share_denominators(divide: Divide | None) -> Iterator[None]:
+    """Let `divide` do the work of `divide_by_total` in the block. None keeps a rank's own total."""
+    token = _DIVIDE.set(divide)
+    try:
+        yield
+    finally:
+        _DIVIDE.reset(token)
 
 
 def mean_for_logging(values: Tensor, agent_mask: Tensor | None) -> Tensor:
@@ -154,7 +182,8 @@ def hide_masked(values: Tensor, agent_mask: Tensor | None) -> Tensor:
     values = values.detach()
     if agent_mask is None:
         return values
-    return torch.where(expand_like(agent_mask, values), values, masked_mean(values, agent_mask))
+    with share_denominators(None):
+        return torch.where(expand_like(agent_mask, values), values, masked_mean(values, agent_mask))
 
 
 def expand_like(tensor: Tensor, other: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from benchmarl.algorithms.loss_utils import (
     average_loss,
     call_network,
     compute_entropy,
+    divide_by_total,
     expand_like,
     get_agent_mask,
     get_policy_distribution,
@@ -36,6 +37,7 @@ from benchmarl.algorithms.loss_utils import (
     masked_mean,
     mean_for_logging,
     refuse_torchrl_options,
+    share_denominators,
 )
 from benchmarl.algorithms.options import (
     check_scale_mapping,
@@ -188,12 +190,13 @@ class PpoLoss(ClipPPOLoss):
             "ESS": (2 * log_r.logsumexp(0) - (2 * log_r).logsumexp(0)).exp() / len(log_r),
         }
         if agent_mask is not None:  # Absent agents have r = 1. Take them out of the means.
-            share = agent_mask.float().mean().clamp(min=1e-9)
-            mean, mean_square = (masked_mean(each, agent_mask) for each in (ratio, ratio.square()))
+            share = agent_mask.float().mean()
+            with share_denominators(None):
+                mean, mean_square = (masked_mean(x, agent_mask) for x in (ratio, ratio.square()))
             stats["ESS"] = mean.square() / mean_square.clamp(min=1e-9)
             stats["max_ratio"] = torch.where(agent_mask.unsqueeze(-1), ratio, 0).max()
             for name, if_absent in (("kl_approx", 0), ("clip_fraction", 0), ("mean_ratio", 1)):
-                stats[name] = if_absent + (stats[name] - if_absent) / share
+                stats[name] = if_absent + divide_by_total(stats[name] - if_absent, share, 1e-9)
         return stats
 
     def _summarize_values(
@@ -204,7 +207,8 @@ class PpoLoss(ClipPPOLoss):
         def compute_variance(values: Tensor) -> Tensor:
             if agent_mask is None:
                 return values.var(0, correction=0)
-            return masked_mean((values - masked_mean(values, agent_mask)).square(), agent_mask)
+            with share_denominators(None):
+                return masked_mean((values - masked_mean(values, agent_mask)).square(), agent_mask)
 
         stats = {}
         if self.log_explained_variance:

@@ -15,6 +15,7 @@ from benchmarl.benchmark.jobs import Job, deduplicate_jobs
 from benchmarl.benchmark.pool import LocalPool
 from benchmarl.benchmark.progress import SweepProgress
 from benchmarl.benchmark.stale import handle_stale_runs
+from benchmarl.collective import refuse_under_torchrun
 from benchmarl.configuration.fields import PathLike, check_value
 from benchmarl.configuration.limits import check_run_count
 from benchmarl.environments import TaskClass
@@ -108,6 +109,7 @@ def sweep(
     together: int | None = None,
 ) -> SweepResults:
     """Train the jobs that `folder` lacks, and report. `Benchmark.run` documents the arguments."""
+    refuse_under_torchrun("A sweep")
     options = WorkerOptions(workers, ray_address, gpus_per_run, together)
     jobs, unavailable = _check_jobs(jobs, runs_here=ray_address is None)
     jobs, skipped = _select_jobs(jobs)

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 from benchmarl.cli import train
 from benchmarl.cli.parser import parse_arguments
 from benchmarl.cli.repeat import FROM, SAVED_CODE, repeat_run
+from benchmarl.collective import refuse_under_torchrun
 from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import (
     GROUP_KEYS,
@@ -72,6 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _dispatch(arguments: Sequence[str]) -> None:
     modules, arguments = extract_flag(arguments, "--import")
     command, rest = arguments[0] if arguments else None, arguments[1:]
+    if command in _COMMANDS and command not in ("run", "resume"):
+        refuse_under_torchrun(f"`benchmarl {command}`")
     if command in ("run", "sweep", "tune", "check"):
         _reject_keys_as_flags(rest)
 

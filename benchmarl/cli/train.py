@@ -10,6 +10,7 @@ import contextlib
 import os
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,11 +20,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from benchmarl.collective import refuse_under_torchrun
 from benchmarl.configuration.composition import FILE_ERRORS, compose_chosen_files, compose_config
 from benchmarl.configuration.hydra_errors import translate_hydra_errors
 from benchmarl.configuration.overrides import MULTIRUN_FLAGS, expand_overrides, normalize_overrides
 from benchmarl.configuration.registry import IMPORTS_VARIABLE, preload_schemas, repeat_user_imports
 from benchmarl.errors import BenchmarlError, ConfigError
+from benchmarl.ranks import count_ranks, get_rank
 from benchmarl.saved_runs.command_line import declare_command, list_job_arguments
 from benchmarl.startup import preload
 from benchmarl.storage.status_files import Status
@@ -40,7 +43,9 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
         config_dir: The folder given to `--config-dir`.
         modules: The modules given to `--import`.
     """
-    arguments = normalize_overrides(arguments)
+    if MULTIRUN_FLAGS & set(arguments):
+        refuse_under_torchrun("A --multirun")
+    arguments = normalize_overrides([*arguments, *_share_output_folder(arguments)])
     flags = [] if config_dir is None else [f"--config-dir={config_dir}"]
     variables = {
         "HYDRA_FULL_ERROR": "1",  # Hydra then raises its errors, instead of printing and exiting.
@@ -58,6 +63,20 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
             # This raises a clear error if a YAML file is at fault. If not, training has failed.
             compose_chosen_files(arguments, config_dir)
             raise
+
+
+def _share_output_folder(arguments: Sequence[str]) -> list[str]:
+    """Return the overrides that give all ranks of torchrun, and all its restarts, one folder."""
+    if count_ranks() == 1:
+        return []
+    import psutil
+
+    launched = time.localtime(psutil.Process(os.getppid()).create_time())
+    overrides = {"hydra.run.dir": time.strftime("outputs/%Y-%m-%d/%H-%M-%S", launched)}
+    if get_rank() > 0:
+        overrides["hydra.output_subdir"] = "null"
+    given = {argument.partition("=")[0] for argument in arguments}
+    return [f"{key}={value}" for key, value in overrides.items() if key not in given]
 
 
 @contextlib.contextmanager
@@ -107,6 +126,8 @@ def _train(cfg: DictConfig) -> float | None:
     experiment = load_experiment_from_hydra(cfg, task_name, callbacks)
     announce(experiment)
     experiment.run()
+    if experiment.rank > 0:
+        return None
     if evaluation := experiment.results.last_evaluation:
         return evaluation.mean_return
     # A run that had already finished is not evaluated again, so its result is read from its folder.
@@ -116,11 +137,14 @@ def _train(cfg: DictConfig) -> float | None:
 
 def announce(experiment: Experiment) -> None:
     """Print what is about to be trained, and where."""
+    if experiment.rank > 0:
+        return
     task = f"{experiment.environment_name}/{experiment.task_name}"
     frames = experiment.config.frames_at_end(experiment.on_policy)
+    ranks = f", on {experiment.n_ranks} ranks" if experiment.n_ranks > 1 else ""
     print(
         f"Training {experiment.algorithm_name} on {task} with seed {experiment.seed}, "
-        f"for {frames:,} frames.\nWriting to {experiment.folder_name}",
+        f"for {frames:,} frames{ranks}.\nWriting to {experiment.folder_name}",
         flush=True,
     )
 

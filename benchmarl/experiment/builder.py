@@ -17,7 +17,9 @@ from torchrl.envs import EnvBase, Transform
 
 from benchmarl.algorithms.components.exploration import RandomActions
 from benchmarl.callbacks import CallbackDispatcher
+from benchmarl.collective import Collective
 from benchmarl.compilation.api import Compiler, RecheckSchedule
+from benchmarl.data.replay.storage import TransitionStorage
 from benchmarl.environments import ExternalClass, TaskClass
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.checks import check_task
@@ -33,7 +35,7 @@ from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.policies.specs import TaskSpecs
 from benchmarl.progress import Progress
 from benchmarl.provenance import is_shipped
-from benchmarl.rng import RandomStream, derive_seed, local_seed
+from benchmarl.rng import RandomStream, derive_seed, local_seed, name_role
 from benchmarl.rollout.collector import Collector
 from benchmarl.rollout.episode_collector import EpisodeCollector
 from benchmarl.rollout.evaluator import Evaluator
@@ -71,6 +73,7 @@ class RunBuilder:
         continuous_actions: Whether the environments take continuous actions.
         compiled: Whether the parts are compiled.
         saved: This package's section of the checkpoint, if the run is restored.
+        collective: The ranks, among which the environments and the minibatches are divided.
     """
 
     def __init__(
@@ -83,7 +86,9 @@ class RunBuilder:
         continuous_actions: bool,
         compiled: bool,
         saved: Mapping[str, Any] | None,
+        collective: Collective,
     ):
+        self._collective = collective
         self._spec, self._progress, self._hooks, self._cleanup = spec, progress, hooks, cleanup
         self._continuous_actions, self._compiled, self._saved = continuous_actions, compiled, saved
         config, on_policy = spec.config, spec.on_policy
@@ -175,20 +180,48 @@ class RunBuilder:
             observations=policies.normalizers.get(group),
         )
         self._cleanup.callback(batches.close)
-        return Learner(group, algorithm, batches, compiler)
+        if self._collective.size == 1:
+            return Learner(group, algorithm, batches, compiler)
+        from benchmarl.distributed.update import DividedUpdate
+
+        storage, rank = batches.buffer.storage, self._collective.rank
+        if rank and isinstance(storage, TransitionStorage) and storage.folder is not None:
+            storage.folder = storage.folder.with_name(f"{storage.folder.name}_rank{rank}")
+        make_update = functools.partial(
+            DividedUpdate,
+            collective=self._collective,
+            progress=self._progress,
+            seed=self._spec.seed,
+        )
+        return Learner(group, algorithm, batches, compiler, make_update)
 
     def build_collector(
         self,
         policies: RunPolicies,
         opponents: Opponents,
-        n_envs: int,
+        live_envs: int,
         evaluator: Evaluator,
         location: RunLocation,
     ) -> tuple[Collector, Callable[[], EnvBase]]:
-        """Return the collector, and a function that makes environments like its own."""
+        """Return the collector, and a function that makes environments like its own.
+
+        `live_envs` is the number of environments of all ranks, or 0 if all data is recorded.
+        """
         spec, config, specs = self._spec, self._spec.config, policies.inputs.specs
         envs = _add_transforms(self._envs, policies, opponents.training)
-        make_env, simulator = envs.env_fun(n_envs, "training"), envs.build(n_envs, "training")
+        has_episodes, ranks = config.episodes.enabled, self._collective
+        make_collector: Callable[..., Collector] = EpisodeCollector if has_episodes else Collector
+        if ranks.size > 1 and live_envs:
+            from benchmarl.distributed import collection
+
+            kind = (
+                collection.GatheringEpisodeCollector
+                if has_episodes
+                else collection.GatheringCollector
+            )
+            make_collector = functools.partial(kind, collective=ranks)
+        n_envs, role = max(live_envs // ranks.size, 1), name_role("training", ranks.rank)
+        make_env, simulator = envs.env_fun(n_envs, role), envs.build(n_envs, role)
         self._cleanup.callback(simulator.env.close, raise_if_closed=False)
         random_frames = 0 if spec.on_policy else config.off_policy_init_random_frames
         random_actions = [
@@ -202,8 +235,6 @@ class RunBuilder:
             for group in (self._progress.train_group_map if random_frames else ())
         ]
         has_one_device = config.sampling_device == config.train_device
-        has_episodes = config.episodes.enabled
-        make_collector: Callable[..., Collector] = EpisodeCollector if has_episodes else Collector
         if isinstance(spec.task, ExternalClass):
             make_collector = functools.partial(
                 self._build_journal_collector, policies, evaluator, location
@@ -213,7 +244,7 @@ class RunBuilder:
             policies.joint,
             steps=specs.max_steps if has_episodes else config.steps_per_batch(spec.on_policy),
             sampling_device=None if has_one_device else config.sampling_device,
-            stream=RandomStream(spec.seed, "exploration"),
+            stream=RandomStream(spec.seed, name_role("exploration", ranks.rank)),
             compiler=self._make_compiler("Collection"),
             random_frames=random_frames,
             random_actions=random_actions,
@@ -252,7 +283,9 @@ class RunBuilder:
         settings = to_canonical_json(get_non_default_settings(config_io.serialize_configs(spec)))
         name = f"{run_name}_{derive_seed(spec.seed, settings):08x}"
         description = describe_recording(spec.task, specs.group_map, spec.seed)
-        return EpisodeRecorder(config.record_to, name, config.record_fraction, description)
+        recorder = EpisodeRecorder(config.record_to, name, config.record_fraction, description)
+        recorder.has_files = self._collective.rank == 0
+        return recorder
 
     def build_logger(self, location: RunLocation, frames_left: Callable[[], int]) -> Logger:
         """Build the logger. It writes nothing until it is started."""
@@ -269,6 +302,7 @@ class RunBuilder:
             iteration=lambda: self._progress.n_iters_performed,
             frames=lambda: self._progress.total_frames,
             frames_left=frames_left,
+            has_files=self._collective.rank == 0,
         )
         self._cleanup.callback(logger.finish)
         if logger.json_writer is not None:

@@ -19,6 +19,7 @@ from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs import config_io
 from benchmarl.saved_runs.checkpoint_layout import pack_checkpoint
 from benchmarl.saved_runs.curriculum import take_task_snapshot
+from benchmarl.saved_runs.rank_states import add_rank_states, extract_rank_state
 from benchmarl.saved_runs.run_location import RunLocation
 from benchmarl.storage.checkpoint import check_round_trip
 
@@ -63,7 +64,14 @@ class Checkpointer:
         finally:
             self._is_writing = False
         frames, keep = self._parts.progress.total_frames, self._spec.config.keep_checkpoints_num
-        path = self._location.folder.save(checkpoint, frames, keep)
+        collective, folder = self._parts.collective, self._location.folder
+        if collective.size > 1:
+            add_rank_states(checkpoint, collective.gather_values(extract_rank_state(checkpoint)))
+        path = (
+            folder.checkpoint_path(frames)
+            if collective.rank
+            else folder.save(checkpoint, frames, keep)
+        )
         self.saved_at, self.is_requested = time.monotonic(), False
         return path
 
@@ -81,6 +89,8 @@ class Checkpointer:
             "first_budget": self._fixed.first_budget,
             "specs": self._parts.policies.inputs.specs.serialize(),
         }
+        if self._parts.collective.size > 1:
+            description["rank"] = self._parts.collective.rank
         return pack_checkpoint(
             description | states | self._gather_python_state(),
             # BenchMARL has no collector under collect_with_grad.

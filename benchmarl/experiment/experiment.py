@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -22,6 +22,7 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from benchmarl.algorithms import Algorithm, AlgorithmConfig, Extension
 from benchmarl.callbacks import Callback, CallbackNotifier
+from benchmarl.collective import Collective
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import PathLike
 from benchmarl.cuda_flags import use_cuda_flags
@@ -59,6 +60,7 @@ from benchmarl.monitoring.status import StatusWriter
 from benchmarl.policies.action_types import choose_action_type
 from benchmarl.policies.construction import PolicyInputs, build_algorithm, build_policies
 from benchmarl.progress import Progress
+from benchmarl.ranks import count_ranks
 from benchmarl.rng import RandomStream
 from benchmarl.rollout.collector import Collector
 from benchmarl.rollout.offline_mixer import OfflineData
@@ -69,6 +71,9 @@ from benchmarl.saved_runs import benchmarl_checkpoints, config_io
 from benchmarl.saved_runs.lineage import Launch, Lineage
 from benchmarl.storage.checkpoint import OWN_SECTION
 from benchmarl.storage.run_folder import open_checkpoint
+
+if TYPE_CHECKING:
+    from benchmarl.distributed.agreement import Agreement
 
 __all__ = ["Experiment", "ExperimentConfig"]
 
@@ -166,6 +171,7 @@ class Experiment(CallbackNotifier):
     )
 
     _launch = Launch()
+    _is_following = False  # Whether a rank other than the first has begun to train.
 
     def __init__(
         self,
@@ -187,10 +193,17 @@ class Experiment(CallbackNotifier):
         self._is_closed = self._is_stepping = False
         self._cleanup = contextlib.ExitStack()
 
+        self._agreement = _join_ranks()
+        self._collective = Collective() if self._agreement is None else self._agreement.collective
+
         stem = f"{self.algorithm_name}_{self.task_name}_{self.model_name}"
         self._job = JobRecord(spec.config, f"{stem} {spec.seed}")
         self._lineage = Lineage(spec, self._callback_dispatcher, self._launch, type(self))
-        self._run_location, checkpoint = self._lineage.find_location(self._job.locate(), stem)
+        if self._agreement is None:
+            self._run_location, checkpoint = self._lineage.find_location(self._job.locate(), stem)
+        else:
+            found = self._agreement.find_location(spec, self._lineage, self._job.locate(), stem)
+            self._run_location, checkpoint = found
         self.name, self.folder_name = self._run_location.name, self._run_location.folder.path
         saved = None if checkpoint is None else checkpoint.get(OWN_SECTION)
         if saved is not None:
@@ -204,6 +217,11 @@ class Experiment(CallbackNotifier):
             # Seeding with the run's seed itself gives the same initial weights as BenchMARL.
             with self._working_on("building"), RandomStream(self.seed).active():
                 self._build(saved)
+                if self._agreement is not None:
+                    platform = self._fixed_settings.describe_platform(self._run_spec)
+                    self._agreement.check_run(
+                        self.collector.env, self.learners, self.offline_data.live_envs, platform
+                    )
                 self._start(checkpoint)
         except BaseException:
             self.close()
@@ -235,6 +253,16 @@ class Experiment(CallbackNotifier):
         return self.algorithm_config.on_policy()
 
     @property
+    def rank(self) -> int:
+        """This process's number under torchrun, and otherwise 0. Rank 0 writes the run folder."""
+        return self._collective.rank
+
+    @property
+    def n_ranks(self) -> int:
+        """The number of processes that train this run together under torchrun, and otherwise 1."""
+        return self._collective.size
+
+    @property
     def frames_left(self) -> int:
         """The number of frames that remain to be collected, rounded up to whole batches.
 
@@ -259,14 +287,17 @@ class Experiment(CallbackNotifier):
             refuse_ignored_overrides(self)  # A class may be patched after construction.
             if self.frames_left:
                 self._train_to_budget()
-            elif not self.logger.is_writing or self.total_frames == 0:
+            elif self._collective.rank == 0 and (
+                not self.logger.is_writing or self.total_frames == 0
+            ):
                 log_message(self._explain_why_finished())
                 if self.total_frames == 0 or self._run_location.is_concluded(self.total_frames):
                     return
                 self._start_writing()
             self._lineage.watch.has_run = True
-            with self._working_on("evaluating"):
-                self.results.finalize()
+            if self._collective.rank == 0:
+                with self._working_on("evaluating"):
+                    self.results.finalize()
 
     def step(self) -> None:
         """Run one iteration: collect a batch, train each group, evaluate, log, and save if due.
@@ -277,7 +308,8 @@ class Experiment(CallbackNotifier):
         self._lineage.watch.has_run = True
         with contextlib.ExitStack() as context:
             if SUBMITIT_VARIABLE in os.environ:
-                context.enter_context(save_before_requeue(self.save_checkpoint))
+                context.enter_context(save_before_requeue(self.save_checkpoint, self._collective))
+            context.enter_context(self._collective.watch())
             context.enter_context(self.logger.track_iteration())
             frames_before = self.total_frames
             self._is_stepping = True
@@ -286,7 +318,9 @@ class Experiment(CallbackNotifier):
                     self._run_trainer.run_iteration()
             finally:
                 self._is_stepping = False
-            if self._is_checkpoint_due(frames_before):
+            if self._agreement is not None:
+                self._agree_after_iteration(self._agreement)
+            if self._collective.any(self._is_checkpoint_due(frames_before)):
                 self.save_checkpoint()
             elif time.monotonic() >= self._status.due_at:
                 self.results.write_status()
@@ -324,11 +358,14 @@ class Experiment(CallbackNotifier):
             self._checkpointer.is_requested = True
             return self._run_location.folder.checkpoint_path(self.total_frames)
         self._run_trainer.require_finite_weights()
+        if self._agreement is not None:
+            self._agreement.compare_replicas(self.learners, self._parts.random_streams["training"])
         self._start_writing()
         with explain_full_gpu(self._run_spec, self._run_location.folder, "saving"):
             path = self._checkpointer.save(self.state_dict)
         self.results.write_status()
         self.results.write_diagnostics()
+        self._collective.any(False)  # The other ranks wait here until the file exists.
         return path
 
     def state_dict(self) -> dict[str, Any]:
@@ -413,6 +450,7 @@ class Experiment(CallbackNotifier):
             continuous_actions=self.continuous_actions,
             compiled=fixed.compiled,
             saved=saved,
+            collective=self._collective,
         )
         with _fix_exploration_length(spec.config, fixed), memory_checks.enforce_build_limits(spec):
             facts = builder.read_task()
@@ -482,9 +520,12 @@ class Experiment(CallbackNotifier):
         memory_checks.check_replay_fits(spec.config, inputs, learners, self.folder_name)
         warn_of_unused_options(spec.config, learners, collects=bool(self.offline_data.live_envs))
 
-        n_envs = max(self.offline_data.live_envs, 1)
         self.collector, self.env_func = builder.build_collector(
-            policies, self.opponents, n_envs, self.evaluator, self._run_location
+            policies,
+            self.opponents,
+            self.offline_data.live_envs,
+            self.evaluator,
+            self._run_location,
         )
         if spec.config.collect_with_grad:
             self.rollout_env = self.collector.env  # BenchMARL's name for it in this mode.
@@ -506,6 +547,7 @@ class Experiment(CallbackNotifier):
                 spec, self._run_progress, policies, learners, self.opponents, facts.reset_faults
             ),
             random_streams=streams,
+            collective=self._collective,
         )
 
     def _start(self, checkpoint: dict[str, Any] | None) -> None:
@@ -559,14 +601,19 @@ class Experiment(CallbackNotifier):
                     f"A newer Experiment has taken over {self.folder_name}. Use that one instead."
                 )
             return
+        if self._is_following:
+            return
         refuse_ignored_overrides(self)
         self._restorer.check_can_train()
         self._lineage.start_training(self._run_location)
+        self._job.remember(self.folder_name)  # On every rank, since a restart may renumber them.
+        if self._collective.rank > 0:
+            self._is_following = True
+            return
         configs = self._checkpointer.serialize_configs()
         self._run_location.prepare_folder(self.total_frames, configs | self._lineage.serialize())
         platform = self._fixed_settings.describe_platform(self._run_spec)
         self._lineage.record_start(self._run_location, self.total_frames, platform)
-        self._job.remember(self.folder_name)
         self.results.write_status()
         self._status.warn_if_past_schedule()
         self.recorder.start(Owner.from_run(self.folder_name, self._lineage.watch.fingerprint))
@@ -580,7 +627,7 @@ class Experiment(CallbackNotifier):
         self._start_writing()
         if self.total_frames == 0:
             mention_idle_gpu(self._run_spec, self._parts)
-        with StopRequest() as stop:
+        with StopRequest(collective=self._collective) as stop:
             total = self.total_frames + self.frames_left
             summary = self.results.format_latest()
             with ProgressBar(self.total_frames, total, summary) as bar:
@@ -602,6 +649,13 @@ class Experiment(CallbackNotifier):
         )
         log_message(f"Stopped and saved at {self.total_frames:,} frames. To continue:\n  {command}")
         stop.exit()
+
+    def _agree_after_iteration(self, agreement: Agreement) -> None:
+        """Stop if a callback has stopped any rank, and now and then compare the ranks' weights."""
+        if self._collective.any(not self.frames_left) and self.frames_left:
+            self.stop()
+        if not self.frames_left or agreement.is_comparison_due(self.n_iters_performed):
+            agreement.compare_replicas(self.learners, self._parts.random_streams["training"])
 
     def _is_checkpoint_due(self, frames_before: int) -> bool:
         config, seconds = self.config, self.config.checkpoint_seconds
@@ -652,6 +706,16 @@ def launch_experiment(launch: Launch, **arguments: Any) -> Experiment:
     experiment._launch = launch
     Experiment.__init__(experiment, **arguments)
     return experiment
+
+
+def _join_ranks() -> Agreement | None:
+    """Connect to the other processes, if torchrun has started several."""
+    if count_ranks() == 1:
+        return None
+    from benchmarl.distributed.agreement import Agreement
+    from benchmarl.distributed.process_group import join_ranks
+
+    return Agreement(join_ranks())
 
 
 def _make_spec(

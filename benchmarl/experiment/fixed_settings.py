@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from benchmarl.ranks import count_ranks
 from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs import compatibility
 
@@ -45,6 +46,7 @@ class FixedSettings:
     def describe_platform(self, spec: RunSpec) -> dict[str, Any]:
         """Return the hardware, versions and settings that bit-identical results depend on."""
         devices = spec.config.sampling_device, spec.config.train_device
-        return compatibility.describe_platform(
+        platform = compatibility.describe_platform(
             threads=self.threads, compiled=self.compiled, devices=devices
         )
+        return platform | {"ranks": count_ranks()} if count_ranks() > 1 else platform

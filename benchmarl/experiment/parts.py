@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from benchmarl.callbacks import CallbackDispatcher
+from benchmarl.collective import Collective
 from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.logger import Logger
 from benchmarl.policies.construction import RunPolicies
@@ -35,6 +36,7 @@ class RunParts:
     logger: Logger
     health: HealthMonitor
     random_streams: dict[str, RandomStream]  # By role: "training" and "callbacks".
+    collective: Collective
 
     def get_stateful_parts(self) -> dict[str, Stateful]:
         """Return everything that a checkpoint holds, by name, in the order of restoring.

@@ -19,6 +19,7 @@ from benchmarl.python_state.tracking import is_same_value
 from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs import compatibility
 from benchmarl.saved_runs.checkpoint_layout import unpack_checkpoint
+from benchmarl.saved_runs.rank_states import describe_other_ranks, select_rank_state
 from benchmarl.saved_runs.run_location import RunLocation
 
 # A change in these sections of the config may change the networks' shapes.
@@ -106,8 +107,9 @@ class Restorer:
             is_rollback: Whether a callback loads it in the middle of an iteration.
         """
         parts, changes, saved = self._parts, self.check(checkpoint), unpack_checkpoint(checkpoint)
+        saved, same_ranks = select_rank_state(saved, parts.collective)
         same_count = len(saved["collector"]["episode_ids"]) == parts.collector.env.batch_size[0]
-        reusable = _Reusable.find(changes, has_same_env_count=same_count)
+        reusable = _Reusable.find(changes, has_same_env_count=same_count and same_ranks)
         stateful, options = parts.get_stateful_parts(), self._make_options(saved, reusable)
         # The saved config's frozen groups train again, unless this run's config freezes them too.
         was_frozen = saved["config"]["experiment"]["fields"]["frozen_groups"]
@@ -135,7 +137,9 @@ class Restorer:
             lost += [f"the state of optimizers[{group!r}][{name!r}]" for name in names]
 
         self._missing = list(saved["unsaved"] or ())
-        if not episodes_continue:
+        if not same_ranks:
+            log_message(describe_other_ranks(saved, parts.collective))
+        elif not episodes_continue:
             self._report_restarted_episodes(saved, reusable)
         if not reusable.evaluation_task:
             parts.evaluator.forget_best()  # Its return was earned on another task or opponent.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from benchmarl.collective import Collective
 from benchmarl.monitoring.console import announce_stop
 
 # submitit sets this environment variable in its jobs.
@@ -29,11 +30,13 @@ class StopRequest:
 
     If the program has its own handler for a signal, as a submitit job has, that handler is then
     called, and training continues if it returns. Otherwise SIGINT and SIGTERM set `is_final`, and
-    the caller must end the program with `exit`.
+    the caller must end the program with `exit`. A signal to one rank of `collective` stops all.
     """
 
-    def __init__(self, numbers: Iterable[int] = (*_STOPS, *_WARNINGS)) -> None:
-        self._numbers = numbers
+    def __init__(
+        self, numbers: Iterable[int] = (*_STOPS, *_WARNINGS), collective: Collective | None = None
+    ) -> None:
+        self._numbers, self._collective = numbers, collective or Collective()
         self._previous: dict[int, Any] = {}
         self._pending: list[int] = []
         self._final: int | None = None
@@ -69,9 +72,10 @@ class StopRequest:
 
     def handle_pending(self, save: Callable[[], object]) -> None:
         """If signals are waiting, call `save` and then let them take effect."""
-        if self._pending and not self.is_final:
+        if self._collective.any(bool(self._pending) and not self.is_final):
             save()
             self._deliver()
+            self._final = next(filter(None, self._collective.gather_values(self._final)), None)
 
     def exit(self) -> NoReturn:
         """End the program as the signal asked, once the checkpoint is on disk."""
@@ -89,6 +93,8 @@ class StopRequest:
         name = signal.Signals(number).name
         if self._ends_program(number):
             if self.is_final or any(map(self._ends_program, self._pending)):
+                if self._collective.size > 1:  # A scheduler's signal also comes through torchrun.
+                    return
                 raise KeyboardInterrupt(f"Received {name} after another signal; interrupting.")
             self._pending.append(number)
             announce_stop(name)
@@ -125,14 +131,16 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def save_before_requeue(save: Callable[[], object]) -> Iterator[None]:
+def save_before_requeue(
+    save: Callable[[], object], collective: Collective | None = None
+) -> Iterator[None]:
     """Defer submitit's requeue signal during an iteration of a user's own loop, and then save."""
     number = _find_requeue_signal()
     handler = number and signal.getsignal(number)
     if not callable(handler) or isinstance(getattr(handler, "__self__", None), StopRequest):
         yield
         return
-    with StopRequest(()) as request:
+    with StopRequest((), collective) as request:
         yield
         request.handle_pending(save)
 

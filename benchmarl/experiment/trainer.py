@@ -74,7 +74,7 @@ class Trainer:
 
         # Log.
         metrics |= self._advance_clock(start, collected, trained) | self._read_counters(batch)
-        if evaluates and config.create_json:
+        if evaluates and config.create_json and parts.logger.has_files:
             parts.logger.log_seconds(self._results.get_nominal_frames(), progress.total_time)
         if is_logged:
             parts.logger.log(metrics, step=progress.n_iters_performed)

@@ -11,16 +11,21 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from benchmarl.ranks import count_ranks, get_rank
+
 # `benchmarl resume` finds classes from these packages without an --import option.
 _ALWAYS_IMPORTED = {"benchmarl", "torch", "torch_geometric"}
+# With its default rendezvous, torchrun would listen on every network interface.
+ONE_MACHINE = (
+    "env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend=c10d "
+    "--rdzv-conf=store_type=file --local-addr=127.0.0.1"
+)
 
 
 def announce_stop(signal_name: str) -> None:
     """Tell the user that the run will stop after this iteration. A signal handler calls this."""
-    message = (
-        f"\nReceived {signal_name}: the run will finish this iteration, save and stop. "
-        "Send it again to stop at once, without saving.\n"
-    )
+    message = f"\nReceived {signal_name}: the run will finish this iteration, save and stop."
+    message += "\n" if count_ranks() > 1 else " Send it again to stop at once, without saving.\n"
     # The handler may have interrupted a write to sys.stderr, whose buffer is not reentrant.
     os.write(2, message.encode())
 
@@ -40,6 +45,13 @@ def format_resume_command(folder: Path, *, has_callbacks: bool, modules: Iterabl
     script = shutil.which("benchmarl")
     is_in_this_environment = script and Path(script).parent == Path(sys.executable).parent
     program = ["benchmarl"] if is_in_this_environment else [sys.executable, "-m", "benchmarl"]
+    if count_ranks() > 1:
+        program = [
+            *shlex.split(ONE_MACHINE),
+            f"--nproc-per-node={count_ranks()}",
+            "-m",
+            "benchmarl",
+        ]
     return shlex.join([*program, "resume", str(folder), *(f"--import={name}" for name in imports)])
 
 
@@ -50,6 +62,7 @@ class ProgressBar(tqdm):
         super().__init__(
             desc=summary,
             initial=done,
+            disable=get_rank() > 0,
             total=total,
             unit=" frames",
             unit_scale=True,

@@ -61,6 +61,7 @@ class Logger:
         iteration: A function that returns the number of finished iterations.
         frames: A function that returns the number of frames collected so far.
         frames_left: A function that returns the number of frames still to be collected.
+        has_files: False on every rank but the first. It then has no backends, and is never started.
 
     Attributes:
         json_writer: The writer of the marl-eval JSON file, or None if `create_json` is off.
@@ -83,18 +84,19 @@ class Logger:
         iteration: Callable[[], int] = lambda: 0,
         frames: Callable[[], int] = lambda: 0,
         frames_left: Callable[[], int] = lambda: 0,
+        has_files: bool = True,
     ):
         self._name, self._folder, self._config, self._task_name = name, folder, config, task_name
         self._run_id, self._log_folder = run_id, folder / name
         self._get_iteration, self._get_frames_left = iteration, frames_left
         self._get_frames, self.traces = frames, Traces()
-        self.is_writing = False
+        self.is_writing, self.has_files = False, has_files
         self.history: History = {"collection": {}, "evaluation": {}}
         # The evaluations are checkpointed even while the file is off, in case it is turned on.
         self._json = JsonWriter(
             folder, f"{name}.json", algorithm_name, task_name, environment_name, seed
         )
-        self.json_writer = self._json if config.create_json else None
+        self.json_writer = self._json if config.create_json and has_files else None
         self._backends: list[TorchRLLogger] | None = None
         self._files_created_by_backends: set[str] = set()
         self._value_counts: collections.Counter[str] = collections.Counter()
@@ -111,7 +113,7 @@ class Logger:
         if self._backends is None:
             before = _find_append_only_files(self._log_folder)
             self._backends = []  # It is filled one by one, so `finish` can close after an error.
-            for kind in self._config.loggers:
+            for kind in self._config.loggers if self.has_files else ():
                 self._backends.append(self._make_backend(kind))
             after = _find_append_only_files(self._log_folder)
             self._files_created_by_backends = after.keys() - before.keys()

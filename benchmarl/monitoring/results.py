@@ -84,6 +84,7 @@ class Results:
         self._title += f", seed {spec.seed}"
         self._finalized_at: int | None = None
         records_video = spec.config.render and render is not None and bool(spec.config.loggers)
+        records_video = records_video and logger.has_files
         self._video = VideoRecorder(lambda data: render and render(data), enabled=records_video)
         if records_video and self.evaluates:
             self._try_rendering()
@@ -128,6 +129,8 @@ class Results:
 
     def write_status(self, final_evaluation: EpisodeLists | None = None) -> None:
         """Write the status file. A `final_evaluation` marks the run as ended."""
+        if not self._logger.has_files:
+            return
         self._spec.task.write_results(self._collector.env, self._location.folder.path)
         self._status.write(
             self.latest_returns, self.latest_score, final_evaluation=final_evaluation
@@ -138,7 +141,7 @@ class Results:
     ) -> None:
         """Write the page of diagnostics. `history` replaces the logger's learning curves."""
         config, frames = self._config.health, self._progress.total_frames
-        if not config.page:
+        if not (config.page and self._logger.has_files):
             return
         page = render_diagnostics(
             title=self._title,
@@ -231,10 +234,12 @@ class Results:
         else:
             evaluation, video = self._play(keep=self._hooks.has_hook("on_evaluation_end"))
             self._call_hooks(evaluation)
-            self._save_outside_logs(evaluation, video, code_changes)
+            if self._logger.has_files:
+                self._save_outside_logs(evaluation, video, code_changes)
         evaluation.release_steps()
         name = spell_out(evaluation.main_metric).capitalize()
-        print(f"{name} at {self._progress.total_frames:,} frames: {_describe(evaluation)}")
+        if self._logger.has_files:
+            print(f"{name} at {self._progress.total_frames:,} frames: {_describe(evaluation)}")
 
     def finalize(self) -> None:
         """Write the final scores and the learning curve, and print where they are.

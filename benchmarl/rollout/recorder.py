@@ -90,6 +90,7 @@ class EpisodeRecorder:
         self._configured_path, self._name = path, name
         self._fraction, self._metadata = fraction, metadata
         self._parent = None if path is None else resolve_path(path)
+        self.has_files = True  # Of several ranks, which all see every episode, only one writes.
         self._part_counts = {"training": 0, "evaluation": 0}
         self._running: dict[int, FlatTensors] = {}  # The steps so far, by episode id.
 
@@ -190,7 +191,7 @@ class EpisodeRecorder:
 
     def _write(self, role: str, finished: list[FlatTensors], env: EnvBase) -> None:
         """Write these episodes as the next part. Without any, its number stays unused."""
-        if finished:
+        if finished and self.has_files:
             tensors = _concatenate(finished)
             steps = TensorDict(tensors, [len(tensors[EPISODE_ID])])
             for group, spec in env.full_action_spec_unbatched.items():

@@ -128,13 +128,22 @@ def _allow_empty_bytes() -> contextlib.AbstractContextManager:
     return torch.serialization.safe_globals([(empty_bytes, "builtins.bytes")])
 
 
+def encode_state(state: Any) -> bytes:
+    """Return `state` as bytes. Raise `TypeError` if a checkpoint cannot hold it."""
+    file = io.BytesIO()
+    torch.save(_separate_dtypes(_pack(state)), file)
+    return file.getvalue()
+
+
+def decode_state(data: bytes) -> Any:
+    """Reverse `encode_state`, onto the CPU. This runs no code that `data` names."""
+    return _unpack(torch.load(io.BytesIO(data), "cpu", weights_only=True))
+
+
 def check_round_trip(state: dict[str, Any]) -> None:
     """Write `state` to memory and read it back. Raise `CheckpointError` if either fails."""
-    file = io.BytesIO()
     try:
-        torch.save(_separate_dtypes(_pack(state)), file)
-        file.seek(0)
-        _unpack(torch.load(file, "cpu", weights_only=True))
+        decode_state(encode_state(state))
     except (TypeError, RuntimeError, pickle.PickleError) as error:
         raise CheckpointError(f"This run's checkpoints could not be written. {error}") from error
 

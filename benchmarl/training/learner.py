@@ -43,7 +43,12 @@ class Learner:
     """Trains one group. It owns the group's loss, optimizers, target updater and buffer."""
 
     def __init__(
-        self, group: str, algorithm: Algorithm, batches: BatchProcessor, compiler: Compiler
+        self,
+        group: str,
+        algorithm: Algorithm,
+        batches: BatchProcessor,
+        compiler: Compiler,
+        make_update: Callable[..., Update] = Update,
     ):
         config = algorithm.experiment_config
         self.group, self.algorithm, self.compiler = group, algorithm, compiler
@@ -55,7 +60,7 @@ class Learner:
             for name, parameters in algorithm.get_parameters(group).items()
         }
         self.optimizers |= self.extensions.make_optimizers(self.optimizers)
-        self.update = Update(group, algorithm, self.extensions, self.optimizers, compiler)
+        self.update = make_update(group, algorithm, self.extensions, self.optimizers, compiler)
         self.compiled_updates = CompiledUpdates(group, algorithm, self.update)
         self.value_pass = algorithm.predictors[group] = ValuePass(
             compiler.for_part(f"The critic's pass over a batch of {group}")
@@ -147,7 +152,7 @@ class Learner:
         elif not _are_shipped(algorithm.resting_parameters, algorithm.count_updates):
             obstacle = "the algorithm has its own resting_parameters or count_updates"
         obstacle = self.compiler.extra_state["obstacle"] = (
-            obstacle or self.update.step.find_obstacle()
+            self.update.obstacle or obstacle or self.update.step.find_obstacle()
         )
         return obstacle
 

@@ -43,6 +43,14 @@ class Gradients(NamedTuple):
     is_finite: Tensor  # One flag for each optimizer.
 
 
+class Losses(NamedTuple):
+    """The result of a forward pass. The first two fields are those of `Gradients`."""
+
+    values: FlatTensors
+    td_errors: FlatTensors
+    objectives: dict[str, list[Tensor]]  # For each optimizer, the terms whose sum it minimizes.
+
+
 class UpdateResult(NamedTuple):
     """The logged values and TD errors of one update, and whether it was applied."""
 
@@ -57,6 +65,8 @@ class Update:
     The gradients, the step and the algorithm's two hooks each run as a compiled graph if they can.
     `CompiledUpdates` repeats those same graphs, so that it gives the same bits.
     """
+
+    obstacle: str | None = None  # Why `CompiledUpdates` cannot do that, in a subclass.
 
     def __init__(
         self,
@@ -104,7 +114,7 @@ class Update:
             raise
         values = dict(result.values)
         td_errors = {key: errors.clone() for key, errors in result.td_errors.items()}
-        may_compile = self.compute_gradients.has_returned(result) and self.step.can_compile()
+        may_compile = self._may_compile_step(result)
         if self.stops_updating(values, may_compile=may_compile):
             return UpdateResult(values, td_errors, is_applied=False)
         self._require_finite(result, minibatch)
@@ -183,6 +193,10 @@ class Update:
             self.after_update(may_compile=False)
             self.check_guards()
 
+    def _may_compile_step(self, result: Gradients) -> bool:
+        """Return whether the step can be compiled, and `result` is in memory that it can read."""
+        return self.compute_gradients.has_returned(result) and self.step.can_compile()
+
     def _step_optimizers(self, gradients: list[Tensor | None], frozen: frozenset[int]) -> None:
         def step() -> None:
             self._has_new_storage = step_optimizers(self._optimizers.values(), gradients, frozen)
@@ -236,7 +250,16 @@ class LossGradients:
         self._config, self._extensions = algorithm.experiment_config, extensions
 
     def __call__(self, sample: TensorDictBase) -> Gradients:
-        # Loss.
+        values, td_errors, objectives = self.compute_losses(sample)
+        clipped: list[Tensor | None] = []
+        is_finite = []
+        for name, terms in objectives.items():
+            clipped += self.clip(name, self.backward(name, terms), values)
+            is_finite.append(self.check_finite(name, values))
+        return Gradients(values, td_errors, clipped, torch.stack(is_finite))
+
+    def compute_losses(self, sample: TensorDictBase) -> Losses:
+        """Run the forward pass of the algorithm's loss, and of the extensions'."""
         extensions = self._extensions
         sample, reward_means = extensions.add_replayed_rewards(sample)
         if self._config.rewards.standardize == "batch" and not self._algorithm.on_policy:
@@ -257,29 +280,36 @@ class LossGradients:
         for key in ((self._group, "td_error"), ("td_error",)):
             if (errors := data.get(key, None)) is not None:
                 td_errors[key] = errors.detach()
+        objectives = {
+            name: [*([] if name in extra_losses else [losses[name]]), *extra_losses.values()]
+            for name in self._optimizers
+        }
+        return Losses(values, td_errors, objectives)
 
-        clipped: list[Tensor | None] = []
-        is_finite = []
-        for name, optimizer in self._optimizers.items():
-            # Backward pass.
-            parameters = list_trained_parameters(optimizer)
-            terms = [*([] if name in extra_losses else [losses[name]]), *extra_losses.values()]
-            if parameters and not all(term.requires_grad for term in terms):
-                raise BenchmarlError(
-                    f"No gradient reaches the weights that {name} of group {self._group!r} trains. "
-                    "Look for a detach(), no_grad(), argmax() or sample() between the network and "
-                    "the loss."
-                )
-            gradients = parameters and list(
-                torch.autograd.grad(terms, parameters, retain_graph=True, allow_unused=True)
+    def backward(self, name: str, terms: list[Tensor]) -> list[Tensor | None]:
+        """Return the gradient of the sum of `terms`, for each parameter of the optimizer `name`."""
+        if not (parameters := list_trained_parameters(self._optimizers[name])):
+            return []
+        if not all(term.requires_grad for term in terms):
+            raise BenchmarlError(
+                f"No gradient reaches the weights that {name} of group {self._group!r} trains. "
+                "Look for a detach(), no_grad(), argmax() or sample() between the network and "
+                "the loss."
             )
-            # Clipping.
-            used = [gradient for gradient in gradients if gradient is not None]
-            norm = torch.nn.utils.get_total_norm(used, foreach=False).to(values[name].device)
-            clipped += [g if g is None else self._clip(g, norm).contiguous() for g in gradients]
-            values[f"grad_norm_{name}"] = norm
-            is_finite.append((values[name].sum() + norm).isfinite())
-        return Gradients(values, td_errors, clipped, torch.stack(is_finite))
+        return list(torch.autograd.grad(terms, parameters, retain_graph=True, allow_unused=True))
+
+    def clip(
+        self, name: str, gradients: list[Tensor | None], values: FlatTensors
+    ) -> list[Tensor | None]:
+        """Return the clipped gradients of the optimizer `name`, and add their norm to `values`."""
+        used = [gradient for gradient in gradients if gradient is not None]
+        norm = torch.nn.utils.get_total_norm(used, foreach=False).to(values[name].device)
+        values[f"grad_norm_{name}"] = norm
+        return [g if g is None else self._clip(g, norm).contiguous() for g in gradients]
+
+    def check_finite(self, name: str, values: FlatTensors) -> Tensor:
+        """Return whether the loss `name` and its gradients are finite, once those are clipped."""
+        return (values[name].sum() + values[f"grad_norm_{name}"]).isfinite()
 
     def _flag_detached_losses(self, losses: TensorDictBase) -> FlatTensors:
         """Return a value to log for each loss that has no gradient, which a health check reads.

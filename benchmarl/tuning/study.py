@@ -14,6 +14,7 @@ import yaml
 from benchmarl.algorithms import AlgorithmConfig
 from benchmarl.benchmark.jobs import Job
 from benchmarl.benchmark.sweep import WorkerOptions
+from benchmarl.collective import refuse_under_torchrun
 from benchmarl.configuration.fields import PathLike, check_value, read_yaml
 from benchmarl.configuration.limits import MAX_RUNS
 from benchmarl.configuration.presets import PRESET_FILE, PRESETS
@@ -154,6 +155,7 @@ def run_study(
     options: WorkerOptions,
 ) -> StudyResults:
     """Start or continue the study in `folder`. `jobs` has the user's settings for each task."""
+    refuse_under_torchrun("A study")
     require_optuna()
     n_trials = check_value("trials", n_trials, int, {"at_least": 2, "at_most": MAX_RUNS})
     path = Path(folder).expanduser().resolve()
