@@ -74,6 +74,7 @@ nav:
       - provenance.md
       - compiling.md
       - gpu.md
+      - distributed.md
   - Compare:
       - tuning.md
       - sweeps.md

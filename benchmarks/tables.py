@@ -130,6 +130,16 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             ),
         },
     ),
+    "distributed": (
+        "Run",
+        {
+            "One process, s": "{one_seconds:.2f}",
+            "Its collection, s": "{one_collection_seconds:.2f}",
+            "Two ranks, s": "{two_seconds:.2f}",
+            "Their collection, s": "{two_collection_seconds:.2f}",
+            "Speed-up": "{speedup:.2f}",
+        },
+    ),
     "together": (
         "Runs",
         {

@@ -114,7 +114,7 @@ def time_training(
         output = Path(log.name).read_text(encoding="utf-8", errors="replace")
         if status != 0:
             sys.exit(f"{command} failed:\n{output}")
-        seconds, collection = (_read_timer(folder, name) for name in ("iteration", "collection"))
+        seconds, collection = (read_timer(folder, name) for name in ("iteration", "collection"))
     startup = total - (WARM_UP_ITERATIONS + iterations) * seconds
     return Timing(seconds, collection, startup, usage.ru_maxrss / 1024, output)
 
@@ -127,7 +127,7 @@ def time_compiled(overrides: list[str], iterations: int) -> Timing:
     return timing
 
 
-def _read_timer(folder: str, name: str) -> float:
+def read_timer(folder: str, name: str) -> float:
     """Return the mean of a logged timer after the warm-up."""
     rows = next(Path(folder).rglob(f"timers_{name}_time.csv")).read_text(encoding="utf-8").split()
     return statistics.mean(float(row.split(",")[1]) for row in rows[WARM_UP_ITERATIONS:])

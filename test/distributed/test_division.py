@@ -1,0 +1,179 @@
+"""A minibatch is divided among ranks only if the shares' gradients add up to its own."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarl.algorithms import MappoConfig
+from benchmarl.algorithms.loss_utils import masked_mean, share_denominators
+from benchmarl.collective import sum_in_order
+from benchmarl.distributed.division import DivisionPlanner
+from benchmarl.environments import from_pettingzoo
+from benchmarl.models import GruConfig
+from benchmarl.progress import Progress
+from benchmarl.tensordict_utils import Minibatch
+from support.env_toys import ComeAndGo
+from support.helpers import LEARNERS, tiny
+from support.tiers import parametrize_tiered
+
+
+class Loss(nn.Module):
+    """A user's loss, which is `reduce(self, each sample's error, mask)`."""
+
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce, self.layer, self.norm = reduce, nn.Linear(3, 2), nn.BatchNorm1d(2)
+        self.register_buffer("average", torch.zeros(()))
+        self.calls, self.is_standardized = 0, False
+
+    def forward(self, data):
+        return TensorDict(loss=self.reduce(self, self.layer(data["x"]).square(), data["mask"]))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    with contextlib.closing(tiny("games/matrix", "vdn", save_folder=folder)) as experiment:
+        yield experiment
+
+
+@pytest.fixture
+def plan(run, monkeypatch):
+    """Return a function that gives a loss, its minibatch, and a function that plans it."""
+
+    def prepare(reduce):
+        torch.manual_seed(0)
+        (learner,), loss = run.learners.values(), Loss(reduce)
+        gradients = learner.update.eager_gradients
+        monkeypatch.setattr(gradients, "module", loss)
+        monkeypatch.setattr(gradients, "_optimizers", {"loss": torch.optim.SGD(loss.parameters())})
+        data = TensorDict(x=torch.randn(8, 3), mask=torch.arange(8) > 2, batch_size=[8])
+        planner = DivisionPlanner(learner.group, learner.algorithm, gradients, Progress())
+        return loss, data, functools.partial(planner.plan, Minibatch(data, torch.arange(8)))
+
+    return prepare
+
+
+ADDITIVE = {
+    "mean": lambda self, x, mask: x.mean(),
+    "mean, then sum": lambda self, x, mask: x.mean(0).sum(),
+    "combination": lambda self, x, mask: (
+        2 * x.mean() - x.sqrt().mean() / 3 + self.layer.bias.norm()
+    ),
+    "mse": lambda self, x, mask: F.mse_loss(x, torch.ones_like(x)),
+    "softmax": lambda self, x, mask: x.softmax(-1)[:, 0].mean(),
+    "masked": lambda self, x, mask: masked_mean(x, mask),
+    "masked and plain": lambda self, x, mask: (
+        masked_mean(x, mask) + masked_mean(x, ~mask) + x.mean()
+    ),
+    "weighted": lambda self, x, mask: masked_mean(x, mask, x[:, 0].detach()),
+}
+
+
+@pytest.mark.parametrize("name", ADDITIVE)
+def test_a_loss_of_means_is_divided_and_its_shares_add_up(plan, name):
+    loss, data, get_division = plan(ADDITIVE[name])
+    division, totals = get_division(), []
+    assert division.obstacle is None
+    with share_denominators(lambda numerator, total: totals.append(total / 2) or numerator):
+        loss(data)
+    assert len(totals) == division.n_denominators
+
+    def compute_share(share):
+        remaining = iter(totals)
+        with share_denominators(lambda numerator, _: numerator / next(remaining)):
+            return loss(share)["loss"]
+
+    torch.testing.assert_close(sum(map(compute_share, data.chunk(2))) / 2, loss(data)["loss"])
+
+
+def count_calls(self, x, mask):
+    self.calls += 1
+    return x.mean()
+
+
+def track_average(self, x, mask):
+    self.average.lerp_(x.detach().mean(), 0.1)
+    return x.mean()
+
+
+def write_into_view(self, x, mask):
+    terms = torch.zeros(2)
+    terms[0] = x.max()
+    return terms.sum()
+
+
+def branch_on_data(self, x, mask):
+    return x.mean() if mask.any() else x.mean() * 0
+
+
+NOT_ADDITIVE = {
+    "sum": (lambda self, x, mask: x.sum(), "not a mean"),
+    "own masked mean": (lambda self, x, mask: (x[:, 0] * mask).sum() / mask.sum(), "a sum over"),
+    "selection": (lambda self, x, mask: x[mask].mean(), "`index` works across"),
+    "standardized": (lambda self, x, mask: (x - x.mean()).square().mean(), "a statistic"),
+    "root of mean": (lambda self, x, mask: x.mean().sqrt(), "not linear"),
+    "product of means": (lambda self, x, mask: x.mean() * x.mean().detach(), "not linear"),
+    "maximum": (lambda self, x, mask: x.max(), "`max` works across"),
+    "softmax over samples": (lambda self, x, mask: (x.softmax(0) * x).mean(), "works across"),
+    "neighbors": (lambda self, x, mask: (x * x.roll(1, 0)).mean(), "`roll` works across"),
+    "shuffled": (lambda self, x, mask: (x * x[torch.randperm(len(x))]).mean(), "`index`"),
+    "first half": (lambda self, x, mask: x[: len(x) // 2].mean(), "`slice` works across"),
+    "contrastive": (lambda self, x, mask: (x @ x.T).mean(), "pairs the samples"),
+    "batch size": (lambda self, x, mask: x.mean() / len(x), "the number of samples"),
+    "batch norm": (lambda self, x, mask: self.norm(x).exp().mean(), "batch norm|stored tensor"),
+    "shared noise": (lambda self, x, mask: (x * torch.rand(())).mean(), "share a random number"),
+    "random mask": (lambda self, x, mask: masked_mean(x, torch.rand(len(x)) > 0.5), "is random"),
+    "learned weights": (lambda self, x, mask: masked_mean(x, mask, x[:, 0]), "are learned"),
+    "read as a number": (lambda self, x, mask: x.mean() / x.std().item(), "Python reads"),
+    "branch": (branch_on_data, "Python reads"),
+    "view": (write_into_view, "`max` works across"),
+    "counter": (count_calls, "changes a Python value"),
+    "running average": (track_average, "changes a stored tensor"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_ADDITIVE)
+def test_any_other_loss_is_left_whole_and_unchanged(plan, name):
+    reduce, reason = NOT_ADDITIVE[name]
+    loss, _, get_division = plan(reduce)
+    random_state = torch.get_rng_state()
+    assert any(each in get_division().obstacle for each in reason.split("|"))
+    assert (loss.calls, loss.average, loss.norm.num_batches_tracked) == (0, 0, 0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_loss_is_analyzed_again_when_a_value_that_it_reads_changes(plan):
+    def reduce(self, x, mask):
+        return (x / x.std() if self.is_standardized else x).mean()
+
+    loss, _, get_division = plan(reduce)
+    assert get_division().obstacle is None
+    loss.is_standardized = True
+    assert "`std` works across the samples (test_division.py:" in get_division().obstacle
+
+
+@parametrize_tiered("algorithm", [*LEARNERS, "gru"], fast=["mappo"])
+def test_every_built_in_loss_is_divided_with_absent_agents(algorithm):
+    is_continuous = algorithm in ("maddpg", "iddpg", "matd3")
+    task = from_pettingzoo(functools.partial(ComeAndGo, continuous=is_continuous))
+    model = GruConfig(hidden_size=4, mlp_num_cells=[4]) if algorithm == "gru" else None
+    config = MappoConfig(target_kl=1) if algorithm in ("mappo", "gru") else algorithm
+    with contextlib.closing(tiny(task, config, model=model, evaluation=False)) as run:
+        run.step()
+        learner = run.learners["agent"]
+        gradients = learner.update.eager_gradients
+        planner = DivisionPlanner("agent", learner.algorithm, gradients, Progress())
+        learner.minibatches.start_round()
+        division = planner.plan(next(learner.minibatches))
+    assert division.obstacle is None
+    assert division.n_denominators > 0
+
+
+def test_the_ranks_are_summed_in_their_order():
+    assert sum_in_order(torch.tensor([[1e8, 1.0], [-1e8, 1e8], [1.0, -1e8]])).tolist() == [1, 0]
