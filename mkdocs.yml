@@ -84,6 +84,7 @@ nav:
       - bsuite.md
   - After training:
       - policies.md
+      - serving.md
       - opponents.md
       - offline.md
   - Extend:

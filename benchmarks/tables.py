@@ -101,6 +101,15 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Overhead of `act`, µs": "{overhead_microseconds:.0f}",
         },
     ),
+    "serving": (
+        "Policy",
+        {
+            "Round trip, ms": "{round_trip_milliseconds:.2f}",
+            "Added to `act`, ms": "{added_milliseconds:.2f}",
+            "Requests per second, 64 clients": "{requests_per_second:,.0f}",
+            "Server's memory under that load, MB": "{first_megabytes:.0f} to {last_megabytes:.0f}",
+        },
+    ),
     "scaling": (
         "Environments and frames per batch",
         {
