@@ -313,6 +313,8 @@ def _check_no_import_paths(cls: type, fields: Mapping[str, Any], where: str) -> 
 def find_loaded_class(name: str, base: type, where: str) -> Any:
     """Return the subclass of `base` with this stored name, from the modules already imported."""
     module, _, path = name.partition(":")
+    if module == "benchmarl.experiment.config":  # Up to format 4. A policy alone does not load it.
+        module = ExperimentConfig.__module__
     if module.startswith("torch_geometric."):  # Our optional dependency is imported lazily.
         require("torch_geometric", "The GNN model")
         importlib.import_module("torch_geometric.nn")
