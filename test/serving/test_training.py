@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,12 +16,14 @@ from benchmarl.client import PolicyClient, RequestError
 from benchmarl.data.external.journal import JOURNAL
 from benchmarl.data.external.progress import ReadProgress, write_progress
 from benchmarl.environments import from_pettingzoo
+from benchmarl.models import MlpConfig
 from benchmarl.saved_runs.loading import SavedRun
 from benchmarl.saved_runs.published import Published, publish
 from benchmarl.serving.messages import EndEpisode, GetAction, Refused, StartEpisode
 from benchmarl.serving.training import TrainingService, TrainingSettings
 from support.env_toys import Toy
 from support.helpers import trained
+from support.policy_toys import Branching
 from support.serving import (
     publish_run,
     read_journal,
@@ -43,8 +46,8 @@ def mark_all_as_read(folder):
     write_progress(folder, ReadProgress(size, size))
 
 
-def ask(service, name, number):
-    request = GetAction(request=number, observations=SEEN)
+def ask(service, name, number, observations=SEEN):
+    request = GetAction(request=number, observations=observations)
     return asyncio.run(service.answer(name, request, str(number)))
 
 
@@ -169,6 +172,26 @@ def test_a_client_waits_while_training_is_behind(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, Branching])
+def test_exploration_follows_the_published_epsilon(activation):
+    model = MlpConfig([8], activation_class=activation)  # A user's class is served eagerly.
+    task = from_pettingzoo(Toy)
+    run = SavedRun.open(trained(task, "iql", model=model, max_n_iters=1).folder_name)
+    (epsilon,) = (value for name, value in run.weights.items() if name.endswith(".eps"))
+    publish(folder := Path("shared"), Published(0, run))
+    service = TrainingService(folder, TrainingSettings())
+    asyncio.run(service.start(StartEpisode(episode="e")))
+    for version, expected in enumerate((1, 3, 1)):
+        epsilon.fill_(version % 2)
+        publish(folder, Published(version, run))
+        service.tick()
+        numbers = range(40 * version + 1, 40 * version + 41)
+        answers = [ask(service, "e", number, {"agent_1": [1, 2, 3]}) for number in numbers]
+        assert len({answer["actions"]["agent_1"] for answer in answers}) == expected
+    service.close()
+
+
+@pytest.mark.slow
 def test_the_global_state_is_needed_and_journaled():
     class WithState(Toy):
         def state(self):
@@ -184,11 +207,8 @@ def test_the_global_state_is_needed_and_journaled():
     assert read_journal(folder, "step")[0].arrays["state",].ravel().tolist() == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    "kills",
-    [pytest.param(2, marks=pytest.mark.slow), pytest.param(10, marks=pytest.mark.exhaustive)],
-)
-def test_kills_lose_no_acknowledged_step_and_count_none_twice(folder, kills):
+@pytest.mark.slow
+def test_ten_kills_lose_no_acknowledged_step_and_count_none_twice(folder):
     server, url = start_training_process(folder, max_backlog=10**9)
     client = PolicyClient(url, token_file=folder / "token", retry_seconds=300)
     acknowledged, is_over, numbers = {}, threading.Event(), itertools.count()
@@ -207,7 +227,7 @@ def test_kills_lose_no_acknowledged_step_and_count_none_twice(folder, kills):
     with client, concurrent.futures.ThreadPoolExecutor() as pool:
         players, generator = [pool.submit(play) for _ in range(4)], random.Random(0)
         try:
-            for _ in range(kills):
+            for _ in range(10):
                 count = len(acknowledged) + 4
                 wait_until(lambda n=count: len(acknowledged) > n or any(p.done() for p in players))
                 time.sleep(generator.uniform(0, 0.2))
@@ -226,5 +246,5 @@ def test_kills_lose_no_acknowledged_step_and_count_none_twice(folder, kills):
         keys = [("agent", key) for key in ("observation", "action", "reward")]
         values = (arrays[key][1].flat[0] for key in keys if key in arrays)
         journaled.setdefault(episode, []).append((kind, *values))
-    assert len(acknowledged) > 4 * kills
+    assert len(acknowledged) > 40
     assert journaled == acknowledged
