@@ -313,11 +313,13 @@ def plot_radar(
         figure = Figure((size.width, 0.8 * size.width + legend_height), layout="constrained")
         axes = figure.add_subplot(polar=True, theta_offset=np.pi / 2, theta_direction=-1)
         for method, scores in points.items():
-            style = styles[method].to_line_kwargs() | {"clip_on": False, "zorder": 3}
+            style = styles[method].to_line_kwargs()
+            style.update(clip_on=False, zorder=3)
             values = np.array([value for value, _ in scores.values()], dtype=float)
             is_complete = np.array([flag for _, flag in scores.values()])
             axes.plot([*angles, angles[0]], [*values, values[0]], **style, markerfacecolor="white")
-            axes.plot(angles[is_complete], values[is_complete], **style | {"linestyle": "none"})
+            style["linestyle"] = "none"
+            axes.plot(angles[is_complete], values[is_complete], **style)
         axes.set_ylim(0, 1)
         axes.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"])
         axes.set_xticks(angles, [_label_spoke(name, points.values()) for name in spokes])

@@ -60,6 +60,7 @@ class BsuiteVectorEnv:
         self.actions = Buffers(self.spec.list_action_fields(), n_envs)
         self.log = EpisodeLog()
         self._running: dict[int, _Episode] = {}
+        # For each episode that waits for the others: its environment, length, return and info.
         self._ended: list[tuple[int, int, float, dict[str, float]]] = []
         self.seed(seed)
 
@@ -76,8 +77,8 @@ class BsuiteVectorEnv:
         for index in list(self._running):
             self._step(index, actions[index])
         if not self._running:
-            for _, *episode in sorted(self._ended, key=lambda ended: ended[0]):
-                self.log.add(*episode)
+            for ended in sorted(self._ended, key=lambda ended: ended[0]):
+                self.log.add(*ended[1:])
             self._ended.clear()
 
     def render(self) -> Any:
