@@ -255,6 +255,12 @@ def test_an_algorithms_recommended_settings_allow_for_whole_episodes(name):
     assert_differ(before, weights(run))
 
 
+def test_several_ranks_are_refused(monkeypatch):
+    monkeypatch.setattr("benchmarl.environments.bsuite.common.count_ranks", lambda: 2)
+    with pytest.raises(ConfigError, match="without torchrun"):
+        build("catch")
+
+
 def test_a_resume_that_would_lose_the_log_is_refused():
     run = build("catch", max_n_iters=1)
     run.run()

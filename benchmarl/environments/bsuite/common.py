@@ -18,6 +18,7 @@ from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.grouped import GroupedTask
 from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.errors import ConfigError, DownloadError
+from benchmarl.ranks import count_ranks
 from benchmarl.storage import bsuite_logs
 from benchmarl.utils import DEVICE_TYPING
 
@@ -96,6 +97,10 @@ class BsuiteClass(GroupedTask):
     def check_settings(self, config: ExperimentConfig, on_policy: bool) -> None:
         allowance = f"bsuite allows {self.n_episodes:,} episodes on {self.name.lower()}"
         n_envs = config.n_envs_per_worker(on_policy)
+        if count_ranks() > 1:
+            raise ConfigError(
+                "A bsuite run keeps one log, and so takes one process. Start it without torchrun."
+            )
         if not config.episodes.enabled:
             raise ConfigError(f"{allowance}, so experiment.episodes.enabled has to be true.")
         if self.n_episodes % n_envs:
