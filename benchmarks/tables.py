@@ -15,7 +15,7 @@ from typing import Any
 
 from result_files import ROOT, Figures, Measurement, read_measurements
 
-PAGES = ("README.md", "docs/performance.md", "docs/presets.md")
+PAGES = ("README.md", "docs/performance.md", "docs/presets.md", "docs/bsuite.md")
 # Scripts use these row labels, and the derived figures below look them up.
 UPSTREAM_MAPPO = "BenchMARL's `mappo`"
 UPSTREAM_DEFAULTS = "BenchMARL's defaults"
@@ -37,6 +37,15 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "BenchMARL, MB": "{upstream_megabytes:.0f}",
             "Ours, MB": "{megabytes:.0f}",
             "Cold start, s": "{cold_start_seconds:.0f}",
+        },
+    ),
+    "bsuite": (
+        "Experiment",
+        {
+            "MLP": "{mlp:.2f}",
+            "GRU": "{gru:.2f}",
+            "Episodes a run": "{episodes:,}",
+            "Settings": "{coverage}",
         },
     ),
     "arithmetic": (
