@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from benchmarl.utils import key_as_tuple
 # The arrays of one request, under the keys that they have in a batch and in the journal.
 Arrays = dict[tuple[str, ...], np.ndarray]
 # A space, or the parts of a `Dict` or `Tuple` by their key or index.
-_Tree = spaces.Space | dict[Any, "_Tree"]
+_Tree: TypeAlias = "spaces.Space | dict[Any, _Tree]"
 
 # The square of a squared error would overflow float32 soon after this, and end the run.
 LARGEST_IN_TRAINING = 1e8
@@ -143,7 +143,7 @@ class TaskEncoding:
 
     def write_actions(self, step: Mapping[tuple[str, ...], np.ndarray]) -> dict[str, Any]:
         """Return a value of its action space for each agent that acts in a step."""
-        actions = {}
+        actions: dict[str, Any] = {}
         for name, group in self._groups.items():
             if (name, "action") in step:
                 values = group.actions.decode(

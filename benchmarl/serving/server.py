@@ -41,9 +41,10 @@ class Server:
     """
 
     def __init__(self, service: PolicyService, settings: ServerSettings, token_file: Path):
-        token, self.token_source = (
-            load_token(token_file) if settings.require_token else (None, None)
-        )
+        token: str | None = None
+        self.token_source: str | None = None
+        if settings.require_token:
+            token, self.token_source = load_token(token_file)
         config = uvicorn.Config(
             build_app(service, token, settings.max_request_bytes),
             http=_LimitedHeaders,
@@ -57,11 +58,8 @@ class Server:
             timeout_keep_alive=60,
             timeout_graceful_shutdown=2,
         )
-        self._service, self._server, self._socket = (
-            service,
-            uvicorn.Server(config),
-            _listen(settings),
-        )
+        self._service, self._server = service, uvicorn.Server(config)
+        self._socket = _listen(settings)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

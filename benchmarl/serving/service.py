@@ -189,7 +189,7 @@ class PolicyService:
             return
         answer: dict[str, Any] = {}
         if kind == "end":
-            episode = self._ended[name] = self._open.pop(name, None) or Episode(self._clock)
+            episode = self._ended[name] = self._open.pop(name, Episode(self._clock))
             episode.last_seen, episode.state, episode.last_request = self._clock, {}, None
             if len(self._ended) > _MAX_ENDED:
                 self._ended.popitem(last=False)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -265,11 +266,9 @@ def test_a_bad_request_names_its_cause_and_has_no_effect(client, route, body, st
 
 def test_a_body_may_have_a_byte_order_mark_and_headers_have_a_limit(client):
     assert send(client, "/episodes", b'\xef\xbb\xbf{"episode": "a"}\r\n')[1] == {"episode": "a"}
-    try:
-        status, answer, _ = send(client, "/episodes", headers={"Long": "x" * 1_000_000})
-    except ConnectionError:  # The server has hung up before all was sent.
-        return
-    assert (status, answer[:22]) == (400, b"The headers are larger")
+    with socket.create_connection(("127.0.0.1", int(client.url.rpartition(":")[2])), 60) as raw:
+        raw.sendall(b"POST /episodes HTTP/1.1\r\nLong: ".ljust(2**16 + 1, b"x"))
+        assert re.match(rb"HTTP/1.1 400.*headers are larger", raw.makefile("rb").read(), re.S)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from benchmarl.client import PolicyClient, RequestError
 from benchmarl.data.external.journal import JOURNAL
@@ -192,8 +193,11 @@ def test_exploration_follows_the_published_epsilon(activation):
 
 
 @pytest.mark.slow
-def test_the_global_state_is_needed_and_journaled():
+def test_training_needs_the_global_state_and_observations_within_their_bounds():
     class WithState(Toy):
+        def observation_space(self, agent):
+            return spaces.Box(0, 100, (3,))
+
         def state(self):
             return np.zeros((2, 2), np.float32)
 
@@ -203,6 +207,8 @@ def test_the_global_state_is_needed_and_journaled():
         for state, cause in ((None, "has a global state"), ([1, 2], "has shape"), ("a", "numbers")):
             with pytest.raises(RequestError, match=cause):
                 client.get_action(episode, seen, state=state)
+        with pytest.raises(RequestError, match="not in its space"):
+            client.get_action(episode, {"agent_0": [0, 0, 101]}, state=[1, 2, 3, 4])
         client.get_action(episode, seen, state=[[1, 2], [3, 4]])
     assert read_journal(folder, "step")[0].arrays["state",].ravel().tolist() == [1, 2, 3, 4]
 
