@@ -45,7 +45,10 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
     """
     if MULTIRUN_FLAGS & set(arguments):
         refuse_under_torchrun("A --multirun")
-    arguments = normalize_overrides([*arguments, *_share_output_folder(arguments)])
+    # A config of the user's may choose Hydra's folder itself.
+    if count_ranks() > 1 and config_dir is None and not any(a.startswith("-") for a in arguments):
+        arguments = [*arguments, *_share_output_folder(arguments)]
+    arguments = normalize_overrides(arguments)
     flags = [] if config_dir is None else [f"--config-dir={config_dir}"]
     variables = {
         "HYDRA_FULL_ERROR": "1",  # Hydra then raises its errors, instead of printing and exiting.
@@ -67,8 +70,6 @@ def launch(arguments: Sequence[str], config_dir: Path | None, modules: Sequence[
 
 def _share_output_folder(arguments: Sequence[str]) -> list[str]:
     """Return the overrides that give all ranks of torchrun, and all its restarts, one folder."""
-    if count_ranks() == 1:
-        return []
     import psutil
 
     launched = time.localtime(psutil.Process(os.getppid()).create_time())

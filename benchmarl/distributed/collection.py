@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from benchmarl.collective import Collective
+from benchmarl.errors import RankError
 from benchmarl.rollout.collector import Collector
 from benchmarl.rollout.episode_collector import EpisodeCollector
 from benchmarl.tensordict_utils import FlatTensors, flatten_tensors, unflatten_tensors
@@ -58,6 +60,12 @@ class GatheringEpisodeCollector(GatheringCollector, EpisodeCollector):
 
 def _gather_all(tensors: FlatTensors, collective: Collective) -> FlatTensors:
     """Return each tensor of all ranks, shaped [ranks, ...]. They travel as one row of bytes."""
+    form = repr([(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()])
+    if len(collective.gather(torch.tensor([zlib.crc32(form.encode())])).unique()) > 1:
+        raise RankError(
+            "The ranks' environments return different keys, shapes or dtypes, so their batches "
+            "cannot be joined. Give every environment the same observations and infos."
+        )
     pieces = [_copy_as_row(tensor).view(torch.uint8) for tensor in tensors.values()]
     parts = collective.gather(torch.cat(pieces)).split([len(piece) for piece in pieces], 1)
     return {

@@ -64,7 +64,8 @@ class ProcessGroup(Collective):
         parts = tensor.new_empty(self.size, *tensor.shape)
         group = self._groups[tensor.device.type]
         try:
-            dist.all_gather(list(parts.unbind()), tensor.contiguous(), group)
+            with self.watch():
+                dist.all_gather(list(parts.unbind()), tensor.contiguous(), group)
         except RuntimeError as error:
             raise RankError(self._lost_message) from error
         return parts

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -23,27 +23,19 @@ from torch.optim import Optimizer
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.loss_utils import share_denominators
-from benchmarl.collective import Collective, sum_in_order
+from benchmarl.collective import Collective
 from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.compilation.runtime.noise import get_default_generator
-from benchmarl.distributed.division import MAX_DENOMINATORS, Division, DivisionPlanner
+from benchmarl.distributed.division import MAX_DENOMINATORS, DivisionPlanner
+from benchmarl.distributed.shares import Share, ShareExchange
 from benchmarl.formatting import log_message
 from benchmarl.progress import Progress
 from benchmarl.rng import derive_seed, swap_rng
 from benchmarl.rollout.non_finite import REFUSALS
-from benchmarl.tensordict_utils import FlatTensors, Minibatch
-from benchmarl.torch_internals import copy_tensors
+from benchmarl.tensordict_utils import Minibatch
 from benchmarl.training.extensions import GroupExtensions
 from benchmarl.training.update import Gradients, LossGradients, Update, UpdateResult
-
-
-class Share(NamedTuple):
-    """What one rank computes from its share of a minibatch."""
-
-    values: FlatTensors
-    td_errors: FlatTensors
-    gradients: dict[str, list[Tensor | None]]  # Not clipped. By the name of the optimizer.
 
 
 class DividedUpdate(Update):
@@ -78,11 +70,10 @@ class DividedUpdate(Update):
         self._compute_share = CompiledFunction(
             _ShareGradients(self.eager_gradients, self._denominators), compiler
         )
-        self._generators = [torch.Generator(each) for each in {"cpu", algorithm.device}]
+        devices = {torch.device("cpu"), self._denominators.device}
+        self._generators = {device: torch.Generator(device) for device in devices}
         self._seeded_in: int | None = None
-        self._layout: list[Any] = []  # What all ranks are known to send.
-        self._n_sent = 0
-        self._result: Gradients | None = None
+        self._exchange = ShareExchange(self.eager_gradients, collective, algorithm.device)
         self._reported: set[str] = set()
 
     def __call__(self, minibatch: Minibatch, result: Gradients | None = None) -> UpdateResult:
@@ -105,8 +96,7 @@ class DividedUpdate(Update):
             # compute the whole minibatch, and so stop with the same explanation.
             with contextlib.suppress(*REFUSALS):
                 share = self._compute_share(own)
-        parts = self._exchange(share)
-        return None if share is None or parts is None else self._combine(share, parts, division)
+        return self._exchange(share, division.per_sample)
 
     def check_guards(self) -> None:
         super().check_guards()
@@ -115,7 +105,7 @@ class DividedUpdate(Update):
 
     def _may_compile_step(self, result: Gradients) -> bool:
         # The ranks must round alike, even if a guard has made one of them compute eagerly.
-        if result is self._result:
+        if result is self._exchange.result:
             return self.step.can_compile()
         return super()._may_compile_step(result)
 
@@ -126,11 +116,10 @@ class DividedUpdate(Update):
         if iteration != self._seeded_in:
             role = "loss", self._group, self._collective.rank, iteration
             self._seeded_in = iteration
-            for generator in self._generators:
+            for generator in self._generators.values():
                 generator.manual_seed(derive_seed(self._seed, *role))
         with contextlib.ExitStack() as stack:
-            for generator in self._generators:
-                device = torch.empty(0, device=generator.device).device
+            for device, generator in self._generators.items():
                 stack.enter_context(swap_rng(get_default_generator(device), generator))
             yield
 
@@ -141,64 +130,6 @@ class DividedUpdate(Update):
         # Where nothing is counted, the numerators are 0 too.
         mean = self._collective.sum(denominators) / self._collective.size
         denominators.copy_(mean.where(mean != 0, 1))
-
-    def _exchange(self, share: Share | None) -> Tensor | None:
-        """Return all ranks' shares as [ranks, numbers], or None unless they have one form."""
-        tensors = {} if share is None else _name_tensors(share)
-        layout = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
-        flat = [tensor.flatten().to(self._denominators) for tensor in tensors.values()]
-
-        def send() -> Tensor | None:
-            """Send a flag that says whether the share has the expected form, and then the share."""
-            if layout and layout == self._layout:
-                message = torch.cat([self._denominators.new_ones(1), *flat])
-            else:
-                message = self._denominators.new_zeros(1 + self._n_sent)
-            parts = self._collective.gather(message)
-            return parts[:, 1:] if parts[:, 0].all() else None
-
-        if (parts := send()) is not None:
-            return parts
-        if not all(each and each == layout for each in self._collective.gather_values(layout)):
-            return None
-        self._layout, self._n_sent, self._result = layout, sum(map(len, flat)), None
-        return send()
-
-    def _combine(self, share: Share, parts: Tensor, division: Division) -> Gradients:
-        """Average the shares, join what has a row for each sample, and clip."""
-        tensors = _name_tensors(share)
-        sizes = [tensor.numel() for tensor in tensors.values()]
-        means = (sum_in_order(parts) / len(parts)).split(sizes)
-        pieces = dict(zip(tensors, zip(means, parts.split(sizes, 1), strict=True), strict=True))
-
-        def read(name: Any, *, has_rows: bool = False) -> Tensor:
-            (mean, rows), like = pieces[name], tensors[name]
-            return rows.reshape(-1, *like.shape[1:]) if has_rows else mean.view(like.shape)
-
-        values = {k: read(("values", k), has_rows=k in division.per_sample) for k in share.values}
-        td_errors = {key: read(("td_errors", key), has_rows=True) for key in share.td_errors}
-        clipped: list[Tensor | None] = []
-        is_finite = []
-        for name, own in share.gradients.items():
-            whole = [g if g is None else read((name, i)).to(g.dtype) for i, g in enumerate(own)]
-            clipped += self.eager_gradients.clip(name, whole, values)
-            is_finite.append(self.eager_gradients.check_finite(name, values))
-        return self._keep(Gradients(values, td_errors, clipped, torch.stack(is_finite)))
-
-    def _keep(self, new: Gradients) -> Gradients:
-        """Return `new` in the memory of the last result, from which the compiled step reads."""
-        if (old := self._result) is None or len(old.gradients) != len(new.gradients):
-            values = {key: value.clone() for key, value in new.values.items()}
-            gradients = [g if g is None else g.clone() for g in new.gradients]
-            self._result = new._replace(values=values, gradients=gradients)
-            return self._result
-        pairs = [(old.values[key], value) for key, value in new.values.items()]
-        pairs += [
-            (a, b) for a, b in zip(old.gradients, new.gradients, strict=True) if b is not None
-        ]
-        copy_tensors([kept for kept, _ in pairs], [value for _, value in pairs])
-        self._result = old._replace(td_errors=new.td_errors, is_finite=new.is_finite)
-        return self._result
 
     def _report(self, obstacle: str) -> None:
         if obstacle not in self._reported:
@@ -264,13 +195,3 @@ class _ShareGradients(_PartOfLoss):
 
     def tensors_to_verify(self, result: Share) -> list[Tensor]:
         return [g for each in result.gradients.values() for g in each if g is not None]
-
-
-def _name_tensors(share: Share) -> dict[Any, Tensor]:
-    """Return the tensors of a share by names, in an order that is the same on all ranks."""
-    named: dict[Any, Tensor] = {}
-    for name, gradients in share.gradients.items():
-        named |= {(name, i): each for i, each in enumerate(gradients) if each is not None}
-    for section, tensors in (("values", share.values), ("td_errors", share.td_errors)):
-        named |= {(section, key): tensors[key] for key in sorted(tensors, key=str)}
-    return named

@@ -295,9 +295,8 @@ class Experiment(CallbackNotifier):
                     return
                 self._start_writing()
             self._lineage.watch.has_run = True
-            if self._collective.rank == 0:
-                with self._working_on("evaluating"):
-                    self.results.finalize()
+            with self._working_on("evaluating"):
+                self.results.finalize()
 
     def step(self) -> None:
         """Run one iteration: collect a batch, train each group, evaluate, log, and save if due.

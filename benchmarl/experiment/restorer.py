@@ -81,6 +81,7 @@ class Restorer:
         self._config, self._parts, self._location = spec.config, parts, location
         self._task, self._checkpointer, self._attributes = spec.task, checkpointer, attributes
         self._missing: list[str] = []
+        self._before_training: str | None = None  # A message that an evaluation does not need.
         self._restored_attributes: dict[str, Any] = {}
 
     def check(self, checkpoint: Mapping[str, Any]) -> compatibility.Changes:
@@ -138,7 +139,7 @@ class Restorer:
 
         self._missing = list(saved["unsaved"] or ())
         if not same_ranks:
-            log_message(describe_other_ranks(saved, parts.collective))
+            self._before_training = describe_other_ranks(saved, parts.collective)
         elif not episodes_continue:
             self._report_restarted_episodes(saved, reusable)
         if not reusable.evaluation_task:
@@ -151,6 +152,9 @@ class Restorer:
 
     def check_can_train(self) -> None:
         """Raise `ConfigError` if state was not restored, unless the user has accepted that."""
+        if self._before_training is not None:
+            log_message(self._before_training)
+            self._before_training = None
         if self._config.resume.accept_unsaved_state:
             return
         restored, current = self._restored_attributes, self._attributes

@@ -249,9 +249,11 @@ class Results:
         frames, metric = self._progress.total_frames, self._spec.task.main_metric
         history = self._logger.state_dict()["history"]
         final_metrics: EpisodeLists = {}
+        if self.evaluates and self._evaluated_at != frames:
+            self._play(keep=False, with_video=False)
+        if not self._logger.has_files:
+            return
         if self.evaluates:
-            if self._evaluated_at != frames:
-                self._play(keep=False, with_video=False)
             final = self.last_evaluation
             assert final is not None
             last = {"evaluation": final.mean_returns, "evaluation_scores": {metric: final.score}}

@@ -185,6 +185,7 @@ def describe_inputs(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _compare_platforms(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    before, after = {"ranks": 1, **before}, {"ranks": 1, **after}  # One process records none.
     changes = {key: (before[key], new) for key, new in after.items() if before.get(key, new) != new}
     return "; ".join(describe_each(changes))
 

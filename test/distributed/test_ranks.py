@@ -20,9 +20,8 @@ from support.tiers import parametrize_tiered
 pytestmark = pytest.mark.slow
 
 THREE = ("mappo", "masac", "qmix")
-USUAL_GRADIENTS = [name for name in GRADIENTS if name in THREE or name.endswith("masked")]
-USUAL_GRADIENTS.append("mappo-masked-compiled")
-USUAL_RESTORES = [name for name in RESTORES if "compiled" not in name]
+USUAL_GRADIENTS = [*THREE, *(f"{name}-masked" for name in THREE), "mappo-masked-compiled"]
+USUAL_RESTORES = ["mappo", "masac-disk", "qmix-pettingzoo"]
 EXHAUSTIVE = [
     *(f"gradient-{name}" for name in GRADIENTS if name not in USUAL_GRADIENTS),
     *(f"restore-{name}" for name in RESTORES if name not in USUAL_RESTORES),
@@ -81,7 +80,7 @@ def test_two_ranks_learn_as_one_does(on_ranks, name):
     together, _ = on_ranks(f"learn-{name}")
     alone = CASES[f"learn-{name}"]()
     print(f"{name}: {together} on two ranks, and {alone} on one")
-    assert min(together) > 0.9
+    assert min(together) >= 0.95
     assert sum(together) / 3 == pytest.approx(sum(alone) / 3, abs=0.03)
 
 
@@ -100,7 +99,8 @@ def test_whole_episodes_of_different_lengths_are_joined(on_ranks):
 
 @tiered(RESTORES, fast=USUAL_RESTORES)
 def test_a_restored_run_has_the_bits_of_a_straight_one(on_ranks, folder, name):
-    on_ranks(f"restore-{name}")
+    first_return, second_return = on_ranks(f"restore-{name}")
+    assert first_return == second_return
     path = newest_checkpoint(folder / f"restore-{name}" / "resumed")
     assert len(torch.load(path, weights_only=True)["benchmarl"]["other_ranks"]) == 1
 
@@ -110,10 +110,10 @@ def test_one_process_continues_the_run_of_two_and_says_what_restarts(on_ranks, f
     half = folder / "restore-masac-disk" / "half"
     saved = torch.load(newest_checkpoint(half), weights_only=True)
     run = Experiment.reload_from_file(half, {"run_name": "continued"})
-    assert re.search("saved on 2 ranks.*on 1 rank.*episodes restart", capsys.readouterr().err)
     assert_same(dict(saved["loss_agents"]), dict(run.losses["agents"].state_dict()))
     assert len(run.replay_buffers["agents"]) == 24
     run.run()
+    assert re.search("saved on 2 ranks.*on 1 rank.*episodes restart", capsys.readouterr().err)
     assert run.total_frames == 48
     assert "other_ranks" not in run.state_dict()["benchmarl"]
 
@@ -129,7 +129,9 @@ def test_the_usual_commands_take_the_run(on_ranks, folder, capsys):
     on_ranks("restore-mappo")
     run = folder / "restore-mappo" / "straight"
     main(["evaluate", str(run)])
-    assert "at 48 frames" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "at 48 frames" in printed.out
+    assert "ranks" not in printed.err.replace(str(run), "")
     main(["report", str(run), "--out", "report"])
     assert "mappo" in capsys.readouterr().out.lower()
     main(["export", str(run), "--format", "onnx", "--out", "robot"])

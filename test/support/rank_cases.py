@@ -215,8 +215,8 @@ LEARNING = {"mappo": "meeting", "masac": "meeting", "qmix": "masked"}
 
 def learn(name, seed):
     config = algorithm_config_registry[name](**{"alpha_init": 0.1} if name == "masac" else {})
-    with contextlib.closing(start_game(LEARNING[name], config, seed)) as run:
-        return gap_closed(run, iterations=25)
+    with contextlib.closing(start_game(LEARNING[name], config, seed, gamma=0.5)) as run:
+        return gap_closed(run, iterations=7 if name == "qmix" else 20)
 
 
 for _name in LEARNING:
@@ -246,6 +246,7 @@ def restore(make_arguments):
     ranks.any(False)
     assert_same(weights(run), weights(resumed))
     assert_same(outcome("straight"), outcome("resumed"))
+    return resumed.results.last_evaluation.mean_return
 
 
 _EPISODES = {"enabled": True, "batch_size": 2, "buffer_size": 8}
@@ -267,10 +268,10 @@ def continue_one_process():
     messages = io.StringIO()
     with contextlib.redirect_stderr(messages):
         run = Experiment.reload_from_file("../alone", {"max_n_iters": 4}, [])
-    stored = len(run.replay_buffers["agents"])
-    observations = run.collector.collect()["agents", "action"]
-    run.run()
-    assert not torch.equal(*observations.chunk(2))
+        stored = len(run.replay_buffers["agents"])
+        run.run()
+    streams = join_ranks().gather(run.collector.state_dict()["stream"]["torch_cpu"])
+    assert not torch.equal(*streams)
     return {"messages": messages.getvalue(), "stored": stored, "frames": run.total_frames}
 
 
