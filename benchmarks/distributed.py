@@ -1,10 +1,9 @@
 """Time one run on a PettingZoo task: two ranks on two cores, against one process on one core.
 
-    python benchmarks/distributed.py [--iterations 5] [--rounds 2] [OVERRIDE ...]
+    python benchmarks/distributed.py [--task simple_spread] [--iterations 3] [KEY=VALUE ...]
 
-The run is compiled MAPPO on `pettingzoo/simple_spread`, with the default sizes, so both sides do
-the same work. They alternate, and whole iterations are timed after a warm-up. The ranks listen on
-loopback only.
+The run is compiled MAPPO with the default sizes, in which both sides do the same work. They
+alternate, and whole iterations are timed after a warm-up. The ranks listen on loopback only.
 """
 
 import os
@@ -20,7 +19,7 @@ from timing import COMPILED, TRAINING_ONLY, WARM_UP_ITERATIONS, make_environment
 
 from benchmarl.monitoring.console import ONE_MACHINE
 
-RUN = ["algorithm=mappo", "task=pettingzoo/simple_spread", "experiment.num_threads=1"]
+RUN = ["algorithm=mappo", "experiment.num_threads=1"]
 
 
 def time_ranks(cores: list[int], overrides: list[str], iterations: int) -> tuple[float, float]:
@@ -50,7 +49,8 @@ def time_ranks(cores: list[int], overrides: list[str], iterations: int) -> tuple
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("overrides", nargs="*", help="changes to the run")
-    parser.add_argument("--iterations", type=int, default=5, help="timed in each command")
+    parser.add_argument("--task", default="simple_spread", help="a task of PettingZoo")
+    parser.add_argument("--iterations", type=int, default=3, help="timed in each command")
     parser.add_argument("--rounds", type=int, default=2, help="how often each side runs")
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[-2:]
@@ -58,15 +58,16 @@ def main() -> None:
         sys.exit("This benchmark needs two cores.")
     os.sched_setaffinity(0, cores)
     results = ResultWriter("distributed", save=args.save)
+    overrides = [f"task=pettingzoo/{args.task}", *args.overrides]
     timings = [
-        [time_ranks(each, args.overrides, args.iterations) for each in (cores[-1:], cores)]
+        [time_ranks(each, overrides, args.iterations) for each in (cores[-1:], cores)]
         for _ in range(args.rounds)
     ]
     (one, one_collection), (two, two_collection) = (
         map(statistics.mean, zip(*side, strict=True)) for side in zip(*timings, strict=True)
     )
     results.add(
-        " ".join(["MAPPO on simple_spread", *args.overrides]),
+        " ".join([f"MAPPO on {args.task}", *args.overrides]),
         one_seconds=one,
         one_collection_seconds=one_collection,
         two_seconds=two,

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, VecNorm, VecNormV2
 from benchmarl.collective import Collective
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.field_roles import is_runtime_only
-from benchmarl.environments import ExternalClass, TaskClass
+from benchmarl.environments import ExternalClass
 from benchmarl.errors import ConfigError, RankError
 from benchmarl.rng import RandomStream
 from benchmarl.run_spec import RunSpec
@@ -112,15 +112,11 @@ class Agreement:
         for rank, other in enumerate(others, start=1):
             changes = config_io.diff_configs(first, other).items()
             _require_same({name: pair for name, pair in changes if not is_runtime_only(name)}, rank)
-        config, task = spec.config, spec.task
-        # Clients play the episodes of the first, and the second scores its one environment's log.
-        if (
-            isinstance(task, ExternalClass)
-            or type(task).write_results is not TaskClass.write_results
-        ):
+        config = spec.config
+        if isinstance(spec.task, ExternalClass):
             raise ConfigError(
-                f"The task {task.env_name()}/{task.name.lower()} has no environments that ranks "
-                "can divide. Train it without torchrun."
+                "The task external/own has no environments that ranks can divide, since clients "
+                "play its episodes. Train it without torchrun."
             )
         name = f"experiment.{'on' if spec.on_policy else 'off'}_policy_n_envs_per_worker"
         if not config.offline_data:  # Otherwise only some of them are simulated.

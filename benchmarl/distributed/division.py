@@ -13,6 +13,7 @@ from tensordict import NestedKey
 from torch import Tensor
 
 from benchmarl.algorithms import Algorithm
+from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.ir.graph import SideEffect
 from benchmarl.compilation.trace.python_guards import Guards
 from benchmarl.compilation.trace_and_verify import eager_dry_run
@@ -24,6 +25,8 @@ from benchmarl.training.update import Losses, LossGradients
 
 # The ranks can share the denominators of this many masked means in one loss.
 MAX_DENOMINATORS = 256
+# An analysis takes as long as dozens of updates, so a loss that needs more of them is left whole.
+MAX_ANALYSES_IN_ITERATION = 12
 # Smaller primes often divide a dimension that is neither an input's nor a weight's.
 _SMALLEST_PRIME = 11
 
@@ -40,16 +43,23 @@ class DivisionPlanner:
     """Analyzes a loss, and does so again whenever a Python value that it reads has changed.
 
     The answer thus depends only on the run's present state, so a restored run gets the same.
+    `compiler` is that of the group's update, and saves the one decision that is final.
     """
 
     def __init__(
-        self, group: str, algorithm: Algorithm, gradients: LossGradients, progress: Progress
+        self,
+        group: str,
+        algorithm: Algorithm,
+        gradients: LossGradients,
+        progress: Progress,
+        compiler: Compiler,
     ):
         self._group, self._algorithm, self._gradients = group, algorithm, gradients
-        self._progress = progress
+        self._progress, self._compiler = progress, compiler
         self._division = Division()
         self._guards: Guards | None = None
         self._planned_in: int | None = None  # The iteration.
+        self._n_analyses = 0  # In that iteration.
         self._keys: list[NestedKey] = []
         self._is_check_due = False
 
@@ -60,6 +70,9 @@ class DivisionPlanner:
     def plan(self, minibatch: Minibatch) -> Division:
         """Return how the loss of `minibatch` is divided."""
         guards, iteration = self._guards, self._progress.n_iters_performed
+        notes = self._compiler.extra_state
+        if iteration > notes.get("divided_until", iteration):
+            return Division("a Python value that it reads keeps changing")
         is_valid = self._planned_in == iteration or guards is not None
         if self._is_check_due:
             keys = [*flatten_tensors(minibatch.data)]
@@ -68,6 +81,9 @@ class DivisionPlanner:
             is_valid = is_valid and guards.hold(*self._gradients.guarded_objects())
         self._is_check_due = False
         if not is_valid:
+            self._n_analyses = self._n_analyses + 1 if self._planned_in == iteration else 1
+            if self._n_analyses > MAX_ANALYSES_IN_ITERATION:
+                notes["divided_until"] = iteration
             self._guards, self._planned_in = None, iteration
             try:
                 self._division = self._analyze(minibatch)
@@ -79,7 +95,7 @@ class DivisionPlanner:
 
     def _analyze(self, minibatch: Minibatch) -> Division:
         """Call the loss on two numbers of samples, and undo whatever that changes."""
-        flow = None
+        flow, divisions = None, []
         with contextlib.ExitStack() as dry_runs:
             for n_samples in itertools.islice(self._list_unused_primes(minibatch), 2):
                 rows = minibatch.rows[torch.arange(n_samples) % len(minibatch.rows)]
@@ -88,20 +104,11 @@ class DivisionPlanner:
                 observer = dry_runs.enter_context(eager_dry_run(self._gradients.guarded_objects()))
                 with flow.follow():
                     losses, stop_keys = observer.run(self._call_loss, sample)
+                divisions.append(_judge(flow, losses, stop_keys))
             if observer.has_changed():  # The first call may only have filled a cache.
                 return Division("each call changes a Python value")
             self._guards = Guards(observer)
-        assert flow is not None
-        if flow.n_denominators > MAX_DENOMINATORS:
-            return Division(f"it has more than {MAX_DENOMINATORS} masked means")
-        needed = [term for terms in losses.objectives.values() for term in terms]
-        needed += [losses.values[key] for key in stop_keys]
-        obstacles = [flow.obstacle, *map(flow.explain_unless_mean, needed)]
-        for errors in losses.td_errors.values():
-            if not (flow.get_kind(errors) is Kind.PER_SAMPLE and flow.has_rows(errors)):
-                obstacles.append("a TD error depends on more than its own sample")
-        per_sample = frozenset(key for key, value in losses.values.items() if flow.has_rows(value))
-        return Division(next(filter(None, obstacles), None), flow.n_denominators, per_sample)
+        return next((each for each in divisions if each.obstacle), divisions[0])
 
     def _call_loss(self, sample: Any) -> tuple[Losses, list[NestedKey]]:
         """Return the losses, and the keys of the values on which `stops_updating` decides."""
@@ -125,6 +132,20 @@ class DivisionPlanner:
             is_prime = all(number % factor for factor in range(2, math.isqrt(number) + 1))
             if is_prime and all(size % number for size in sizes - {0}):
                 yield number
+
+
+def _judge(flow: SampleFlow, losses: Losses, stop_keys: list[NestedKey]) -> Division:
+    """Return the division that one call of the loss allows."""
+    if flow.n_denominators > MAX_DENOMINATORS:
+        return Division(f"it has more than {MAX_DENOMINATORS} masked means")
+    needed = [term for terms in losses.objectives.values() for term in terms]
+    needed += [losses.values[key] for key in stop_keys]
+    obstacles = [flow.obstacle, *map(flow.explain_unless_mean, needed)]
+    for errors in losses.td_errors.values():
+        if not (flow.get_kind(errors) is Kind.PER_SAMPLE and flow.has_rows(errors)):
+            obstacles.append("a TD error depends on more than its own sample")
+    per_sample = frozenset(key for key, value in losses.values.items() if flow.has_rows(value))
+    return Division(next(filter(None, obstacles), None), flow.n_denominators, per_sample)
 
 
 class _ReadValues(dict):

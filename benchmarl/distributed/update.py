@@ -61,7 +61,7 @@ class DividedUpdate(Update):
     ):
         super().__init__(group, algorithm, extensions, optimizers, compiler)
         self._collective, self._progress, self._seed = collective, progress, seed
-        self._planner = DivisionPlanner(group, algorithm, self.eager_gradients, progress)
+        self._planner = DivisionPlanner(group, algorithm, self.eager_gradients, progress, compiler)
         self._denominators = torch.ones(MAX_DENOMINATORS, device=algorithm.device)
         self.compilers["denominators"] = compiler.for_part(f"{compiler.part} (denominators)")
         self._count = CompiledFunction(

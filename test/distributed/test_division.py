@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from benchmarl.algorithms import MappoConfig
 from benchmarl.algorithms.loss_utils import masked_mean, share_denominators
 from benchmarl.collective import sum_in_order
-from benchmarl.distributed.division import DivisionPlanner
+from benchmarl.distributed.division import MAX_ANALYSES_IN_ITERATION, DivisionPlanner
 from benchmarl.environments import from_pettingzoo
 from benchmarl.models import GruConfig
 from benchmarl.progress import Progress
@@ -46,14 +46,18 @@ def run(tmp_path_factory):
 def plan(run, monkeypatch):
     """Return a function that gives a loss, its minibatch, and a function that plans it."""
 
-    def prepare(reduce):
+    def prepare(reduce, progress=None):
+        progress = progress or Progress()
         torch.manual_seed(0)
         (learner,), loss = run.learners.values(), Loss(reduce)
         gradients = learner.update.eager_gradients
         monkeypatch.setattr(gradients, "module", loss)
         monkeypatch.setattr(gradients, "_optimizers", {"loss": torch.optim.SGD(loss.parameters())})
         data = TensorDict(x=torch.randn(8, 3), mask=torch.arange(8) > 2, batch_size=[8])
-        planner = DivisionPlanner(learner.group, learner.algorithm, gradients, Progress())
+        monkeypatch.setattr(learner.compiler, "extra_state", {})
+        planner = DivisionPlanner(
+            learner.group, learner.algorithm, gradients, progress, learner.compiler
+        )
         return loss, data, functools.partial(planner.plan, Minibatch(data, torch.arange(8)))
 
     return prepare
@@ -108,6 +112,12 @@ def write_into_view(self, x, mask):
     return terms.sum()
 
 
+def scale_by_first_call(self, x, mask):
+    if not hasattr(self, "scale"):
+        self.scale = x.detach().std()
+    return (x / self.scale).mean()
+
+
 def branch_on_data(self, x, mask):
     return x.mean() if mask.any() else x.mean() * 0
 
@@ -132,6 +142,7 @@ NOT_ADDITIVE = {
     "learned weights": (lambda self, x, mask: masked_mean(x, mask, x[:, 0]), "are learned"),
     "read as a number": (lambda self, x, mask: x.mean() / x.std().item(), "Python reads"),
     "branch": (branch_on_data, "Python reads"),
+    "first call": (scale_by_first_call, "`std` works across"),
     "view": (write_into_view, "`max` works across"),
     "counter": (count_calls, "changes a Python value"),
     "running average": (track_average, "changes a stored tensor"),
@@ -158,6 +169,15 @@ def test_a_loss_is_analyzed_again_when_a_value_that_it_reads_changes(plan):
     assert "`std` works across the samples (test_division.py:" in get_division().obstacle
 
 
+def test_a_loss_that_changes_with_every_update_is_left_whole_from_the_next_iteration(plan):
+    progress = Progress()
+    loss, _, get_division = plan(lambda self, x, mask: x.mean() * self.calls, progress)
+    for loss.calls in range(MAX_ANALYSES_IN_ITERATION + 1):
+        assert get_division().obstacle is None
+    progress.n_iters_performed += 1
+    assert "keeps changing" in get_division().obstacle
+
+
 @parametrize_tiered("algorithm", [*LEARNERS, "gru"], fast=["mappo"])
 def test_every_built_in_loss_is_divided_with_absent_agents(algorithm):
     is_continuous = algorithm in ("maddpg", "iddpg", "matd3")
@@ -168,7 +188,9 @@ def test_every_built_in_loss_is_divided_with_absent_agents(algorithm):
         run.step()
         learner = run.learners["agent"]
         gradients = learner.update.eager_gradients
-        planner = DivisionPlanner("agent", learner.algorithm, gradients, Progress())
+        planner = DivisionPlanner(
+            "agent", learner.algorithm, gradients, Progress(), learner.compiler
+        )
         learner.minibatches.start_round()
         division = planner.plan(next(learner.minibatches))
     assert division.obstacle is None

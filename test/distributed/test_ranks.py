@@ -92,6 +92,11 @@ def test_each_rank_steps_its_own_environments_and_all_see_every_episode(on_ranks
     assert format.open_part(part)[0] == [4 * 8]
 
 
+def test_ranks_learn_from_recorded_episodes(on_ranks):
+    first, second = on_ranks("learn_offline")
+    assert first == second
+
+
 def test_whole_episodes_of_different_lengths_are_joined(on_ranks):
     batch = {"ids": [0] * 3 + [1] * 5, "times": [1, 2, 3, 1, 2, 3, 4, 5], "frames": 8}
     assert on_ranks("whole_episodes") == [batch] * 2
@@ -171,7 +176,6 @@ def test_a_gradient_that_is_not_finite_on_one_rank_stops_both_alike(on_ranks):
         ("sequences", r"is 18 \(in sequences of 6 steps\), .* Use 12 or 24."),
         ("seeds", "seed is 0 on rank 0, but 1 on rank 1"),
         ("gradients", "collect_with_grad"),
-        ("bsuite", "bsuite/bandit has no environments that ranks can divide"),
         ("vecnorm", "VecNormV2 would keep other statistics on each rank"),
     ],
 )

@@ -26,7 +26,7 @@ from benchmarl.models import GruConfig
 from benchmarl.storage.checkpoint import compute_digest
 from benchmarl.tensordict_utils import flatten_tensors
 from benchmarl.torch_internals import FastDispatchMode
-from support.env_toys import ComeAndGo, Toy
+from support.env_toys import ComeAndGo, Toy, WaitsByMask
 from support.extension_toys import SurprisedMappoConfig
 from support.helpers import LEARNERS, assert_differ, assert_same, outcome, tiny, weights
 from support.toy_learning import gap_closed, start_game
@@ -200,6 +200,7 @@ SAME_METHOD = {
     "mappo": _arguments(absent, _STANDARDIZED_PPO, on_policy_n_minibatch_iters=6, **_NORMALIZED),
     "masac": _arguments(absent, "masac", **_NORMALIZED),
     "qmix": _arguments(absent, "qmix", **_PRIORITIZED, **_NORMALIZED),
+    "turns": _arguments(lambda: from_pettingzoo(WaitsByMask), "iql"),
     "happo": _arguments(absent, "happo"),
     "extension": _arguments(absent, SurprisedMappoConfig()),
     "hand-written": _arguments(absent, HandWrittenMeansConfig()),
@@ -240,7 +241,7 @@ def restore(make_arguments):
     run.run()
     assert_differ(at_half, weights(run))
     ranks.any(False)
-    factory = ComeAndGo if "agent" in run.group_map and run.environment_name != "games" else None
+    factory = ComeAndGo if run.environment_name == "pettingzoo" else None
     resumed = Experiment.reload_from_file("resumed", factory=factory)
     resumed.run()
     ranks.any(False)
@@ -292,6 +293,16 @@ def collect():
     run.close()
     n_different = len(first.unique(dim=0))
     return {"own": run.collector.env.batch_size[0], "different": n_different, "starts": starts}
+
+
+@case
+def learn_offline():
+    """Learn from what `collect` has recorded."""
+    run = tiny(algorithm="bc", offline_data="../collect/episodes", **QUIET)
+    before = weights(run)
+    run.run()
+    assert_differ(before, weights(run))
+    return compute_digest(weights(run))
 
 
 @case
@@ -393,7 +404,6 @@ REFUSALS = {
     "sequences": _arguments("balance", "iql", model=GRU, off_policy_train_batch_size=18),
     "seeds": lambda: {"seed": int(os.environ["RANK"])},
     "gradients": _arguments("balance", "mappo", collect_with_grad=True),
-    "bsuite": _arguments(lambda: task_config_registry["bsuite/bandit"].get_from_yaml(), "iql"),
     "vecnorm": _arguments(_normalizing_task, "mappo"),
 }
 add_cases(refuse, REFUSALS)
