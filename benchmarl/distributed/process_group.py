@@ -25,7 +25,7 @@ from benchmarl.storage.checkpoint import decode_state, encode_state
 LOOPBACK = "127.0.0.1"
 SECONDS_BETWEEN_HEARTBEATS = 0.5
 # A rank counts as lost after this long without a heartbeat. One that has died is noticed at once.
-SECONDS_OF_SILENCE = 40
+SECONDS_OF_SILENCE = 35
 # After a loss, the training loop has this long to end by itself, which closes the logs properly.
 SECONDS_TO_UNWIND = 10
 

@@ -109,12 +109,11 @@ class ShareExchange:
         td_errors = {key: join(("td_errors", key)) for key in share.td_errors}
         gradients: list[Tensor | None] = []
         for name, own in share.gradients.items():
-            # An optimizer's gradients lie side by side, so they are clipped as one.
-            segment = self._segments.get(name)
-            (clipped,) = self._whole.clip(name, [segment], values)
-            if segment is not None and clipped is not None:
-                segment.copy_(clipped)
-            gradients += (self._means.get((name, i)) for i in range(len(own)))
+            means = [self._means.get((name, i)) for i in range(len(own))]
+            norm = self._whole.measure(name, means, values)
+            if (segment := self._segments.get(name)) is not None:  # They lie side by side in it.
+                segment.copy_(self._whole.clip(segment, norm))
+            gradients += means
         is_finite = torch.stack([self._whole.check_finite(n, values) for n in share.gradients])
 
         if self.result is None:

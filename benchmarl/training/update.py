@@ -254,7 +254,9 @@ class LossGradients:
         clipped: list[Tensor | None] = []
         is_finite = []
         for name, terms in objectives.items():
-            clipped += self.clip(name, self.backward(name, terms), values)
+            gradients = self.backward(name, terms)
+            norm = self.measure(name, gradients, values)
+            clipped += [g if g is None else self.clip(g, norm).contiguous() for g in gradients]
             is_finite.append(self.check_finite(name, values))
         return Gradients(values, td_errors, clipped, torch.stack(is_finite))
 
@@ -298,17 +300,15 @@ class LossGradients:
             )
         return list(torch.autograd.grad(terms, parameters, retain_graph=True, allow_unused=True))
 
-    def clip(
-        self, name: str, gradients: list[Tensor | None], values: FlatTensors
-    ) -> list[Tensor | None]:
-        """Return the clipped gradients of the optimizer `name`, and add their norm to `values`."""
+    def measure(self, name: str, gradients: list[Tensor | None], values: FlatTensors) -> Tensor:
+        """Return the norm of the gradients of the optimizer `name`, and add it to `values`."""
         used = [gradient for gradient in gradients if gradient is not None]
         norm = torch.nn.utils.get_total_norm(used, foreach=False).to(values[name].device)
         values[f"grad_norm_{name}"] = norm
-        return [g if g is None else self._clip(g, norm).contiguous() for g in gradients]
+        return norm
 
     def check_finite(self, name: str, values: FlatTensors) -> Tensor:
-        """Return whether the loss `name` and its gradients are finite, once those are clipped."""
+        """Return whether the loss `name` and its gradients are finite, once those are measured."""
         return (values[name].sum() + values[f"grad_norm_{name}"]).isfinite()
 
     def _flag_detached_losses(self, losses: TensorDictBase) -> FlatTensors:
@@ -324,7 +324,8 @@ class LossGradients:
             and list_trained_parameters(optimizer)
         }
 
-    def _clip(self, gradient: Tensor, total_norm: Tensor) -> Tensor:
+    def clip(self, gradient: Tensor, total_norm: Tensor) -> Tensor:
+        """Return a gradient clipped by value, or by the norm of all of its optimizer's."""
         limit = self._config.clip_grad_val
         if limit is None:
             return gradient

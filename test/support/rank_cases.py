@@ -16,6 +16,7 @@ from torch import nn
 from torchrl.envs import VecNormV2
 
 from benchmarl.algorithms import Extension, MappoConfig, algorithm_config_registry
+from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.algorithms.mappo import Mappo
 from benchmarl.callbacks import Callback
 from benchmarl.distributed.process_group import join_ranks
@@ -102,7 +103,7 @@ def gradient(make_arguments):
                 ]
                 pairs += [(divided.values[key], whole.values[key]) for key in checked]
                 errors += [_compare(a, b) for a, b in pairs if b is not None]
-                if (mask := minibatch.gather().get((group, "mask"), None)) is not None:
+                if (mask := minibatch.gather().get((group, AGENT_MASK), None)) is not None:
                     has_unequal_counts |= len({int(x.sum()) for x in mask.chunk(run.n_ranks)}) > 1
         return {
             "error": max(errors),
