@@ -86,9 +86,9 @@ class ClientEpisode:
         mask, terminated = arrays["mask",], arrays["terminated",]
         observed = [arrays[leaf.key] for leaf in group.leaves]
         action_mask = arrays.get(("action_mask",))
-        has_appeared = self._rows.arrays[group.name, "mask"][: start + len(mask)].any(0)
+        mask_so_far = self._rows.arrays[group.name, "mask"][: start + len(mask)]
         for agent in range(len(group.agents)):
-            is_truncated = has_appeared[agent] and not terminated[-1, agent, 0]
+            is_truncated = mask_so_far[:, agent].any() and not terminated[-1, agent, 0]
             arrays["truncated",][-1, agent] = is_truncated
             turns = np.flatnonzero(mask[:, agent])
             if not len(turns) or is_truncated == mask[-1, agent]:

@@ -23,7 +23,7 @@ from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs.run_location import RunLocation
 from benchmarl.tensordict_utils import FlatTensors
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.02
 _PLAYED = (PLAYED_ACTION, PLAYED_LOG_PROB, PLAYED_RETURN)
 
 
