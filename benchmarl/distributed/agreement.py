@@ -91,7 +91,7 @@ class Agreement:
 
     def compare_replicas(self, learners: Mapping[str, Learner], stream: RandomStream) -> None:
         """Raise `RankError` if the weights differ, or the `stream` that draws the minibatches."""
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for group, learner in learners.items():
             for module in (learner.loss, learner.extensions.modules, *learner.batches.normalizers):
                 owner = f"the {type(module).__name__} of {group}"

@@ -122,6 +122,6 @@ class ShareExchange:
             self.result = Gradients({k: v.clone() for k, v in values.items()}, {}, kept, is_finite)
         targets = [*map(self.result.values.get, values), *self.result.gradients]
         sources = [*values.values(), *gradients]
-        copy_tensors(*([x for x in each if x is not None] for each in (targets, sources)))
+        copy_tensors([x for x in targets if x is not None], [x for x in sources if x is not None])
         self.result = self.result._replace(td_errors=td_errors, is_finite=is_finite)
         return self.result
