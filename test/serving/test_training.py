@@ -2,8 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import itertools
+import json
 import random
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -13,7 +17,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from benchmarl.client import PolicyClient, RequestError
+from benchmarl.client import PolicyClient, RequestError, ServerUnavailableError
 from benchmarl.data.external.journal import JOURNAL
 from benchmarl.data.external.progress import ReadProgress, write_progress
 from benchmarl.environments import from_pettingzoo
@@ -22,8 +26,9 @@ from benchmarl.saved_runs.loading import SavedRun
 from benchmarl.saved_runs.published import Published, publish
 from benchmarl.serving.messages import EndEpisode, GetAction, Refused, StartEpisode
 from benchmarl.serving.training import TrainingService, TrainingSettings
+from support import sum_game_client
 from support.env_toys import Toy
-from support.helpers import trained
+from support.helpers import TINY, newest_checkpoint, trained
 from support.policy_toys import Branching
 from support.serving import (
     publish_run,
@@ -254,3 +259,34 @@ def test_ten_kills_lose_no_acknowledged_step_and_count_none_twice(folder):
         journaled.setdefault(episode, []).append((kind, *values))
     assert len(acknowledged) > 40
     assert journaled == acknowledged
+
+
+@pytest.mark.slow
+def test_a_run_trains_on_among_bad_requests_and_never_writes_its_token_elsewhere():
+    Path("spaces.json").write_text(json.dumps(sum_game_client.SPACES))
+    settings = TINY | {"save_folder": ".", "run_name": "run", "external.port": 0, "max_n_iters": 2}
+    command = ["run", "algorithm=mappo", "task=external/own", "task.spaces=spaces.json"]
+    command += [f"experiment.{name}={value}" for name, value in settings.items()]
+    address, token_file = Path("run/external/server.json"), Path("run/external/token")
+    with open("output", "w") as output:
+        trainer = subprocess.Popen(
+            [sys.executable, "-m", "benchmarl", *command], stdout=output, stderr=output
+        )
+    try:
+        wait_until(lambda: address.exists() or trainer.poll() is not None)
+        client = PolicyClient(json.loads(address.read_text())["url"], token_file=token_file)
+        route = f"/episodes/{client.start_episode()}/get_action"
+        seen = {"left": {"observation": 0, "action_mask": [1, 1, 1, 1]}}
+        with_nan = {"request": 1, "observations": seen, "state": [0, np.nan]}
+        statuses = [send(client, route, body)[0] for body in (b"{", b" " * 2**21, with_nan)]
+        assert [*statuses, send(client, route, headers={})[0]] == [400, 413, 422, 401]
+        client.retry_seconds = 1
+        while trainer.poll() is None:
+            with contextlib.suppress(ServerUnavailableError):  # The server ends before its run.
+                sum_game_client.play_episode(client)
+        assert trainer.wait() == 0
+    finally:
+        trainer.kill()
+    assert newest_checkpoint("run").name == "checkpoint_24.pt"
+    token, files = token_file.read_bytes().strip(), filter(Path.is_file, Path().rglob("*"))
+    assert [path for path in files if token in path.read_bytes()] == [token_file]
