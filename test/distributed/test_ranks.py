@@ -22,7 +22,9 @@ pytestmark = pytest.mark.slow
 THREE = ("mappo", "masac", "qmix")
 USUAL_GRADIENTS = [*THREE, *(f"{name}-masked" for name in THREE), "mappo-masked-compiled"]
 USUAL_RESTORES = ["mappo", "masac-disk", "qmix-pettingzoo"]
+USUAL_METHODS = [*THREE, "hand-written"]
 EXHAUSTIVE = [
+    *(f"same_method-{name}" for name in SAME_METHOD if name not in USUAL_METHODS),
     *(f"gradient-{name}" for name in GRADIENTS if name not in USUAL_GRADIENTS),
     *(f"restore-{name}" for name in RESTORES if name not in USUAL_RESTORES),
     *(f"learn-{name}" for name in LEARNING),
@@ -60,7 +62,7 @@ def test_the_gradient_equals_that_of_one_process_on_the_same_data(on_ranks, name
         assert "ran eagerly" not in first["report"]
 
 
-@pytest.mark.parametrize("name", SAME_METHOD)
+@tiered(SAME_METHOD, fast=USUAL_METHODS)
 def test_one_process_learns_the_same_weights_from_the_same_batches(on_ranks, folder, name):
     first, second = on_ranks(f"same_method-{name}")
     with contextlib.chdir(folder / f"same_method-{name}"):
