@@ -247,20 +247,25 @@ def test_what_cannot_be_right_without_a_simulator_is_refused(algorithm, config, 
         tiny(external_task(), algorithm, **config)
 
 
+def create_journal_of(run, path="journal.bin"):
+    Origin.of_run(config_io.serialize_configs(run._run_spec)).create_journal(Path(path))
+    run.close()
+
+
 @pytest.mark.parametrize("compile", ["never", pytest.param("always", marks=slow)])
 def test_a_resumed_run_equals_a_straight_one_while_episodes_are_open(compile):
-    common = {"external": {"journal": write_journal(interleave())}, "compile": compile}
-    runs = check_split_equals_straight(
-        {
-            "mappo": {"task": external_task(), "algorithm": "mappo", **RECURRENT, **common},
-            "iql": {"task": external_task(), "algorithm": "iql", **common},
-        }
-    )
+    cases = {}
+    for algorithm, config in {"mappo": RECURRENT, "iql": {}}.items():
+        case = {"task": external_task(), "algorithm": algorithm, "compile": compile, **config}
+        create_journal_of(tiny(**case), algorithm)
+        cases[algorithm] = case | {"external": {"journal": write_journal(interleave(), algorithm)}}
+    runs = check_split_equals_straight(cases)
     assert ("Collection: compiled" in runs["iql"].compile_report()) == (compile == "always")
 
 
 @slow
 def test_a_run_with_a_callback_is_resumed_exactly():
+    create_journal_of(tiny(external_task(), "iql"))
     external = {"journal": write_journal(interleave())}
     train_and_restore(external_task(), "iql", lambda: [KeepBatches()], external=external)
 
@@ -285,11 +290,6 @@ def test_a_checkpoint_refuses_another_journal():
     write_journal(interleave(n_clients=2))
     with pytest.raises(JournalError, match="not the journal that the checkpoint has read"):
         Experiment.reload_from_file(run.folder_name, {"max_n_iters": 2}).run()
-
-
-def create_journal_of(run):
-    Origin.of_run(config_io.serialize_configs(run._run_spec)).create_journal(Path("journal.bin"))
-    run.close()
 
 
 def test_another_runs_journal_gives_no_score_and_is_refused_for_ppo_or_other_spaces(capsys):
