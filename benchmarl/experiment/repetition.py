@@ -48,7 +48,7 @@ _LENGTH_FIELDS = {
 _LENGTH_KEYS = {f"experiment.{name}" for name in _LENGTH_FIELDS}
 _RECORDING = ("record_episodes", "record_fraction")
 # `deserialize_configs` replaces these, so that the old run's values are not even rebuilt.
-_PATCHED_KEY = re.compile(r"experiment\.(\w+|((evaluation_)?opponents|resume)\.\w+)")
+_PATCHED_KEY = re.compile(r"experiment\.(\w+|((evaluation_)?opponents|resume|external)\.\w+)")
 _FOLDER_KEY = re.compile(r"(.*_)?(dir|directory|folder)")  # As SMACv2's replay_dir.
 _ARGUMENTS = {"experiment": "config"} | {s: f"{s}_config" for s in SECTIONS[1:-1]}
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import operator
 import os
 import pkgutil
 import sys
@@ -39,6 +40,7 @@ from benchmarl.environments.vmas.heuristics import is_heuristic
 from benchmarl.errors import CheckpointError, ConfigError, require
 from benchmarl.fingerprint.changed_by_runs import undo_changes
 from benchmarl.fingerprint.value_digests import Digester
+from benchmarl.formatting import log_message
 from benchmarl.models import ModelConfig
 from benchmarl.policies import Policy
 from benchmarl.run_spec import RunSpec
@@ -72,6 +74,8 @@ _SAFE_MODULES = (
 
 _SCALARS = (type(None), bool, int, float, str)
 _OPPONENT_OPTIONS = ("opponents", "evaluation_opponents")
+# These say who can reach a run's server. Only the user may change them, not a file.
+_ACCESS_OPTIONS = ("external.host", "external.require_token")
 
 
 class UntrustedText(str):
@@ -125,10 +129,16 @@ def deserialize_arguments(
     Raises:
         CheckpointError: If the config holds an object, or names a class that is not imported.
     """
-    return {
-        **deserialize_configs(saved, experiment_patch),
-        "task": deserialize_task(saved, factory),
-    }
+    arguments = deserialize_configs(saved, experiment_patch)
+    for name in _ACCESS_OPTIONS:
+        now = operator.attrgetter(name)(arguments["config"])
+        before = saved["experiment"]["fields"].get(name, now)
+        if before != now and not experiment_patch.keys() & {name, "external"}:
+            log_message(
+                f"A saved run cannot open its server to others, so experiment.{name} is {now}. "
+                f"It was {before!r}. Give that option again if you want it."
+            )
+    return {**arguments, "task": deserialize_task(saved, factory)}
 
 
 def deserialize_task(saved: Mapping[str, Any], factory: Factory | None = None) -> TaskClass:
@@ -162,6 +172,8 @@ def deserialize_configs(
     if is_preset_path(kept.get("preset")):  # No run stores one. The file could name a module.
         kept["preset"] = FROM_FILE
     kept.pop("resume", None)  # Only the user may accept changes, not a file.
+    for name in (*_ACCESS_OPTIONS, "external"):  # No run stores the section as a whole.
+        kept.pop(name, None)
     if experiment_patch.get("device") is not None:
         # A replay buffer is on disk because it is too large for a device.
         moved = [name for name in DEVICE_FIELDS if kept.get(name) != "disk"]
