@@ -16,6 +16,8 @@ from typing import Any
 
 TOKEN_VARIABLE = "BENCHMARL_TOKEN"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+# With these, a proxy says that it has no answer. The request may still have had its effect.
+_GATEWAY_ERRORS = (502, 503, 504)
 
 
 class RequestError(Exception):
@@ -222,6 +224,8 @@ class PolicyClient:
         while True:
             try:
                 response, data = self._exchange(verb, path, body)
+                if response.status in _GATEWAY_ERRORS:
+                    raise ConnectionError(f"a proxy answers with status {response.status}")
             except (OSError, http.client.HTTPException) as error:
                 if time.monotonic() >= deadline:
                     raise ServerUnavailableError(

@@ -66,7 +66,7 @@ class BatchedPolicy:
         """Keep one client's extreme values from failing the steps of the others."""
         try:
             return [*self._run(name, steps)]
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:  # A user's model may raise anything.
             if len(steps) > 1:
                 return [self._run_apart_on_error(name, [step])[0] for step in steps]
             cause = str(error).partition("\n")[0][:200]

@@ -98,8 +98,7 @@ class TaskEncoding:
                 raise ObservationError("The task has a global state. Send it in state.")
             state = request.state
             if len(self._state.shape) == 1:  # The specs lack its shape from before flattening.
-                with contextlib.suppress(ValueError):
-                    state = np.ravel(state)
+                state = _make_array(state).ravel()
             state = self._read_tree(self._state.space, state, "The state")
             arrays["state",] = self._state.read(state, "the state").astype(self._state.dtype)
         return arrays
@@ -212,10 +211,7 @@ class TaskEncoding:
                 key: self._read_tree(part, parts[str(key)], f"{where}[{key!r}]")
                 for key, part in tree.items()
             }
-        try:
-            array = np.array(value)
-        except ValueError:  # Its rows differ in length, or it is nested too deeply.
-            array = np.array(None)
+        array = _make_array(value)
         if array.dtype.kind not in "biuf":
             raise ObservationError(f"{where} is not an array of numbers of shape {[*tree.shape]}.")
         if array.shape != tree.shape:
@@ -228,6 +224,15 @@ class TaskEncoding:
 
     def _make_range_error(self, where: str) -> ObservationError:
         return ObservationError(f"{where} has NaN, infinity, or a number beyond {self._largest:g}.")
+
+
+def _make_array(value: Any) -> np.ndarray:
+    """Return `value` as an array, whose dtype is `object` unless it is an array of numbers."""
+    with contextlib.suppress(ValueError):  # Its rows differ in length, or it is nested too deeply.
+        # NumPy would give each entry the size of the longest text, which can take gigabytes.
+        if str not in map(type, np.array(value, object).ravel()):
+            return np.array(value)
+    return np.array(None)
 
 
 def _read_mask(group: GroupSpec, mask: Any, agent: str) -> np.ndarray:

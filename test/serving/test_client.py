@@ -40,6 +40,20 @@ def test_a_call_whose_answer_is_lost_counts_once(recurrent_run, monkeypatch):
     ]
 
 
+def test_a_call_that_a_proxy_gives_up_on_is_repeated_and_counts_once(recurrent_run, monkeypatch):
+    with training(folder := publish_run(recurrent_run)) as client:
+        episode, exchange, statuses = client.start_episode(), client._exchange, [502, 504]
+
+        def answer_as_proxy(*request):
+            response, data = exchange(*request)
+            response.status = statuses.pop() if statuses else response.status
+            return response, data
+
+        monkeypatch.setattr(client, "_exchange", answer_as_proxy)
+        action = client.get_action(episode, SEEN)["agent_1"]
+    assert [step.arrays["agent", "action"][1] for step in read_journal(folder, "step")] == [action]
+
+
 def test_a_bad_address_or_token_is_refused_without_showing_the_token():
     with pytest.raises(ValueError, match="no address"):
         PolicyClient("localhost:8765")

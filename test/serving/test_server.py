@@ -12,6 +12,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,8 @@ def test_simultaneous_requests_share_a_call_and_a_failing_one_spoils_no_other(co
 
     def fail_on_marked(tensors, deterministic):
         sizes.append(len(tensors[0]))
+        if (tensors[0] == 888).any():
+            raise IndexError("index out of range")  # As an embedding does.
         action, *state = traced(tensors, deterministic)
         return action.masked_fill(tensors[0][..., :1] == 777, np.nan), *state
 
@@ -114,9 +117,10 @@ def test_simultaneous_requests_share_a_call_and_a_failing_one_spoils_no_other(co
     expected = [play_locally(policy, [step])[0] for step in steps]
     assert_same_actions(asyncio.run(ask_all(steps)), expected)
     assert sizes == [64, 16]
-    failure, *others = asyncio.run(ask_all([{"agent_0": [777, 0, 0]}, *steps[:3]]))
-    assert "output is not finite" in str(failure)
-    assert_same_actions(others, expected[:3])
+    for mark, cause in ((777, "output is not finite"), (888, "index out of range")):
+        failure, *others = asyncio.run(ask_all([{"agent_0": [mark, 0, 0]}, *steps[:3]]))
+        assert cause in str(failure)
+        assert_same_actions(others, expected[:3])
 
 
 def test_a_retry_gets_the_same_answer_and_advances_the_state_once(continuous_run):
@@ -262,6 +266,17 @@ def test_a_bad_request_names_its_cause_and_has_no_effect(client, route, body, st
     got, answer, _ = send(client, f"/episodes/{episode}/{route}", body)
     assert (got, cause in answer["error"]) == (status, True), answer
     assert client.get_action(episode, {"agent_0": SEEN}).keys() == {"agent_0"}
+
+
+def test_text_among_numbers_is_refused_before_each_number_takes_its_size(client):
+    episode, seen = client.start_episode(), SEEN | {"observation": ["x" * 2000, *[0] * 1000]}
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="not an array of numbers"):
+            client.get_action(episode, {"agent_0": seen})
+        assert tracemalloc.get_traced_memory()[1] < 2000 * 1000  # As text, it takes 4 times that.
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_body_may_have_a_byte_order_mark_and_headers_have_a_limit(client):
