@@ -46,6 +46,7 @@ class Episode:
         last_seen: The service's clock at its last request.
         steps: The number of its steps.
         state: The hidden states and last actions that it carries to its next step.
+        acting: The agents that acted in its last step.
         terminated: The agents that are finished.
         last_request: Its last request that was not refused.
         lock: Is held while a request is answered, so that a retry waits for the original.
@@ -54,6 +55,7 @@ class Episode:
     last_seen: float
     steps: int = 0
     state: Arrays = dataclasses.field(default_factory=dict)
+    acting: list[str] = dataclasses.field(default_factory=list)
     terminated: set[str] = dataclasses.field(default_factory=set)
     last_request: LastRequest | None = None
     lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
@@ -201,6 +203,7 @@ class PolicyService:
         else:
             episode = self._open[name]
             episode.steps += 1
+            episode.acting = self._encoding.list_agents(arrays, ACTIVE_MASK)
             episode.state |= {key: array for key, array in arrays.items() if STATE in key[1:2]}
             if fields["version"] is not None:
                 answer = {"actions": self._encoding.write_actions(arrays)}

@@ -58,12 +58,14 @@ class TrainingSettings(ServerSettings):
     Attributes:
         max_backlog: Clients wait while the ended episodes that are unread have more steps.
         on_policy: Whether training needs log-probabilities, and so takes no logged actions.
+        agents_may_wait: Whether an agent may skip a step, which n-step replay cannot learn from.
         seed: The seed of exploration.
         imports: The modules that define the user's classes.
     """
 
     max_backlog: int = 4000
     on_policy: bool = False
+    agents_may_wait: bool = True
     seed: int = 0
     imports: list[str] = dataclasses.field(default_factory=list)
 
@@ -154,6 +156,19 @@ class TrainingService(PolicyService):
                 and (group, ACTIVE_MASK) not in observed
             ):
                 raise Refused(422, f"{group} has no observations, but it acts in every step.")
+        self._check_waits(episode, observed)
+
+    def _check_waits(self, episode: Episode, observed: Arrays) -> None:
+        """Refuse what would otherwise stay in the journal, and end the run at each resume."""
+        if self._settings.agents_may_wait:
+            return
+        if acting := self._encoding.list_agents(observed, ACTIVE_MASK):
+            for agent in sorted({*episode.acting} - {*acting} - episode.terminated):
+                raise Refused(
+                    422,
+                    f"{agent} has not terminated, so it needs an observation and a legal action. "
+                    "Agents can wait for their turn only in a run with algorithm.n_step=1.",
+                )
 
     def _read_end(self, episode: Episode, request: EndEpisode) -> Arrays:
         agents = (agent for group in self._groups for agent in self._specs.group_map[group])
@@ -164,7 +179,10 @@ class TrainingService(PolicyService):
             raise Refused(
                 422, "A truncated episode needs its final observations to bootstrap from."
             )
-        return super()._read_end(episode, request)
+        observed = super()._read_end(episode, request)
+        if is_cut_off:
+            self._check_waits(episode, observed)
+        return observed
 
     def _accept(self, record: Record) -> None:
         self._follow(record, self._journal.append(record))

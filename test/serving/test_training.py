@@ -95,6 +95,19 @@ def test_the_journal_has_each_request_when_it_is_acknowledged(folder):
         assert last.arrays["agent", "mask"].tolist() == [False, True, False]
 
 
+def test_no_agent_may_wait_if_training_would_fail_on_that(folder):
+    everyone = {f"agent_{i}": SEEN["agent_1"] for i in range(3)}
+    with training(folder, agents_may_wait=False) as client:
+        client.get_action(episode := client.start_episode(), everyone)
+        client.log_returns(episode, {}, terminated={"agent_0": True})
+        with pytest.raises(RequestError, match="agent_2 has not terminated"):
+            client.get_action(episode, SEEN)
+        with pytest.raises(RequestError, match="agent_2 has not terminated"):
+            client.end_episode(episode, SEEN, truncated=True)
+        client.get_action(episode, SEEN | {"agent_2": SEEN["agent_1"]})
+        client.end_episode(episode, SEEN, truncated=False)
+
+
 def test_on_policy_steps_have_the_probabilities_of_the_newest_policy(folder, recurrent_run):
     def play(client):
         client.get_action(client.start_episode(), SEEN)
