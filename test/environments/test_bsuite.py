@@ -124,6 +124,12 @@ def test_the_seed_decides_the_episodes_and_the_copies_differ(name):
     assert first != second
 
 
+@pytest.mark.parametrize("name", ["catch", "catch_noise"])
+def test_equal_settings_play_different_episodes_under_one_seed(name):
+    plays = [play(make_envs(name, 20, setting=i), np.random.default_rng(0)) for i in range(4)]
+    assert len(set(map(repr, plays))) == 4
+
+
 @pytest.mark.parametrize(("discount", "ending"), [(0.0, "terminated"), (1.0, "truncated")])
 def test_the_last_steps_discount_tells_termination_from_truncation(discount, ending):
     def make_env():

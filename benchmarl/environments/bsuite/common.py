@@ -19,6 +19,7 @@ from benchmarl.environments.grouped import GroupedTask
 from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.errors import ConfigError, DownloadError
 from benchmarl.ranks import count_ranks
+from benchmarl.rng import mix_seeds
 from benchmarl.storage import bsuite_logs
 from benchmarl.utils import DEVICE_TYPING
 
@@ -138,7 +139,10 @@ class BsuiteClass(GroupedTask):
         make_env = functools.partial(
             self._import_bsuite().load, self.name.lower(), self._get_setting()
         )
-        return lambda: VectorEnvWrapper(BsuiteVectorEnv(make_env, num_envs, seed or 0), device)
+        # Equal settings are bsuite's repetitions, which must not play the same episodes.
+        repetition = self._count_equal_settings_before()
+        env_seed = mix_seeds(seed or 0, repetition) if repetition else seed or 0
+        return lambda: VectorEnvWrapper(BsuiteVectorEnv(make_env, num_envs, env_seed), device)
 
     def supports_continuous_actions(self) -> bool:
         return False
@@ -160,6 +164,11 @@ class BsuiteClass(GroupedTask):
 
     def _count_settings(self) -> int:
         return len(getattr(self._import_bsuite().sweep, self.name))
+
+    def _count_equal_settings_before(self) -> int:
+        sweep = self._import_bsuite().sweep
+        earlier = getattr(sweep, self.name)[: self.config.get("setting") or 0]
+        return [sweep.SETTINGS[each] for each in earlier].count(self._get_setting())
 
     def _get_setting(self) -> dict[str, Any]:
         return dict(self._import_bsuite().sweep.SETTINGS[self.bsuite_id])
