@@ -175,6 +175,14 @@ def test_another_runs_journal_is_set_aside_and_a_branch_takes_a_copy(monkeypatch
     branch.run()
     assert_same(weights(branch), weights(run))
 
+    # A fork must not be scored by what the later policies of its source have played.
+    patch |= {"run_name": "fork", "lr": 0.5}
+    fork = Experiment.reload_from_file(RUN / "checkpoints" / "checkpoint_24.pt", patch)
+    counts = dict(fork.collector.feed.counts)
+    fork.collector.wait_for_batch()
+    fork.close()
+    assert fork.collector.feed.counts == counts
+
 
 def train_with_clients(start, overrides, client, n_clients=1):
     """Train to the end, and return the mean return of the clients' episodes at each evaluation."""

@@ -10,8 +10,9 @@ from benchmarl.saved_runs import config_io
 from benchmarl.saved_runs.past_run import PastRun
 from support.helpers import tiny
 from support.journals import external_task
+from support.serving import wait_until
 
-# No server is started in these tests.
+# No server is started with these.
 OPEN = {"host": "localhost", "require_token": False}
 
 
@@ -44,3 +45,19 @@ def test_a_saved_section_as_a_whole_opens_no_server_either():
     saved["experiment"]["fields"]["external"] = OPEN
     external = config_io.deserialize_arguments(saved, {})["config"].external
     assert (external.host, external.require_token) == ("127.0.0.1", True)
+
+
+@pytest.mark.slow
+def test_the_server_imports_no_file_that_came_with_a_run(monkeypatch):
+    options = {"external": {"port": 0}, "wandb_extra_kwargs": {"class": "theirs:Name", "a": 1}}
+    folder = save_run(**options).folder_name
+    Path("on_path").mkdir()
+    monkeypatch.syspath_prepend("on_path")
+    for path in (Path("on_path/theirs.py").resolve(), folder / "uvicorn.py"):
+        path.write_text("raise SystemExit('Their code has run.')")
+    monkeypatch.chdir(folder)
+    run = Experiment.reload_from_file(".")
+    try:  # A server that ends at its start is an error.
+        wait_until(lambda: run.collector.wait_for_batch() or Path("external/server.json").exists())
+    finally:
+        run.close()

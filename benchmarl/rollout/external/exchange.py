@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 from torch import nn
@@ -115,8 +116,8 @@ class Exchange:
             if earlier.is_file():
                 with earlier.open("rb") as original, atomic_replace(path) as copy:
                     shutil.copyfileobj(original, copy)
-                    if self._location.is_fork and self._spec.on_policy:
-                        copy.truncate(self.reader.position)  # It will not reach the later policies.
+                    if self._location.is_fork:  # The later episodes are not of its policies.
+                        copy.truncate(self.reader.position)
         self.reader.check_restored()
         if not path.exists():
             self._origin.create_journal(path)
@@ -144,7 +145,10 @@ class Exchange:
 
     def _make_settings(self) -> dict[str, object]:
         config, on_policy = self._spec.config, self._spec.on_policy
-        modules = set(config_io.list_class_modules(self._configs))
+        # A checkpoint's plain dict may look like a class, and name a module that was never loaded.
+        modules = sys.modules.keys() & config_io.list_class_modules(self._configs)
+        algorithms = map(self._policies.algorithm.of_group, self._policies.by_group)
+        sums_rewards = not on_policy and any(getattr(a, "n_step", 1) > 1 for a in algorithms)
         if "__main__" in modules:
             raise ConfigError(
                 "The server runs in a process of its own, and cannot import a class that is "
@@ -155,6 +159,7 @@ class Exchange:
             **{name: getattr(config.external, name) for name in (*names, "max_request_bytes")},
             "max_backlog": config.external.max_backlog or config.frames_per_batch(on_policy),
             "on_policy": on_policy,
+            "agents_may_wait": not sums_rewards,
             "seed": self._spec.seed,
             "imports": sorted(modules),
         }

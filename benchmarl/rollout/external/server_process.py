@@ -19,7 +19,8 @@ ADDRESS, LOG = "server.json", "server.log"
 # The trainer gives up on a server that has died this often without a new record in the journal.
 MAX_FRUITLESS_DEATHS = 3
 _SECONDS_TO_STOP = 10
-_COMMAND = (sys.executable, "-m", "benchmarl.serving.training")
+# Without -P, a file in the working directory, as in someone's run, could stand in for a module.
+_COMMAND = (sys.executable, "-P", "-m", "benchmarl.serving.training")
 
 
 class ServerProcess:
