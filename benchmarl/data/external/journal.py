@@ -13,7 +13,6 @@ import json
 import math
 import os
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -44,7 +43,7 @@ class Record(NamedTuple):
     """One event of an episode.
 
     Attributes:
-        kind: "step", "returns" or "end". Training ignores other kinds.
+        kind: "start", "step", "returns" or "end". Training ignores other kinds.
         episode: The episode's id, which no other open episode has.
         fields: Values that JSON can hold.
         arrays: Arrays of numbers, under the keys that they have in a batch.
@@ -60,7 +59,6 @@ class JournalWriter:
     """Appends records to a journal, which it creates if needed. A journal has one writer at most.
 
     `append` only collects records, so that one `commit` can make those of many clients durable.
-    One thread may commit while another appends.
 
     Args:
         path: The journal.
@@ -76,7 +74,6 @@ class JournalWriter:
     ):
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._pending = path, list[bytes]()
-        self._pending_lock, self._commit_lock = threading.Lock(), threading.Lock()
         with contextlib.ExitStack() as cleanup:
             lock = make_lock(path.with_name(f".{path.name}.lock"))
             try:
@@ -99,21 +96,18 @@ class JournalWriter:
     def append(self, record: Record) -> int:
         """Add a record to the next commit, and return the offset at which it will end."""
         data = _encode(record)
-        with self._pending_lock:
-            self._pending.append(data)
-            self._end += len(data)
-            return self._end
+        self._pending.append(data)
+        self._end += len(data)
+        return self._end
 
     def commit(self) -> int:
         """Wait until all appended records are on disk, and return the offset of their end."""
-        with self._commit_lock:
-            with self._pending_lock:
-                records, self._pending, end = self._pending, [], self._end
-            if records:
-                self._file.write(b"".join(records))
-                self._file.flush()
-                sync(self._path)
-            return end
+        records, self._pending = self._pending, []
+        if records:
+            self._file.write(b"".join(records))
+            self._file.flush()
+            sync(self._path)
+        return self._end
 
     def close(self) -> None:
         """Commit, and release the journal."""
