@@ -205,7 +205,10 @@ def test_ppo_leaves_out_and_counts_the_steps_of_old_policies(has_state):
         *play("too early", [0, 0]),
         *play("recent", [2] * 5),
     ]
-    run, batch = collect(records, 3, "mappo", lag=1, iterations=3, observe_last_action=has_state)
+    with pytest.warns(UserWarning, match="end of an episode was left out"):
+        run, batch = collect(
+            records, 3, "mappo", lag=1, iterations=3, observe_last_action=has_state
+        )
     last_three, stale = ([1, 2, 3], 8) if has_state else ([3, 4, 5], 7)
     assert read(batch, "agent", "observation") == [1, 2, 3, 4, 5, 6, *last_three]
     assert read(batch, "agent", "log_prob") == [-1] * 9
@@ -215,6 +218,26 @@ def test_ppo_leaves_out_and_counts_the_steps_of_old_policies(has_state):
     ) == (1, 7)
     assert read(batch[5], "next", "agent", "episode_reward") == 7  # The return is still whole.
     assert run.collector.get_counters()["counters/client_stale_steps"] == stale
+
+
+def test_ppo_reaches_the_end_of_an_episode_that_is_too_long_for_one_environment():
+    records = [*play("long", [0] * 10), *play("a", [1] * 5), *play("b", [2] * 5)]
+    external = {"journal": write_journal(records), "max_policy_lag": 1}
+    sizes = {"on_policy_n_envs_per_worker": 2, "on_policy_collected_frames_per_batch": 6}
+    run = tiny(external_task(), "mappo", external=external, **sizes)
+    batch = torch.cat([run.collector.collect() for _ in range(2)], 1)
+    run.close()
+    assert read(batch, "agent", "observation") == [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10, 1, 2]]
+    assert read(batch, "next", "truncated") == [[0, 0, 0, 0, 0, 1], [0] * 6]
+    assert read(batch, "next", "terminated") == [[0] * 6, [0, 0, 0, 1, 0, 0]]
+    assert read(batch[0, 5], "next", "agent", "observation") == 7
+    assert run.collector.feed.counts["stale_steps"] == 0
+
+
+@pytest.mark.parametrize(("algorithm", "may_wait"), [("iql", True), ("rainbow", False)])
+def test_the_server_is_told_whether_agents_may_wait(algorithm, may_wait):
+    (run := tiny(external_task(), algorithm)).close()
+    assert run.collector.exchange._server._settings["agents_may_wait"] == may_wait
 
 
 def test_a_journal_of_the_first_format_is_still_read():

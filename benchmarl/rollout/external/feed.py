@@ -54,7 +54,7 @@ class EpisodeFeed:
             name: collections.deque[dict[str, Any]](maxlen=n_scored)
             for name in ("finished", "abandoned")
         }
-        self._has_warned = False
+        self._has_warned = self._has_lost_an_end = False
 
     @property
     def latest_results(self) -> list[dict[str, Any]]:
@@ -69,32 +69,58 @@ class EpisodeFeed:
             return True
         for records in self.reader.read_episodes():
             episode = ClientEpisode(self._playback.spec, records)
-            index = steps_left.index(min(steps_left))
-            start, stop = self._select_steps(episode, iteration, steps_left[index])
-            self._count(episode, stop - start)
-            if start < stop:
-                self._playback.add_episode(index, episode.make_rows(start, stop))
-                steps_left[index] += stop - start
+            self._count(episode, self._deal(episode, iteration, steps_left))
             if min(steps_left) > self._steps:
                 return True
         return False
 
-    def _select_steps(self, episode: ClientEpisode, iteration: int, wait: int) -> tuple[int, int]:
-        """Return the range of steps to train on, the first of which is `wait` steps away."""
-        if self._max_lag is None or not episode.versions:
-            return 0, len(episode.versions)
+    def _deal(self, episode: ClientEpisode, iteration: int, steps_left: list[int]) -> int:
+        """Queue an episode's usable steps, add them to `steps_left`, and return their number.
+
+        What one environment would reach too late goes to the next. Otherwise PPO would never see
+        how a long episode ends.
+        """
+        n_used = first = 0
+        while first < len(episode.versions):
+            index = steps_left.index(min(steps_left))
+            start, stop = self._select_steps(episode, first, iteration, steps_left[index])
+            if start == stop:
+                if n_used:
+                    self._warn_of_lost_end()
+                break
+            self._playback.add_episode(index, episode.make_rows(start, stop))
+            steps_left[index] += stop - start
+            n_used, first = n_used + stop - start, stop
+        return n_used
+
+    def _warn_of_lost_end(self) -> None:
+        if not self._has_lost_an_end:
+            self._has_lost_an_end = True
+            warnings.warn(
+                "The end of an episode was left out with its rewards, because PPO would have "
+                "reached it too late. Raise experiment.on_policy_collected_frames_per_batch, or "
+                "lower experiment.on_policy_n_envs_per_worker.",
+                stacklevel=1,
+            )
+
+    def _select_steps(
+        self, episode: ClientEpisode, first: int, iteration: int, wait: int
+    ) -> tuple[int, int]:
+        """Return the next range from `first` on to train on, if it begins in `wait` steps."""
+        if self._max_lag is None:
+            return first, len(episode.versions)
         if None in episode.versions or not episode.has_log_probs:
             raise JournalError(
                 f"{self.reader.path} has actions without their probabilities, such as those of "
                 "log_action. PPO cannot learn from them. Use an off-policy algorithm."
             )
-        versions = np.array(episode.versions)
+        versions = np.array(episode.versions[first:])
         trained_at = iteration + (wait + np.arange(len(versions))) // self._steps
         start = int((abs(trained_at[0] - versions) <= self._max_lag).argmax())
-        if start and self._needs_whole_history:
+        if first + start and self._needs_whole_history:
             return 0, 0
         is_stale = abs(trained_at[: len(versions) - start] - versions[start:]) > self._max_lag
-        return start, start + int(np.append(is_stale, True).argmax())
+        return first + start, first + start + int(np.append(is_stale, True).argmax())
 
     def _count(self, episode: ClientEpisode, n_used: int) -> None:
         counts, length, n_logged = self.counts, len(episode.versions), episode.versions.count(None)
