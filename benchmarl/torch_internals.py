@@ -90,6 +90,13 @@ MODULE_HOOK_TABLES = (
 get_gradient_hooks: Callable[[Tensor], Mapping[int, Callable] | None] = operator.attrgetter(
     "_backward_hooks"
 )
+# The `autograd.Function` through which a module's backward hooks are called.
+ModuleHookFunction = torch.nn.modules._functions.BackwardHookFunction
+
+
+def get_autograd_function(node: Any) -> type | None:
+    """Return the `autograd.Function` that has made a node of the graph, if it is in Python."""
+    return getattr(node, "_forward_cls", None)
 
 
 def get_module_hooks(module: nn.Module) -> list[Mapping[int, Callable]]:

@@ -5,14 +5,16 @@ those linearly. A masked mean counts as one, since the ranks share its denominat
 hold for batch norm, for a loss that standardizes within the minibatch, and for much else.
 
 The loss is called on a prime number of samples, so that the dimension of samples can be told from
-all others by its size, and each of torch's operations is followed. Whatever is not recognized
-counts as not additive, which costs time and never changes a result.
+all others by its size, and each of torch's operations is followed. An operation that is not
+recognized counts as not additive, which costs time and never changes a result.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
+import re
 import sys
 import traceback
 from collections.abc import Collection, Hashable, Iterator
@@ -25,8 +27,15 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarl.algorithms.loss_utils import share_denominators
 from benchmarl.compilation.trace.unobserved import unobserved
-from benchmarl.provenance import is_library_file, is_user_file
-from benchmarl.torch_internals import FastDispatchMode, get_schema, pytree
+from benchmarl.provenance import is_library_file, is_user_code, is_user_file
+from benchmarl.torch_internals import (
+    FastDispatchMode,
+    ModuleHookFunction,
+    get_autograd_function,
+    get_gradient_hooks,
+    get_schema,
+    pytree,
+)
 
 # These operations keep the samples apart, whichever dimension they are given.
 _REARRANGING = {
@@ -43,7 +52,18 @@ _LINEAR = {"add", "sub", "rsub", "neg", "sum", "mean", "_to_copy", *_REARRANGING
 _MEANS = {"mean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"}
 _MEANS |= {"binary_cross_entropy_with_logits"}
 _MEAN_REDUCTION = 1  # The code for `reduction="mean"`.
-_CONSTANTS = {"full", "full_like", "new_full", "scalar_tensor", "fill", "linspace"}
+_CONSTANTS = {"full", "full_like", "new_full", "scalar_tensor", "fill", "linspace", "arange"}
+# These have no `dim`, and torch does not tag them as pointwise. If their result still has the
+# samples, they have kept them apart.
+_SEPARATING = {"_to_copy", "fill", "zero", "masked_fill", "repeat", "floor_divide", *_MEANS}
+_SEPARATING |= {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_prelu_kernel", "hardswish"}
+_SEPARATING |= {"log_sigmoid_forward", "native_batch_norm"}
+_SEPARATING |= {"_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"}
+# These take their first dimension for the batch.
+_BATCH_FIRST = re.compile(
+    r"convolution|native_group_norm|nll_loss_forward|diag_embed|upsample_.*|.*_(pool|pad)\dd.*"
+)
+_OWN_BACKWARD = "a hook or an autograd.Function may change its gradient"
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _READS |= {"equal", "allclose", "is_nonzero", "__contains__"}
 
@@ -82,7 +102,7 @@ class SampleFlow(FastDispatchMode):
         self.obstacle: str | None = None
         self.n_denominators = 0
         self._n_samples = n_samples
-        self._numbers: set[Hashable] = set()
+        self._numbers = collections.Counter[Hashable]()
         self._other_numbers = None if other_call is None else other_call._numbers
         self._kinds: dict[Hashable, Kind | Mixed] = {}
         self._overwritten: dict[int, Kind | Mixed] = {}  # By storage, which views share.
@@ -108,7 +128,9 @@ class SampleFlow(FastDispatchMode):
         kind = self.get_kind(tensor)
         if isinstance(kind, Mixed):
             return kind.reason
-        return None if kind in (Kind.MEAN, Kind.CONSTANT) else "it is not a mean over the samples"
+        if kind not in (Kind.MEAN, Kind.CONSTANT):
+            return "it is not a mean over the samples"
+        return _OWN_BACKWARD if _has_own_backward(tensor) else None
 
     def has_rows(self, tensor: Tensor) -> bool:
         """Return whether `tensor` has one row for each sample."""
@@ -135,6 +157,9 @@ class SampleFlow(FastDispatchMode):
         mixed = mixed or self._check_numbers(op, name, named)
         if mixed is None and Kind.PER_SAMPLE in kinds and self._mixes(op, name, named, inputs[0]):
             mixed = _explain(f"`{name}` works across the samples")
+        # Torch reads a tensor that is given in place of a number, such as a loss's `delta`.
+        if name == "_local_scalar_dense" and inputs[0].is_floating_point():
+            self.note_read(name, inputs[0], __file__)
         is_draw = torch.Tag.nondeterministic_seeded in op.tags
         is_random = is_draw or any(_get_storage(tensor) in self._random for tensor in inputs)
 
@@ -189,7 +214,7 @@ class SampleFlow(FastDispatchMode):
         return Kind.SUM if name == "sum" else _explain(f"`{name}` works across the samples")
 
     def _mixes(self, op: Any, name: str, named: dict[str, Any], first: Tensor) -> bool:
-        """Return whether an operation can move values between samples and still keep the shape."""
+        """Return whether an operation may move values between samples and still keep the shape."""
         sample_dims = self._list_sample_dims(first)
         if name in ("index", "index_put"):
             indices = named["indices"]
@@ -206,10 +231,19 @@ class SampleFlow(FastDispatchMode):
             return first.ndim - 2 in sample_dims
         if name == "embedding":
             return bool(sample_dims)
-        dims = named.get("dim", named.get("dims"))
-        dims = [dims] if isinstance(dims, int) else dims or []
-        is_flattened = name == "roll" and not dims
-        return is_flattened or any(dim % max(first.ndim, 1) in sample_dims for dim in dims)
+        if "normalized_shape" in named:
+            return any(dim >= first.ndim - len(named["normalized_shape"]) for dim in sample_dims)
+        if name == "constant_pad_nd":  # It has two widths for each dimension, from the last.
+            return any(any(named["pad"][2 * (first.ndim - 1 - d) :][:2]) for d in sample_dims)
+        if _BATCH_FIRST.fullmatch(name):
+            return sample_dims != [0]
+        if "dim" in named or "dims" in named:
+            dims = named.get("dim", named.get("dims"))
+            dims = [dims] if isinstance(dims, int) else dims or []
+            is_flattened = name == "roll" and not dims
+            return is_flattened or any(dim % max(first.ndim, 1) in sample_dims for dim in dims)
+        is_elementwise = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded} & {*op.tags}
+        return not (is_elementwise or name in _SEPARATING)
 
     def _check_numbers(self, op: Any, name: str, named: dict[str, Any]) -> Mixed | None:
         """Return `Mixed` if the operation computes with a number that the other call lacked."""
@@ -219,9 +253,9 @@ class SampleFlow(FastDispatchMode):
             numbers = [value for value in named.values() if isinstance(value, int | float)]
         else:
             return None
-        keys = {repr(number) for number in numbers}
-        self._numbers |= keys
-        if self._other_numbers is None or keys <= self._other_numbers:
+        keys, other = [(name, repr(number)) for number in numbers], self._other_numbers
+        self._numbers.update(keys)
+        if other is None or all(self._numbers[key] <= other[key] for key in keys):
             return None
         return _explain("it computes with the number of samples")
 
@@ -248,7 +282,7 @@ class SampleFlow(FastDispatchMode):
 
 
 class _ReadWatcher(TorchFunctionMode):
-    """Reports when Python reads a tensor's value, which may not pass through torch's dispatcher."""
+    """Reports what may not pass through torch's dispatcher: reads of a value, and new hooks."""
 
     def __init__(self, flow: SampleFlow):
         super().__init__()
@@ -257,6 +291,8 @@ class _ReadWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _READS:
             self._note(name, args[0])
+        elif name == "register_hook":
+            self._flow.obstacle = self._flow.obstacle or _OWN_BACKWARD
         return func(*args, **(kwargs or {}))
 
     @unobserved
@@ -280,6 +316,25 @@ def _explain(reason: str) -> Mixed:
     """Return `Mixed`, with the innermost line that is the user's or this package's."""
     file, line = next(each for each in _walk_stack() if not is_library_file(each[0]))
     return Mixed(f"{reason} ({Path(file).name}:{line})")
+
+
+def _has_own_backward(loss: Tensor) -> bool:
+    """Return whether the user's code runs in the backward pass, which the analysis does not see.
+
+    It would get the gradients of a share, which are also larger than the whole minibatch's.
+    """
+    waiting, seen = [loss.grad_fn], {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        function, weight = get_autograd_function(node), getattr(node, "variable", None)
+        if function and (is_user_code(function) or function is ModuleHookFunction):
+            return True
+        if weight is not None and get_gradient_hooks(weight):
+            return True
+        waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 def _list_tensors(values: Any) -> list[Tensor]:

@@ -90,14 +90,19 @@ class DivisionPlanner:
             except SideEffect as effect:
                 self._division = Division(f"it may have a side effect: {effect}")
             except Exception as error:  # If the real call fails too, it reports the error.
-                self._division = Division(f"it fails on fewer samples ({type(error).__name__})")
+                self._division = Division(
+                    f"it fails on another number of samples ({type(error).__name__})"
+                )
         return self._division
 
     def _analyze(self, minibatch: Minibatch) -> Division:
         """Call the loss on two numbers of samples, and undo whatever that changes."""
         flow, divisions = None, []
+        few = next(self._list_unused_primes(minibatch, _SMALLEST_PRIME))
+        # Only as many as the real call has show what `x[:64]` or `len(x) // 64` does.
+        many = next(self._list_unused_primes(minibatch, max(few + 1, len(minibatch.rows))))
         with contextlib.ExitStack() as dry_runs:
-            for n_samples in itertools.islice(self._list_unused_primes(minibatch), 2):
+            for n_samples in (few, many):
                 rows = minibatch.rows[torch.arange(n_samples) % len(minibatch.rows)]
                 sample = Minibatch(minibatch.data, rows).gather()
                 flow = SampleFlow(n_samples, flatten_tensors(sample).values(), other_call=flow)
@@ -108,6 +113,8 @@ class DivisionPlanner:
             if observer.has_changed():  # The first call may only have filled a cache.
                 return Division("each call changes a Python value")
             self._guards = Guards(observer)
+        if divisions[0] != divisions[1]:
+            divisions.append(Division("it computes with the number of samples"))
         return next((each for each in divisions if each.obstacle), divisions[0])
 
     def _call_loss(self, sample: Any) -> tuple[Losses, list[NestedKey]]:
@@ -119,8 +126,8 @@ class DivisionPlanner:
         self._algorithm.stops_updating(self._group, values)
         return losses, values.read
 
-    def _list_unused_primes(self, minibatch: Minibatch) -> Iterator[int]:
-        """Yield the primes that divide no dimension of a sample or of a weight."""
+    def _list_unused_primes(self, minibatch: Minibatch, start: int) -> Iterator[int]:
+        """Yield the primes from `start` on that divide no dimension of a sample or of a weight."""
         sizes = {
             size for each in flatten_tensors(minibatch.data).values() for size in each.shape[1:]
         }
@@ -128,7 +135,7 @@ class DivisionPlanner:
             each for each in self._gradients.guarded_objects()[0] if isinstance(each, Tensor)
         ]
         sizes.update(size for weight in weights for size in weight.shape)
-        for number in itertools.count(_SMALLEST_PRIME):
+        for number in itertools.count(start):
             is_prime = all(number % factor for factor in range(2, math.isqrt(number) + 1))
             if is_prime and all(size % number for size in sizes - {0}):
                 yield number

@@ -53,12 +53,12 @@ def plan(run, monkeypatch):
         gradients = learner.update.eager_gradients
         monkeypatch.setattr(gradients, "module", loss)
         monkeypatch.setattr(gradients, "_optimizers", {"loss": torch.optim.SGD(loss.parameters())})
-        data = TensorDict(x=torch.randn(8, 3), mask=torch.arange(8) > 2, batch_size=[8])
+        data = TensorDict(x=torch.randn(40, 3), mask=torch.arange(40) > 2, batch_size=[40])
         monkeypatch.setattr(learner.compiler, "extra_state", {})
         planner = DivisionPlanner(
             learner.group, learner.algorithm, gradients, progress, learner.compiler
         )
-        return loss, data, functools.partial(planner.plan, Minibatch(data, torch.arange(8)))
+        return loss, data, functools.partial(planner.plan, Minibatch(data, torch.arange(40)))
 
     return prepare
 
@@ -71,6 +71,10 @@ ADDITIVE = {
     ),
     "mse": lambda self, x, mask: F.mse_loss(x, torch.ones_like(x)),
     "softmax": lambda self, x, mask: x.softmax(-1)[:, 0].mean(),
+    "layer norm": lambda self, x, mask: F.layer_norm(x, [2]).exp().mean(),
+    "image": lambda self, x, mask: F.max_pool2d(
+        F.conv2d(F.pad(x[:, None, None], (1, 1, 1, 1)), torch.ones(1, 1, 2, 2)), 2
+    ).mean(),
     "masked": lambda self, x, mask: masked_mean(x, mask),
     "masked and plain": lambda self, x, mask: (
         masked_mean(x, mask) + masked_mean(x, ~mask) + x.mean()
@@ -122,6 +126,26 @@ def branch_on_data(self, x, mask):
     return x.mean() if mask.any() else x.mean() * 0
 
 
+class NormalizeGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / gradient.norm()
+
+
+def clip_by_hook(self, x, mask):
+    x.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return x.mean()
+
+
+def penalize_gradient(self, x, mask):
+    (gradient,) = torch.autograd.grad(F.mse_loss(x, torch.ones_like(x)), x, create_graph=True)
+    return gradient.square().mean()
+
+
 NOT_ADDITIVE = {
     "sum": (lambda self, x, mask: x.sum(), "not a mean"),
     "own masked mean": (lambda self, x, mask: (x[:, 0] * mask).sum() / mask.sum(), "a sum over"),
@@ -134,6 +158,21 @@ NOT_ADDITIVE = {
     "neighbors": (lambda self, x, mask: (x * x.roll(1, 0)).mean(), "`roll` works across"),
     "shuffled": (lambda self, x, mask: (x * x[torch.randperm(len(x))]).mean(), "`index`"),
     "first half": (lambda self, x, mask: x[: len(x) // 2].mean(), "`slice` works across"),
+    "first 32": (lambda self, x, mask: x[:32].mean(), "`slice` works across"),
+    "chunks": (lambda self, x, mask: sum(c.mean() for c in x.split(32)), "`split` works across"),
+    "number of chunks": (lambda self, x, mask: x.mean() * (1 + len(x) // 32), "number of samples"),
+    "position": (lambda self, x, mask: (x.T * torch.arange(len(x))).mean(), "number of samples"),
+    "layer norm": (lambda self, x, mask: F.layer_norm(x, x.shape).exp().mean(), "layer_norm`"),
+    "smoothed": (lambda self, x, mask: F.avg_pool1d(x.T, 3, 1, 1).square().mean(), "avg_pool2d`"),
+    "shifted": (lambda self, x, mask: (x * F.pad(x, (0, 0, 1, -1))).mean(), "pad_nd`"),
+    "orthogonal": (lambda self, x, mask: torch.linalg.qr(x).Q.abs().mean(), "`linalg_qr`"),
+    "given as a number": (
+        lambda self, x, mask: F.huber_loss(x, x * 0, delta=x.detach().std()),
+        "Python reads",
+    ),
+    "gradient of a mean": (penalize_gradient, "`mse_loss_backward`"),
+    "own backward": (lambda self, x, mask: NormalizeGradient.apply(x).mean(), "autograd.Function"),
+    "hook": (clip_by_hook, "a hook"),
     "contrastive": (lambda self, x, mask: (x @ x.T).mean(), "pairs the samples"),
     "batch size": (lambda self, x, mask: x.mean() / len(x), "the number of samples"),
     "batch norm": (lambda self, x, mask: self.norm(x).exp().mean(), "batch norm|stored tensor"),
@@ -157,6 +196,17 @@ def test_any_other_loss_is_left_whole_and_unchanged(plan, name):
     assert any(each in get_division().obstacle for each in reason.split("|"))
     assert (loss.calls, loss.average, loss.norm.num_batches_tracked) == (0, 0, 0)
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("owner", ["weight", "module"])
+def test_a_loss_whose_layer_has_a_backward_hook_is_left_whole(plan, owner):
+    loss, _, get_division = plan(lambda self, x, mask: self.norm(x).mean())
+    loss.norm.eval()
+    if owner == "weight":
+        loss.norm.weight.register_hook(torch.sign)
+    else:
+        loss.norm.register_full_backward_hook(lambda module, given, _: (given[0].sign(),))
+    assert "a hook" in get_division().obstacle
 
 
 def test_a_loss_is_analyzed_again_when_a_value_that_it_reads_changes(plan):
