@@ -232,7 +232,7 @@ def _serve(parsed: Namespace) -> None:
 
     options = {"best": parsed.best, "deterministic": not parsed.sample}
     service = load_service(parsed.checkpoint, settings, **options)
-    server = Server(service, settings, Path(parsed.token_file).expanduser())
+    server = Server(service, settings, Path(parsed.token_file))
     token = f"The token is in {server.token_source}." if server.token_source else ""
     print(f"Serving at {server.url}, as {server.url}/docs describes. {token}".strip(), flush=True)
     server.run()

@@ -7,6 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from benchmarl import __version__
+from benchmarl.client import TOKEN_FILE
 from benchmarl.serving.settings import ServerSettings
 
 # The arguments that take any number of words. A command has at most one of them.
@@ -383,10 +384,10 @@ def _declare_serve(parser: ArgumentParser) -> None:
         )
     parser.add_argument(
         "--token-file",
-        default="benchmarl.token",
+        default=TOKEN_FILE,
         metavar="FILE",
         help="file with the token that clients need, unless the variable BENCHMARL_TOKEN holds it; "
-        "it is created if needed (default: benchmarl.token)",
+        "it is created if needed (default: %(default)s)",
     )
     parser.add_argument(
         "--no-token",

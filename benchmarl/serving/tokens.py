@@ -26,7 +26,7 @@ def load_token(path: Path) -> tuple[str, str]:
     """
     if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return _check(token, TOKEN_VARIABLE), TOKEN_VARIABLE
-    if not path.exists():
+    if not (path := path.expanduser()).exists():
         _create(path)
     status = path.stat()
     if status.st_mode & 0o077 or status.st_uid != os.getuid():
@@ -39,6 +39,7 @@ def load_token(path: Path) -> tuple[str, str]:
 
 
 def _create(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     # A temporary file has mode 0600. Linking it cannot replace the token of another server.
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".token") as file:
         print(secrets.token_urlsafe(32), file=file, flush=True)

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from benchmarl.client import TOKEN_FILE
 from benchmarl.data.external.journal import JOURNAL, JournalWriter, Record
 from benchmarl.data.external.progress import read_progress
 from benchmarl.errors import BenchmarlError
@@ -251,7 +252,7 @@ def main() -> None:
     for module in settings.imports:
         importlib.import_module(module)
     service = TrainingService(folder, settings)
-    server = Server(service, settings, folder / "token")
+    server = Server(service, settings, Path(TOKEN_FILE))
 
     def stop_at_end_of_input() -> None:
         while os.read(sys.stdin.fileno(), 1024):  # A buffered read would hold a lock at exit.
@@ -259,7 +260,8 @@ def main() -> None:
         server.stop()
 
     threading.Thread(target=stop_at_end_of_input, daemon=True).start()
-    write_text(folder / "server.json", json.dumps({"url": server.url, "pid": os.getpid()}))
+    address = {"url": server.url, "pid": os.getpid(), "token_source": server.token_source}
+    write_text(folder / "server.json", json.dumps(address))
     gc.freeze()  # Scanning torch's objects would hold up all clients for a moment.
     server.run()
     service.close()

@@ -25,7 +25,7 @@ def play_episode(client, env, logged_fraction):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("token_file", help="the file external/token in the run's folder")
+    parser.add_argument("token_file", help="the server's, which is ~/.config/benchmarl/token")
     parser.add_argument("--url", default="http://127.0.0.1:8765")
     parser.add_argument("--logged", type=float, default=0, help="the share of random actions")
     arguments = parser.parse_args()

@@ -14,7 +14,7 @@ import gymnasium
 import pytest
 
 import benchmarl
-from benchmarl.client import PolicyClient
+from benchmarl.client import TOKEN_FILE, PolicyClient
 from benchmarl.data.external.journal import read_records
 from benchmarl.errors import BenchmarlError
 from benchmarl.experiment import Experiment
@@ -38,8 +38,9 @@ SUM_GAME = ["algorithm=mappo", "task.spaces=spaces.json", "experiment.observe_ag
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch, tmp_path):
     """Return a function that starts Python with some arguments. The test's end kills them all."""
+    monkeypatch.setenv("HOME", str(tmp_path))
     Path("spaces.json").write_text(json.dumps(sum_game_client.SPACES))
     with contextlib.ExitStack() as cleanup:
 
@@ -98,7 +99,7 @@ def test_a_run_survives_kills_and_stops_and_equals_a_straight_run_on_its_journal
 
     def play(server, n_episodes):
         nonlocal played
-        client = PolicyClient(server["url"], token_file=FOLDER / "token", retry_seconds=300)
+        client = PolicyClient(server["url"], token_file=TOKEN_FILE, retry_seconds=300)
         for _ in range(n_episodes):
             sum_game_client.play_episode(client)
         played += n_episodes
@@ -125,7 +126,7 @@ def test_a_run_survives_kills_and_stops_and_equals_a_straight_run_on_its_journal
     server = find_server(trainer, other_than=server)
     ends = [record for record, _ in read_records(FOLDER / "journal.bin") if record.kind == "end"]
     assert len(ends) == played
-    start(sum_game_client.__file__, FOLDER / "token", "--url", server["url"])
+    start(sum_game_client.__file__, TOKEN_FILE, "--url", server["url"])
     assert trainer.wait() == 0
     assert newest_checkpoint(RUN).name == "checkpoint_72.pt"
 
@@ -189,7 +190,7 @@ def train_with_clients(start, overrides, client, n_clients=1):
     trainer = train(start, *overrides)
     url = find_server(trainer)["url"]
     script, *options = client
-    clients = [start(script, FOLDER / "token", "--url", url, *options) for _ in range(n_clients)]
+    clients = [start(script, TOKEN_FILE, "--url", url, *options) for _ in range(n_clients)]
     assert trainer.wait() == 0
     assert all(each.poll() is None for each in clients)
     counts = {k: v[-1][1] for k, v in scalars(RUN).items() if k.startswith("counters_client")}

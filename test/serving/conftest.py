@@ -9,7 +9,8 @@ from support.policy_toys import EVERYTHING, GRU
 
 
 @pytest.fixture(autouse=True)
-def _without_the_users_token(monkeypatch):
+def _without_the_users_token(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("BENCHMARL_TOKEN", raising=False)
 
 

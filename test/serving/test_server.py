@@ -20,7 +20,7 @@ import pytest
 
 from benchmarl import load_policy
 from benchmarl.cli.commands import main
-from benchmarl.client import PolicyClient, RequestError
+from benchmarl.client import TOKEN_FILE, PolicyClient, RequestError
 from benchmarl.environments import from_gymnasium, from_pettingzoo
 from benchmarl.errors import ConfigError
 from benchmarl.serving.messages import GetAction, Refused, StartEpisode
@@ -377,5 +377,5 @@ def test_the_manuals_clients_play_an_episode_with_the_command():
     finally:
         server.send_signal(signal.SIGINT)
         assert server.wait() == 130
-    assert Path("benchmarl.token").read_text().strip() not in Path("output").read_text()
+    assert Path(TOKEN_FILE).expanduser().read_text().strip() not in Path("output").read_text()
     assert "Traceback" not in Path("output").read_text()

@@ -17,7 +17,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from benchmarl.client import PolicyClient, RequestError, ServerUnavailableError
+from benchmarl.client import TOKEN_FILE, PolicyClient, RequestError, ServerUnavailableError
 from benchmarl.data.external.journal import JOURNAL
 from benchmarl.data.external.progress import ReadProgress, write_progress
 from benchmarl.environments import from_pettingzoo
@@ -234,7 +234,7 @@ def test_training_needs_the_global_state_and_observations_within_their_bounds():
 @pytest.mark.slow
 def test_ten_kills_lose_no_acknowledged_step_and_count_none_twice(folder):
     server, url = start_training_process(folder, max_backlog=10**9)
-    client = PolicyClient(url, token_file=folder / "token", retry_seconds=300)
+    client = PolicyClient(url, token_file=TOKEN_FILE, retry_seconds=300)
     acknowledged, is_over, numbers = {}, threading.Event(), itertools.count()
 
     def play():
@@ -280,7 +280,7 @@ def test_a_run_trains_on_among_bad_requests_and_never_writes_its_token_elsewhere
     settings = TINY | {"save_folder": ".", "run_name": "run", "external.port": 0, "max_n_iters": 2}
     command = ["run", "algorithm=mappo", "task=external/own", "task.spaces=spaces.json"]
     command += [f"experiment.{name}={value}" for name, value in settings.items()]
-    address, token_file = Path("run/external/server.json"), Path("run/external/token")
+    address, token_file = Path("run/external/server.json"), Path(TOKEN_FILE).expanduser()
     with open("output", "w") as output:
         trainer = subprocess.Popen(
             [sys.executable, "-m", "benchmarl", *command], stdout=output, stderr=output
@@ -301,5 +301,5 @@ def test_a_run_trains_on_among_bad_requests_and_never_writes_its_token_elsewhere
     finally:
         trainer.kill()
     assert newest_checkpoint("run").name == "checkpoint_24.pt"
-    token, files = token_file.read_bytes().strip(), filter(Path.is_file, Path().rglob("*"))
+    token, files = token_file.read_bytes().strip(), filter(Path.is_file, Path.home().rglob("*"))
     assert [path for path in files if token in path.read_bytes()] == [token_file]

@@ -51,9 +51,11 @@ class ServerProcess:
             return
         status = self._process.poll()
         if self._url is None and (self._folder / ADDRESS).exists():
-            self._url = url = json.loads((self._folder / ADDRESS).read_bytes())["url"]
+            address = json.loads((self._folder / ADDRESS).read_bytes())
+            self._url = url = address["url"]
             self._settings["port"] = urllib.parse.urlsplit(url).port  # Clients return to it.
-            log_message(f"Waiting for clients at {url}. The server's files are in {self._folder}.")
+            hint = f" The token is in {source}." if (source := address["token_source"]) else ""
+            log_message(f"Waiting for clients at {url}.{hint}")
         if status is None:
             return
         self.stop()
