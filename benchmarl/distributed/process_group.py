@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarl.collective import Collective, Value
 from benchmarl.errors import RankError
-from benchmarl.ranks import count_ranks, get_rank
+from benchmarl.ranks import claim_rank, count_ranks, get_rank
 from benchmarl.storage.checkpoint import decode_state, encode_state
 
 LOOPBACK = "127.0.0.1"
@@ -41,6 +41,7 @@ class ProcessGroup(Collective):
 
     def __init__(self) -> None:
         self.rank, self.size = get_rank(), count_ranks()
+        claim_rank()
         self._lost_message = _LOST.format(rank=self.rank, size=self.size)
         is_one_machine = int(os.environ["LOCAL_WORLD_SIZE"]) == self.size
         if is_one_machine:  # Both libraries would listen on the machine's network address.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarl.configuration.experiment import ExperimentConfig
+from benchmarl.ranks import count_ranks
 from benchmarl.storage.atomic_write import write_text
 from benchmarl.storage.run_folder import RunFolder
 
@@ -80,6 +81,11 @@ def _find_torchrun_job() -> _Job | None:
     """Return the launch of torchrun that has started this process, if one has."""
     # It is <a new folder for each launch>/attempt_<restarts>/<local rank>/error.json.
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if not error_file or multiprocessing.parent_process() is not None:
+    if not error_file or "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
+    if count_ranks() == 1:  # The runs that a job starts as processes must not share one record.
+        parent = psutil.Process().parent()
+        is_inherited = parent and parent.environ().get("TORCHELASTIC_ERROR_FILE") == error_file
+        if is_inherited:
+            return None
     return _Job(Path(error_file).parents[2], f"rank_{Path(error_file).parent.name}", "")

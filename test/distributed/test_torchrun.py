@@ -1,5 +1,6 @@
 """The command under torchrun: its sockets, what it refuses, and ranks that die."""
 
+import collections
 import contextlib
 import os
 import random
@@ -19,7 +20,7 @@ from benchmarl.benchmark import Benchmark
 from benchmarl.cli.commands import main
 from benchmarl.environments import GamesTask
 from benchmarl.errors import ConfigError
-from benchmarl.experiment import ExperimentConfig
+from benchmarl.experiment import ExperimentConfig, requeue
 from benchmarl.models import MlpConfig
 from benchmarl.monitoring.console import ONE_MACHINE, format_resume_command
 from support.helpers import ROOT, TINY_COMMAND, assert_same, outcome, trained
@@ -62,6 +63,30 @@ def test_a_schedulers_world_size_alone_makes_no_ranks(monkeypatch):
     run = trained("games/matrix", max_n_iters=1)
     assert (run.rank, run.n_ranks) == (0, 1)
     assert list(run.folder_name.glob("checkpoints/*.pt"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_inherited", "is_job"),
+    [
+        ({"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "1"}, False, True),
+        ({"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "1"}, True, False),
+        ({}, False, False),  # Other launchers set the error file too.
+    ],
+)
+def test_one_process_returns_to_a_folder_only_if_torchrun_has_started_it(
+    monkeypatch, variables, is_inherited, is_job
+):
+    variables = variables | {"TORCHELASTIC_ERROR_FILE": "launch/attempt_0/0/error.json"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: variables if is_inherited else {})
+
+    def start_process():
+        monkeypatch.setattr(requeue, "_BUILT", collections.Counter())
+        return requeue.JobRecord(ExperimentConfig(), "label")
+
+    start_process().remember(Path("first"))
+    assert start_process().locate().run_name == ("first" if is_job else None)
 
 
 def test_the_manual_and_the_hint_to_resume_have_the_command_that_is_tested(under_torchrun):
