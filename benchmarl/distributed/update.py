@@ -103,6 +103,10 @@ class DividedUpdate(Update):
         for part in (self._planner, self._count, self._compute_share):
             part.check_guards()
 
+    def finish_restore(self) -> None:
+        super().finish_restore()
+        self._seeded_in = None  # The run may be back at the start of that iteration.
+
     def _may_compile_step(self, result: Gradients) -> bool:
         # The ranks must round alike, even if a guard has made one of them compute eagerly.
         if result is self._exchange.result:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from benchmarl.collective import Collective
 from benchmarl.formatting import format_count
 from benchmarl.rng import RandomStream, name_role
@@ -47,11 +49,11 @@ def select_rank_state(saved: dict[str, Any], collective: Collective) -> tuple[di
             own = saved[OTHER_RANKS][rank - 1]
             learners = {g: each | own["learners"][g] for g, each in saved["learners"].items()}
             return saved | own | {"learners": learners}, True
+    collector = saved["collector"] | {"episode_ids": _bound_episode_ids(saved)}
     if rank > 0:  # It must not explore with the same numbers as rank 0.
-        role = name_role("exploration", rank), saved["collector"]["frames"]
-        stream = RandomStream(saved["config"]["seed"], *role).state_dict()
-        saved = saved | {"collector": saved["collector"] | {"stream": stream}}
-    return saved, False
+        role = name_role("exploration", rank), collector["frames"]
+        collector["stream"] = RandomStream(saved["config"]["seed"], *role).state_dict()
+    return saved | {"collector": collector}, False
 
 
 def describe_other_ranks(saved: Mapping[str, Any], collective: Collective) -> str:
@@ -62,6 +64,16 @@ def describe_other_ranks(saved: Mapping[str, Any], collective: Collective) -> st
         "in new environments, so results will differ from an uninterrupted run's. The weights, "
         "optimizers, normalizers, replay buffers and schedules carry over."
     )
+
+
+def _bound_episode_ids(saved: Mapping[str, Any]) -> Tensor:
+    """Return ids that no episode of the run exceeds. Each rank has counted only its own."""
+    ids, n_ranks = saved["collector"]["episode_ids"], _count_saved_ranks(saved)
+    if n_ranks == 1:
+        return ids
+    ranks = saved, *saved.get(OTHER_RANKS, ())
+    largest = max(int(each["collector"]["episode_ids"].max()) for each in ranks)
+    return ids.new_full(ids.shape, (largest + len(ids)) * n_ranks)
 
 
 def _count_saved_ranks(saved: Mapping[str, Any]) -> int:

@@ -291,7 +291,7 @@ class Learner:
         self.algorithm.load_group_state(self.group, copy.deepcopy(state["algorithm"]))
         if "extensions" in state:
             self.extensions.load_state_dict(state["extensions"])
-        self.update.discard_replays()
+        self.update.finish_restore()
         return mismatched
 
     def _load_optimizers(self, states: dict[str, Any], overrides: dict[str, Any]) -> list[str]:

@@ -136,6 +136,10 @@ class Update:
             procedure.check_libraries()
         self.discard_replays()
 
+    def finish_restore(self) -> None:
+        """Forget what was derived from the state that a checkpoint has replaced."""
+        self.discard_replays()
+
     def discard_replays(self) -> None:
         """Discard the recorded kernels of the optimizer step and of the target update."""
         self.optimizer_replay, self._target_replay = ReplayedStep(), ReplayedStep()

@@ -125,6 +125,22 @@ def test_one_process_continues_the_run_of_two_and_says_what_restarts(on_ranks, f
     assert "other_ranks" not in run.state_dict()["benchmarl"]
 
 
+def test_no_episode_id_is_used_again_on_another_number_of_ranks(on_ranks, folder):
+    largest, _ = on_ranks("save_after_episodes")
+    saved = folder / "save_after_episodes" / "saved"
+    with contextlib.closing(Experiment.reload_from_file(saved)) as run:
+        assert run.collector.collect()["collector", "traj_ids"].min() > largest > 3
+
+
+def test_an_iteration_has_the_same_bits_after_loading_the_state_from_before_it(on_ranks):
+    for first, second in on_ranks("repeat_iteration"):
+        assert first == second
+
+
+def test_a_process_that_a_rank_starts_is_no_rank(on_ranks):
+    assert on_ranks("start_child") == [["0", "1"]] * 2
+
+
 def test_two_ranks_continue_the_run_of_one_process(on_ranks):
     first, second = on_ranks("continue_one_process")
     assert re.search("saved on 1 rank.*on 2 ranks.*episodes restart", first.pop("messages"))

@@ -7,6 +7,8 @@ import io
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -262,6 +264,35 @@ RESTORES = {
     "masac-compiled": _arguments(lambda: from_pettingzoo(ComeAndGo), "masac", compile="always"),
 }
 add_cases(restore, RESTORES)
+
+
+@case
+def repeat_iteration():
+    """Check that an iteration has the same bits again after `load_state_dict`."""
+    with contextlib.closing(tiny("balance", "masac", **QUIET)) as run:
+        run.step()
+        state = run.state_dict()
+        run.step()
+        first = weights(run)
+        run.load_state_dict(state)
+        run.step()
+        return [compute_digest(each) for each in (first, weights(run))]
+
+
+@case
+def save_after_episodes():
+    """Return the largest episode id before the checkpoint."""
+    with contextlib.closing(tiny(run_name="saved", **QUIET)) as run:
+        batches = [run.collector.collect()["collector", "traj_ids"].max() for _ in range(6)]
+        run.save_checkpoint()
+    return int(max(batches))
+
+
+@case
+def start_child():
+    join_ranks()
+    code = "from benchmarl.ranks import *; print(get_rank(), count_ranks())"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
 @case
