@@ -323,9 +323,9 @@ def _has_own_backward(loss: Tensor) -> bool:
 
     It would get the gradients of a share, which are also larger than the whole minibatch's.
     """
-    waiting, seen = [loss.grad_fn], {None}
+    waiting, seen = [loss.grad_fn], set()
     while waiting:
-        if (node := waiting.pop()) in seen:
+        if (node := waiting.pop()) is None or node in seen:
             continue
         seen.add(node)
         function, weight = get_autograd_function(node), getattr(node, "variable", None)
