@@ -158,9 +158,9 @@ def _refuse_accidental_comments(path: Path, text: str) -> None:
     pattern = re.compile(r"[ \t]+(#(?:\d+|[0-9a-fA-F]{3}|[0-9a-fA-F]{6,8}))\b")
     for token in yaml.scan(text, _TextLoader):
         is_unquoted = isinstance(token, yaml.ValueToken) or getattr(token, "plain", False)
-        if is_unquoted and (match := pattern.match(text, token.end_mark.index)):
+        if is_unquoted and (end := token.end_mark) and (match := pattern.match(text, end.index)):
             raise ConfigError(
-                f"{path}, line {token.end_mark.line + 1}: YAML reads {match[1]} as a comment. "
+                f"{path}, line {end.line + 1}: YAML reads {match[1]} as a comment. "
                 f'Put the whole value in quotes, as in "{match[1]}".'
             )
 
