@@ -66,6 +66,7 @@ class PolicyClient:
 
     Raises:
         ValueError: If `url` is no HTTP address, or the token cannot be one.
+        FileNotFoundError: If `token_file` does not exist, as before a server's first start.
     """
 
     def __init__(
@@ -82,7 +83,13 @@ class PolicyClient:
             raise ValueError(f"{url!r} is no address such as http://127.0.0.1:8765.")
         self._headers = {"Content-Type": "application/json"}
         if token is None and token_file is not None:
-            token = Path(token_file).expanduser().read_text(encoding="utf-8-sig")
+            try:
+                token = Path(token_file).expanduser().read_text(encoding="utf-8-sig")
+            except FileNotFoundError:
+                raise FileNotFoundError(
+                    f"There is no token file {token_file}. Wait until the server has printed its "
+                    "address and where its token is. On another machine, copy that file first."
+                ) from None
         if token := (token or os.environ.get(TOKEN_VARIABLE, "")).strip():
             if not (token.isascii() and token.isprintable()):  # Python's own error would quote it.
                 raise ValueError("The token must be one line of ASCII characters.")

@@ -45,7 +45,8 @@ def build_app(service: PolicyService, token: str | None, max_request_bytes: int)
     """
     app = FastAPIOffline(
         title="A served policy",
-        description="Start an episode, ask for actions, report rewards, and end the episode.",
+        description="Start an episode, ask for actions, report rewards, and end the episode. "
+        "To try a request here, give *Authorize* the token. The server has printed where it is.",
         version=__version__,
         redoc_url=None,
         redirect_slashes=False,
@@ -89,6 +90,8 @@ def build_app(service: PolicyService, token: str | None, max_request_bytes: int)
     schema = app.openapi()  # FastAPI keeps it, with these additions.
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{"token": []}]
+    # The page lists the routes in the order in which a client calls them.
+    schema["paths"] = dict.fromkeys(["/spaces", "/episodes"]) | schema["paths"]
     return app
 
 

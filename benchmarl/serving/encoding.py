@@ -265,11 +265,29 @@ def _make_tree(leaves: Iterable[tuple[SpacePath, spaces.Space]]) -> _Tree:
     return root
 
 
-def _describe(tree: _Tree) -> Any:
-    if not isinstance(tree, dict):
-        return str(tree)
-    parts = {str(key): _describe(part) for key, part in tree.items()}
-    return list(parts.values()) if list(tree) == list(range(len(tree))) else parts
+def _describe(tree: _Tree) -> dict[str, Any]:
+    """Return a space as a spaces file declares it."""
+    if isinstance(tree, dict):
+        parts = {str(key): _describe(part) for key, part in tree.items()}
+        if list(tree) == list(range(len(tree))):
+            return {"type": "Tuple", "spaces": list(parts.values())}
+        return {"type": "Dict", "spaces": parts}
+    if isinstance(tree, spaces.Discrete):
+        start = {"start": int(tree.start)} if tree.start else {}
+        return {"type": "Discrete", "n": int(tree.n), **start}
+    if isinstance(tree, spaces.MultiDiscrete):
+        starts = {"start": tree.start.tolist()} if tree.start.any() else {}
+        return {"type": "MultiDiscrete", "nvec": tree.nvec.tolist(), **starts}
+    if isinstance(tree, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(tree.n).tolist()}
+    assert isinstance(tree, spaces.Box)
+    box: dict[str, Any] = {"type": "Box", "shape": list(tree.shape), "dtype": str(tree.dtype)}
+    for key, bound in (("low", tree.low), ("high", tree.high)):
+        if np.isfinite(bound).any():
+            # JSON has no number for infinity.
+            values = np.where(np.isfinite(bound), bound.astype(object), bound.astype(str))
+            box[key] = values.flat[0] if (bound == bound.flat[0]).all() else values.tolist()
+    return box
 
 
 def _to_json(value: Any) -> Any:

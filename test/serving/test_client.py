@@ -54,6 +54,11 @@ def test_a_call_that_a_proxy_gives_up_on_is_repeated_and_counts_once(recurrent_r
     assert [step.arrays["agent", "action"][1] for step in read_journal(folder, "step")] == [action]
 
 
+def test_a_missing_token_file_is_explained():
+    with pytest.raises(FileNotFoundError, match=r"no token file absent\. Wait until the server"):
+        PolicyClient(token_file="absent")
+
+
 def test_a_bad_address_or_token_is_refused_without_showing_the_token():
     with pytest.raises(ValueError, match="no address"):
         PolicyClient("localhost:8765")

@@ -17,12 +17,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from benchmarl import load_policy
 from benchmarl.cli.commands import main
 from benchmarl.client import TOKEN_FILE, PolicyClient, RequestError
 from benchmarl.environments import from_gymnasium, from_pettingzoo
+from benchmarl.environments.external.spaces import _make_space
+from benchmarl.environments.vector.observations import iterate_leaf_spaces
 from benchmarl.errors import ConfigError
+from benchmarl.serving.encoding import _describe, _make_tree
 from benchmarl.serving.messages import GetAction, Refused, StartEpisode
 from benchmarl.serving.server import Server, load_service
 from benchmarl.serving.settings import ServerSettings
@@ -303,7 +307,22 @@ def test_the_openapi_page_needs_no_other_host(client):
     files = re.findall(r'(?:src|href)="(.*?)"', page)
     assert files
     assert {send(client, file, verb="GET", headers={})[0] for file in files} == {200}
-    assert client.get_spaces()["groups"]["agent"]["action"] == "Discrete(3)"
+    assert client.get_spaces()["groups"]["agent"]["action"] == {"type": "Discrete", "n": 3}
+
+
+def test_the_openapi_page_lists_the_routes_in_the_order_of_their_use(client):
+    paths = send(client, "/openapi.json", verb="GET", headers={})[1]["paths"]
+    names = [path.rpartition("/")[2] for path in paths]
+    assert (names[:3], names[-1]) == (["spaces", "episodes", "get_action"], "end_episode")
+
+
+def test_spaces_are_described_as_a_spaces_file_declares_them():
+    half_open = spaces.Box(np.float32([-np.inf, 0.1]), np.float32([2, np.inf]))
+    seen = spaces.Dict(**NESTED, half_open=half_open, free=spaces.Box(-np.inf, np.inf, ()))
+    described = _describe(_make_tree(iterate_leaf_spaces(seen)))
+    assert _make_space(json.loads(json.dumps(described, allow_nan=False)), "space") == seen
+    camera = {"type": "Box", "shape": [5, 5, 3], "dtype": "uint8", "low": 0, "high": 255}
+    assert described["spaces"]["camera"] == camera
 
 
 def test_open_episodes_are_limited_and_abandoned_ones_time_out():
