@@ -54,6 +54,7 @@ from benchmarl.gpu_memory import Phase, note_phase
 from benchmarl.models import MlpConfig, ModelConfig
 from benchmarl.monitoring.console import ProgressBar, format_resume_command
 from benchmarl.monitoring.health import HealthMonitor
+from benchmarl.monitoring.library_logs import hide_routine_torchrl_messages
 from benchmarl.monitoring.logger import Logger
 from benchmarl.monitoring.results import Results
 from benchmarl.monitoring.status import StatusWriter
@@ -608,6 +609,8 @@ class Experiment(CallbackNotifier):
         self._job.remember(self.folder_name)  # On every rank, since a restart may renumber them.
         if self._collective.rank > 0:
             self._is_following = True
+            # On the first rank, the logger does this.
+            self._cleanup.enter_context(hide_routine_torchrl_messages())
             return
         configs = self._checkpointer.serialize_configs()
         self._run_location.prepare_folder(self.total_frames, configs | self._lineage.serialize())

@@ -141,6 +141,7 @@ def test_kills_of_a_random_rank_end_in_the_bits_of_a_straight_run(n_kills, chang
     output = Path("torchrun.log").read_text()
     assert process.returncode == 0, output
     assert output.count("Restored") == n_kills
+    assert "[torchrl]" not in output  # No rank prints its routine messages.
     assert LOST in output
     assert len(set(killed)) == min(n_kills, 2)
     (hydras_folder,) = Path("outputs").glob("*/*")
