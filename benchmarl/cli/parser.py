@@ -286,6 +286,7 @@ def _declare_evaluate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "changes",
         nargs="*",
+        default=[],  # Without one, argparse calls them required if the checkpoint is missing.
         metavar="KEY=VALUE",
         help="settings for this evaluation: experiment.FIELD=VALUE, task.KEY=VALUE, seed=N or "
         "callbacks=[...]",
@@ -432,6 +433,7 @@ def _add_changes(parser: ArgumentParser) -> None:
     parser.add_argument(
         "changes",
         nargs="*",
+        default=[],  # Without one, argparse calls them required if the checkpoint is missing.
         metavar="experiment.FIELD=VALUE",
         help="settings to change; also callbacks=[...], task.factory=PATH and task.scenario=PATH, "
         "to name the run's own code",

@@ -22,7 +22,8 @@ from benchmarl.storage import bsuite_logs
 CSV = "bsuite.csv"
 EXPLANATION = (
     "bsuite scores run from 0 to 1, and come from the episodes of training. * marks an incomplete "
-    "score, which cannot be compared with published ones."
+    "score, which cannot be compared with published ones. Its brackets count an experiment's "
+    "finished runs, or a capability's complete experiments."
 )
 
 

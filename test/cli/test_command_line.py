@@ -343,3 +343,10 @@ def test_an_example_trains_to_the_end_and_prints_its_final_return(example):
         assert status.is_concluded and status.frames > 0
         (final_return,) = status.latest_returns.values()
         assert pytest.approx(final_return, abs=0.005) in returns
+
+
+@pytest.mark.parametrize("command", ["evaluate", "resume"])
+def test_only_the_checkpoint_is_called_required(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command])
+    assert capsys.readouterr().err.endswith("are required: checkpoint\n")

@@ -98,6 +98,7 @@ def test_only_finished_runs_count_and_whatever_is_missing_is_marked():
     assert str(report.bsuite.capabilities["iql lr=0.1"]["memory"]) == "0.24* (1 of 2)"
     for text in (str(report), report.page.read_text(encoding="utf-8")):
         assert "1.00* (16 of 17)" in text
+        assert text.count("Its brackets count") == 1
         assert "no run has finished on 22 experiments of bsuite: bandit," in text
     with Path("out/bsuite.csv").open(encoding="utf-8") as file:
         complete = [row for row in csv.DictReader(file) if row["complete"] == "True"]
