@@ -137,6 +137,7 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
         {
             "Studies": "{studies}",
             "Frames, in full runs": "{full_runs:.1f}",
+            "Random search's": "{random_runs:.1f}",
             "`tune`": "{tune:.3f}",
             "Random, 2 seeds a draw": "{random_two:.3f}",
             "Gain over it (studies won)": (

@@ -24,6 +24,7 @@ MAX_DEPTH = 1_000
 MAX_ENVS = 1_048_576
 MAX_UNBATCHED_ENVS = 10_000
 MAX_PER_ITERATION = 1_000_000_000
+MAX_SPACE_VALUES = 10_000_000  # In a spaces file. Gymnasium allocates a Box's bounds at once.
 MAX_THREADS = 4_096
 MAX_RUNS = 10_000  # In one sweep, whose sweep.yaml lists them all.
 

@@ -10,13 +10,12 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarl.configuration.fields import check_value
+from benchmarl.configuration.limits import MAX_SPACE_VALUES
 from benchmarl.environments.vector.actions import ActionCodec
 from benchmarl.environments.vector.observations import ObservationLeaf, list_observation_leaves
 from benchmarl.environments.vector.specs import GroupSpec, VectorEnvSpec, check_group_name
 from benchmarl.errors import ConfigError, suggest_nearest
 
-# A space may have this many values. Gymnasium allocates a Box's bounds at once.
-MAX_VALUES = 10_000_000
 # The required and the optional keys of each type of space, named as Gymnasium's arguments are.
 _KEYS = {
     "Box": (("shape",), ("low", "high", "dtype")),
@@ -100,8 +99,8 @@ def _make_space(fields: Any, where: str) -> spaces.Space:
     if not (isinstance(given, list) and all(type(size) is int and size > 0 for size in given)):
         form = "a positive integer" if key == "n" else "a list of positive integers"
         raise ConfigError(f"{where}.{key} is {fields[key]!r}, but must be {form}.")
-    if not 0 < (math.prod(given) if kind == "Box" else sum(given)) <= MAX_VALUES:
-        raise ConfigError(f"{where} must have between 1 and {MAX_VALUES:,} values.")
+    if not 0 < (math.prod(given) if kind == "Box" else sum(given)) <= MAX_SPACE_VALUES:
+        raise ConfigError(f"{where} must have between 1 and {MAX_SPACE_VALUES:,} values.")
     if kind == "Discrete":
         start = check_value(f"{where}.start", fields.get("start", 0), int, {})
         return spaces.Discrete(given[0], start=start)
