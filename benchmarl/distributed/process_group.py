@@ -42,7 +42,7 @@ class ProcessGroup(Collective):
     def __init__(self) -> None:
         self.rank, self.size = get_rank(), count_ranks()
         claim_rank()
-        self._lost_message = _LOST.format(rank=self.rank, size=self.size)
+        self._has_announced_loss = False
         is_one_machine = int(os.environ["LOCAL_WORLD_SIZE"]) == self.size
         if is_one_machine:  # Both libraries would listen on the machine's network address.
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -68,7 +68,8 @@ class ProcessGroup(Collective):
             with self.watch():
                 dist.all_gather(list(parts.unbind()), tensor.contiguous(), group)
         except RuntimeError as error:
-            raise RankError(self._lost_message) from error
+            self._announce_loss()
+            raise RankError(f"Rank {self.rank} cannot go on without the others.") from error
         return parts
 
     def gather_values(self, value: Value) -> list[Value]:
@@ -89,6 +90,12 @@ class ProcessGroup(Collective):
             yield
         finally:
             self._watchers -= 1
+
+    def _announce_loss(self) -> None:
+        """Say it at once, since torchrun may end this process before an error has been printed."""
+        if not self._has_announced_loss:
+            self._has_announced_loss = True
+            os.write(2, f"\nError: {_LOST.format(rank=self.rank, size=self.size)}\n".encode())
 
     def _open_store(self, is_one_machine: bool) -> Any:
         """Return the store through which the ranks find each other."""
@@ -118,7 +125,7 @@ class ProcessGroup(Collective):
             if not self._watchers:
                 unneeded_at = time.monotonic()
             elif time.monotonic() - unneeded_at > SECONDS_TO_UNWIND:
-                os.write(2, f"\nError: {self._lost_message}\n".encode())
+                self._announce_loss()
                 os._exit(1)
 
     def _leave(self) -> None:
