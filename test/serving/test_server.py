@@ -378,7 +378,13 @@ def test_the_manuals_clients_play_an_episode_with_the_command():
     (program,) = (block.code for block in blocks if block.language == "python")
     command = [sys.executable, "-m", "benchmarl", "serve", BALANCE_RUN, "--port", "0"]
     with open("output", "w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output)
+        server = subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=output,
+            # A shell's background job ignores SIGINT, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
     try:
         wait_until(lambda: "Serving" in Path("output").read_text() or server.poll() is not None)
         url = re.search(r"Serving at (\S+),", Path("output").read_text())[1]
