@@ -1,6 +1,7 @@
 """Configs: one declaration, the same from Python and Hydra, and clear errors."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from benchmarl.environments import VmasTask, _task_class_registry, task_config_r
 from benchmarl.errors import ConfigError, MissingPackageError
 from benchmarl.experiment import Callback, ExperimentConfig
 from benchmarl.models import MlpConfig, model_config_registry
+from support import sum_game_client
 from support.helpers import tiny
 
 CONFIGS = {
@@ -151,9 +153,14 @@ def test_a_tasks_schema_takes_its_values_and_types_from_its_yaml():
 
 @pytest.mark.slow
 def test_every_task_is_the_same_from_hydra_and_from_python():
+    Path("spaces.json").write_text(json.dumps(sum_game_client.SPACES))
     for name, task in task_config_registry.items():
-        cfg = compose("algorithm=ippo", f"task={name}")
-        assert hydra_config.load_task_config_from_hydra(cfg.task, name) == task.get_from_yaml()
+        from_python, overrides = task.get_from_yaml(), []
+        if name == "external/own":  # It has no default spaces.
+            from_python.config["spaces"] = sum_game_client.SPACES
+            overrides = ["task.spaces=spaces.json"]
+        cfg = compose("algorithm=ippo", f"task={name}", *overrides)
+        assert hydra_config.load_task_config_from_hydra(cfg.task, name) == from_python
 
 
 def test_hydra_overrides_reach_the_experiment():
