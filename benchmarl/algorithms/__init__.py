@@ -28,6 +28,7 @@ from benchmarl.algorithms.qmix import Qmix, QmixConfig
 from benchmarl.algorithms.qplex import Qplex, QplexConfig
 from benchmarl.algorithms.rainbow import Rainbow, RainbowConfig
 from benchmarl.algorithms.vdn import Vdn, VdnConfig
+from benchmarl.algorithms.wqmix import Wqmix, WqmixConfig
 
 __all__ = [
     "Algorithm",
@@ -75,6 +76,8 @@ __all__ = [
     "RainbowConfig",
     "Vdn",
     "VdnConfig",
+    "Wqmix",
+    "WqmixConfig",
     "algorithm_config_registry",
     "classes",
 ]
@@ -101,6 +104,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "rainbow": RainbowConfig,
     "iqn": IqnConfig,
     "coma": ComaConfig,
+    "wqmix": WqmixConfig,
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.

@@ -96,11 +96,15 @@ class Mixing(QLearner):
         """Construct the loss of one group. Override this to use a subclass of `MixerLoss`."""
         return MixerLoss(**kwargs)
 
+    def _construct_loss(self, group: str, **kwargs: Any) -> LossModule:
+        return self.make_loss(**kwargs)
+
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
     ) -> tuple[LossModule, bool]:
-        select_values = _SelectAgentValues(group, self.is_intermittent(group))
-        loss = self.make_loss(
+        select_values = SelectAgentValues(group, self.is_intermittent(group))
+        loss = self._construct_loss(
+            group,
             local_value_network=policy_for_loss,
             mixer_network=TensorDictSequential(select_values, self.get_mixer(group)),
             delay_value=self.delay_value,
@@ -141,7 +145,7 @@ def get_team_mask(minibatch: TensorDictBase, agent_mask: Tensor | None) -> Tenso
     return minibatch.get(STEP_MASK, None) if agent_mask is None else agent_mask.any(-1)
 
 
-class _SelectAgentValues(TensorDictModuleBase):
+class SelectAgentValues(TensorDictModuleBase):
     """Gives the mixer each agent's Q-value of `MIXED_ACTION`, and 0 for an absent agent."""
 
     def __init__(self, group: str, is_intermittent: bool):

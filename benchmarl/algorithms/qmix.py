@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
-from torchrl.modules import QMixer
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
+from benchmarl.algorithms.components.mixers import build_monotonic_mixer
 from benchmarl.algorithms.mixing import Mixing
 from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.algorithms.q import QConfig, QFields
@@ -48,19 +47,13 @@ class Qmix(Mixing, QmixFields):
     def get_mixer(self, group: str) -> TensorDictModule:
         """Build the monotonic mixing network, conditioned on the flattened state."""
         state = FlattenInputs(get_input_spec(self, group, None, centralised=True), "mixer_state")
-        mixer = QMixer(
-            state_shape=(state.size,),
-            mixing_embed_dim=self.mixing_embed_dim,
-            n_agents=len(self.group_map[group]),
+        mixer = build_monotonic_mixer(
+            len(self.group_map[group]),
+            state.size,
+            size=self.mixing_embed_dim,
+            hypernet_size=self.hypernet_hidden_dim,
             device=self.device,
         )
-        if (size := self.hypernet_hidden_dim) is not None:
-            mixer.hyper_w_1, mixer.hyper_w_final = (
-                nn.Sequential(
-                    nn.Linear(state.size, size), nn.ReLU(), nn.Linear(size, layer.out_features)
-                ).to(self.device)
-                for layer in (mixer.hyper_w_1, mixer.hyper_w_final)
-            )
         inputs = [(group, "chosen_action_value"), "mixer_state"]
         return TensorDictSequential(state, TensorDictModule(mixer, inputs, ["chosen_action_value"]))
 

@@ -39,7 +39,7 @@ def train_once(task, algorithm, spoil, **config):
         if "log_prob" in batch["agent"]:
             batch["agent", "log_prob"][absent] -= 0.5
         # A team's reward is the mean of all.
-        if algorithm not in ("qmix", "vdn", "qplex", "pqn_vdn"):
+        if algorithm not in ("qmix", "vdn", "qplex", "pqn_vdn", "wqmix", "facmac", "hasac"):
             batch["next", "agent", "reward"][absent] += 100
     torch.manual_seed(0)
     run.learners["agent"].train(batch, None)
@@ -191,7 +191,7 @@ def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
 
 @parametrize_tiered(
     "algorithm",
-    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn", "coma", "maddpg"],
+    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn", "coma", "maddpg", "wqmix"],
     fast=["masac", "iql"],
 )
 def test_a_mask_that_is_all_false_is_a_wait_and_a_forbidden_action_is_never_taken(algorithm):

@@ -292,7 +292,7 @@ def test_no_algorithm_drops_or_broadcasts_a_dimension(name, envs, agents, steps,
         run.step()
         assert_differ(before, weights(run))
         sample = spy.sampled[0]
-        if name in ("qmix", "vdn", "qplex", "pqn_vdn"):
+        if name in ("qmix", "vdn", "qplex", "pqn_vdn", "wqmix"):
             assert sample["value_target" if run.on_policy else "td_error"].shape == (
                 *sample.shape,
                 1,

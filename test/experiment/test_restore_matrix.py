@@ -31,6 +31,7 @@ COMPILED = [
     pytest.param("qmix", "gru", marks=slow),
     pytest.param("happo", "mlp", marks=slow),
     pytest.param("coma", "gru", marks=slow),
+    pytest.param("wqmix", "gru", marks=exhaustive),
     *(
         pytest.param(*pair, marks=exhaustive)
         for pair in [("maddpg", "lstm"), ("iql", "cnn"), ("mappo", "gru")]
