@@ -200,8 +200,8 @@ class ExternalConfig(NestedConfig):
     )
     max_policy_lag: int = option(
         3,
-        "Iterations by which the policy that chose an action may be older than the one that PPO "
-        "trains on it. Other steps are left out. Off-policy algorithms use all steps.",
+        "PPO learns an episode from its first step whose policy is at most this many iterations "
+        "old. Earlier steps are left out. Off-policy algorithms use all steps.",
         at_least=0,
     )
     journal: str | None = option(

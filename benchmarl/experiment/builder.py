@@ -209,6 +209,11 @@ class RunBuilder:
         """
         spec, config, specs = self._spec, self._spec.config, policies.inputs.specs
         envs = _add_transforms(self._envs, policies, opponents.training)
+        if isinstance(spec.task, ExternalClass):
+            from benchmarl.rollout.external.carried_state import list_carried_state
+
+            task = spec.task.with_carried_state(list_carried_state(policies))
+            envs = dataclasses.replace(envs, task=task)
         has_episodes, ranks = config.episodes.enabled, self._collective
         make_collector: Callable[..., Collector] = EpisodeCollector if has_episodes else Collector
         if ranks.size > 1 and live_envs:

@@ -7,10 +7,12 @@ A recurrent model runs in one of two modes:
 - **A sequence**, when training. The input has no hidden state, and its last batch dimension is
   time. The sequence starts from the state that was stored in collection, or else from zeros.
 
-In both, `is_init` resets the hidden state, and an agent whose `mask` is false keeps its state.
+In both, `is_init` resets the hidden state, and an agent whose `mask` is false keeps its state. The
+reset is to zeros, or to the state under `carried_key` if the input has one.
 """
 
 import abc
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -34,6 +36,9 @@ from benchmarl.models.mlp import build_mlp, pop_prefixed
 STEP_MASK = ("collector", "mask")
 # If the input has this key, a sequence also writes the hidden state after each step, under "next".
 KEEP_STATES = "keep_states"
+# Under this key, a group may have the state that its policy carries over from earlier steps of an
+# episode. That lets a piece of the episode begin with `is_init`. It is zero at all other steps.
+CARRIED = "carried"
 
 # The parts of a hidden state: (h,) for a GRU, and (h, c) for an LSTM.
 HiddenState = Sequence[Tensor]
@@ -46,6 +51,11 @@ def stored_key(state_key: NestedKey) -> NestedKey:
     """
     *path, name = (state_key,) if isinstance(state_key, str) else unravel_key(state_key)
     return unravel_key((*path, name.removeprefix("_")))
+
+
+def carried_key(group: str, name: str) -> tuple[str, ...]:
+    """Return the key of a carried state: `_hidden_x` is carried as `(CARRIED, "hidden_x")`."""
+    return group, CARRIED, name.removeprefix("_")
 
 
 class RecurrentLayers(nn.Module):
@@ -85,6 +95,7 @@ class RecurrentLayers(nn.Module):
         not_reset: Tensor,
         loss_mask: Tensor | None,
         present: Tensor | None = None,
+        carried: HiddenState = (),
     ) -> tuple[Tensor, list[HiddenState]]:
         """Run all layers over a sequence.
 
@@ -94,6 +105,8 @@ class RecurrentLayers(nn.Module):
             not_reset: 0 where an episode begins, and else 1, shaped [time, rows, 1].
             loss_mask: False at the steps that get no gradient, in the same shape.
             present: False at the steps that leave the state unchanged, in the same shape.
+            carried: What a reset sets the state to, if not zeros. Each part is shaped
+                [time, rows, n_layers, size], and is zero at the other steps.
 
         Returns:
             The last layer's outputs, and each layer's hidden states, all shaped [time, rows, size].
@@ -114,17 +127,20 @@ class RecurrentLayers(nn.Module):
             from_input = nn.functional.linear(inputs, cell.weight_ih, cell.bias_ih)
             weights = [w for w in (cell.weight_hh, cell.bias_hh) if w is not None]
             first = [part[:, layer] for part in initial]
-            per_step = [from_input.to(not_reset.dtype), *masks]
-            states.append(scan(self._step, first, per_step, [weights]))
+            per_step = [*(part[:, :, layer] for part in carried), from_input.to(not_reset.dtype)]
+            step = functools.partial(self._step, len(carried))
+            states.append(scan(step, first, [*per_step, *masks], [weights]))
             inputs = states[-1][0]
         return inputs, states
 
     def _step(
-        self, state: HiddenState, inputs: Sequence[Tensor], layers: Sequence[Linear]
+        self, n_carried: int, state: HiddenState, inputs: Sequence[Tensor], layers: Sequence[Linear]
     ) -> HiddenState:
-        from_input, not_reset, loss_mask, present = (*inputs, None, None)[:4]
+        from_input, not_reset, loss_mask, present = (*inputs[n_carried:], None, None)[:4]
         assert from_input is not None and not_reset is not None
         previous = [part * not_reset for part in state]
+        if n_carried:
+            previous = [a + b for a, b in zip(previous, inputs[:n_carried], strict=True)]
         state = self.advance(from_input, layers[0](previous[0]), previous)
         if present is not None:
             state = [torch.where(present, *pair) for pair in zip(state, previous, strict=True)]
@@ -178,6 +194,10 @@ class Recurrent(Model):
         ]
         self.state_shape = (*[self.n_agents] * len(parent), n_layers, hidden_size)
         self.in_keys += ["is_init", STEP_MASK, *self.state_keys, *map(stored_key, self.state_keys)]
+        self._carried_keys = [
+            carried_key(*key) for key in self.state_keys if parent and not self.is_critic
+        ]
+        self.in_keys += self._carried_keys
         # If the task lists the mask among its observations, it is a feature and not an agent mask.
         self._mask_key = None if (key := (self.agent_group, "mask")) in self.in_keys else key
         if self._mask_key is not None:
@@ -243,6 +263,8 @@ class Recurrent(Model):
             state = tensordict.get(key if is_step else stored_key(key), None)
             zeros = features.new_zeros(()).expand(*features.shape[1:3], *size)
             initial.append(zeros if state is None else to_time_major(state, *size)[0])
+        given = (tensordict.get(key, None) for key in self._carried_keys)
+        carried = [to_time_major(part, *size) for part in given if part is not None]
 
         # Run each network on its agents, as rows beside the sequences.
         writes_states = is_step or KEEP_STATES in tensordict
@@ -253,6 +275,7 @@ class Recurrent(Model):
                 features[:, :, agents].flatten(1, 2),
                 tuple(part[:, agents].flatten(0, 1) for part in initial),
                 *(None if mask is None else mask[:, :, agents].flatten(1, 2) for mask in masks),
+                [part[:, :, agents].flatten(1, 2) for part in carried],
             )
             parts = [torch.stack(part, 2) for part in zip(*states, strict=True) if writes_states]
             results.append([x.unflatten(1, (features.shape[1], -1)) for x in (output, *parts)])

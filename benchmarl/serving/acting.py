@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from benchmarl.errors import ObservationError
+from benchmarl.models.recurrent import carried_key
 from benchmarl.policies.actor import ACTION_MASK, ACTIVE_MASK, Actor
 from benchmarl.policies.traced_actor import TracedActor, set_deterministic
 from benchmarl.serving.encoding import Arrays
 
-# The key, after the group's name, of what an episode carries to its next step.
-STATE = "_state"
 # A batch is padded to one of these sizes, because each size needs a trace of its own.
 BATCH_SIZES = (1, 4, 16, 64)
 
@@ -32,8 +31,8 @@ class BatchedPolicy:
         self._traced = {name: TracedActor(actor) for name, actor in actors.items() if traced}
         self._initial_states = {
             name: {
-                (name, STATE, str(index)): part[0].numpy()
-                for index, part in enumerate(actor.initial_state(1))
+                carried_key(name, port.name): part[0].numpy()
+                for port, part in zip(actor.state, actor.initial_state(1), strict=True)
             }
             for name, actor in actors.items()
         }

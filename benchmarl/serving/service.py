@@ -9,8 +9,9 @@ import uuid
 from typing import Any, NamedTuple
 
 from benchmarl.data.external.journal import Record
+from benchmarl.models.recurrent import CARRIED
 from benchmarl.policies.actor import ACTIVE_MASK
-from benchmarl.serving.acting import STATE, BatchedPolicy
+from benchmarl.serving.acting import BatchedPolicy
 from benchmarl.serving.batching import Batcher
 from benchmarl.serving.encoding import Arrays, TaskEncoding
 from benchmarl.serving.messages import (
@@ -204,7 +205,7 @@ class PolicyService:
             episode = self._open[name]
             episode.steps += 1
             episode.acting = self._encoding.list_agents(arrays, ACTIVE_MASK)
-            episode.state |= {key: array for key, array in arrays.items() if STATE in key[1:2]}
+            episode.state |= {key: array for key, array in arrays.items() if CARRIED in key[1:2]}
             if fields["version"] is not None:
                 answer = {"actions": self._encoding.write_actions(arrays)}
         if "request" in fields:

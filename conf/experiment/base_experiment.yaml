@@ -433,8 +433,8 @@ external:
   # Steps of finished episodes that may be unread before clients are told to wait. null allows one
   # batch. Allowed: at least 1.
   max_backlog: null
-  # Iterations by which the policy that chose an action may be older than the one that PPO trains on
-  # it. Other steps are left out. Off-policy algorithms use all steps. Allowed: at least 0.
+  # PPO learns an episode from its first step whose policy is at most this many iterations old.
+  # Earlier steps are left out. Off-policy algorithms use all steps. Allowed: at least 0.
   max_policy_lag: 3
   # Train on this journal, or that of this run folder, and start no server.
   journal: null

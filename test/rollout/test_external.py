@@ -197,27 +197,19 @@ def test_a_waiting_player_of_an_abandoned_game_bootstraps_from_its_last_observat
     assert read(batch[-1], "next", "agent", "truncated") == [True, True]
 
 
-@pytest.mark.parametrize("has_state", [False, True])
-def test_ppo_leaves_out_and_counts_the_steps_of_old_policies(has_state):
+def test_ppo_learns_an_episode_from_its_first_recent_step_to_its_end():
     records = [
-        *play("too long", [0] * 7),  # Its last step would be trained on in the third iteration.
-        *play("begins too early", [0, 0, 1, 1, 2]),
+        *play("long", [0] * 7),
         *play("too early", [0, 0]),
+        *play("begins too early", [0, 0, 1, 1, 2]),
         *play("recent", [2] * 5),
     ]
-    with pytest.warns(UserWarning, match="end of an episode was left out"):
-        run, batch = collect(
-            records, 3, "mappo", lag=1, iterations=3, observe_last_action=has_state
-        )
-    last_three, stale = ([1, 2, 3], 8) if has_state else ([3, 4, 5], 7)
-    assert read(batch, "agent", "observation") == [1, 2, 3, 4, 5, 6, *last_three]
-    assert read(batch, "agent", "log_prob") == [-1] * 9
-    assert (
-        read(batch[5], "next", "truncated"),
-        read(batch[5], "next", "agent", "observation"),
-    ) == (1, 7)
-    assert read(batch[5], "next", "agent", "episode_reward") == 7  # The return is still whole.
-    assert run.collector.get_counters()["counters/client_stale_steps"] == stale
+    run, batch = collect(records, 3, "mappo", lag=1, iterations=4)
+    assert read(batch, "agent", "observation") == [1, 2, 3, 4, 5, 6, 7, 3, 4, 5, 1, 2]
+    assert read(batch, "agent", "log_prob") == [-1] * 12
+    assert read(batch, "next", "terminated") == [0] * 6 + [1, 0, 0, 1, 0, 0]
+    assert read(batch[9], "next", "agent", "episode_reward") == 5  # The return is still whole.
+    assert run.collector.get_counters()["counters/client_stale_steps"] == 4
 
 
 def test_ppo_reaches_the_end_of_an_episode_that_is_too_long_for_one_environment():
@@ -232,6 +224,24 @@ def test_ppo_reaches_the_end_of_an_episode_that_is_too_long_for_one_environment(
     assert read(batch, "next", "terminated") == [[0] * 6, [0, 0, 0, 1, 0, 0]]
     assert read(batch[0, 5], "next", "agent", "observation") == 7
     assert run.collector.feed.counts["stale_steps"] == 0
+
+
+def test_a_player_who_waits_at_a_cut_keeps_its_move_and_what_that_leads_to():
+    records = []
+    for time, seen in enumerate([(1, None), (None, 2), (3, None), (None, 4), (None, 5), (None, 6)]):
+        records += [step("a", *seen), returns("a", 10**time, 10**time)]
+    records += [end("a", "terminated"), *[step("b", 1, 1, version=1), end("b", "terminated")] * 3]
+    external = {"journal": write_journal(records), "max_policy_lag": 0}
+    sizes = {"on_policy_n_envs_per_worker": 3, "on_policy_collected_frames_per_batch": 6}
+    run = tiny(external_task(declare("xy")), "mappo", external=external, **sizes)
+    batch = run.collector.collect()
+    run.close()
+    assert read(batch, "agent", "mask") == [[[1, 0], [0, 1]]] * 2 + [[[0, 1], [0, 1]]]
+    last = batch["next", "agent"][:2, -1]
+    assert read(last, "observation") == [[3, 4], [0, 5]]
+    assert read(last, "reward") == [[10, 110], [111_000, 1000]]
+    assert read(last, "terminated") == [[0, 0], [1, 0]]
+    assert read(last, "truncated") == [[1, 1], [0, 1]]
 
 
 @pytest.mark.parametrize(("algorithm", "may_wait"), [("iql", True), ("rainbow", False)])

@@ -13,7 +13,7 @@ from benchmarl.environments.external.playback import (
     PLAYED_RETURN,
     make_rows,
 )
-from benchmarl.environments.vector.buffers import Buffers, Key
+from benchmarl.environments.vector.buffers import Buffers, Fields, Key
 from benchmarl.environments.vector.specs import GroupSpec, VectorEnvSpec
 
 
@@ -25,6 +25,8 @@ class ClientEpisode:
     Args:
         spec: The task's groups and spaces.
         records: The episode's records in order, of which the last is its end.
+        carried: The parts of the policy's state that a piece of the episode begins with. The
+            record of a step has the state after that step, for each group that has acted in it.
 
     Attributes:
         versions: For each complete step, the version of the policy that chose its actions, or
@@ -37,14 +39,14 @@ class ClientEpisode:
         JournalError: If a record does not fit the spaces.
     """
 
-    def __init__(self, spec: VectorEnvSpec, records: Sequence[Record]):
+    def __init__(self, spec: VectorEnvSpec, records: Sequence[Record], carried: Fields):
         end, steps = records[-1], [record for record in records if record.kind == "step"]
-        self._spec, self._id = spec, end.episode
+        self._spec, self._id, self._steps, self._carried = spec, end.episode, steps, carried
         self.versions: list[int | None] = [step.fields.get("version") for step in steps]
         self.is_abandoned = end.fields["reason"] == "abandoned"
         self.has_log_probs = True
         # Row t has what was observed and done at step t, and the rewards of the step before it.
-        self._rows = make_rows(spec, len(steps) + 1)
+        self._rows = make_rows(spec, len(steps) + 1, carried)
         arrays, time = self._rows.arrays, 0
         for record in records:
             if record.kind in ("step", "end"):
@@ -68,17 +70,39 @@ class ClientEpisode:
     def make_rows(self, start: int, stop: int) -> np.ndarray:
         """Return the rows of the steps from `start` to before `stop`, as an episode of its own.
 
-        It is truncated, unless all of its agents have terminated by then.
+        It is truncated, unless all of its agents have terminated by then. Its first row has the
+        state that the server's policy had reached.
         """
-        rows = make_rows(self._spec, stop - start + 1)
+        rows = make_rows(self._spec, stop - start + 1, self._carried)
         rows.rows[:] = self._rows.rows[start : stop + 1]
+        for key in self._carried:
+            earlier = reversed(self._steps[:start])
+            if last := next((step for step in earlier if (key[0], "mask") in step.arrays), None):
+                self._copy(last, key, rows.arrays[key][0])
         for group in self._spec.groups:
+            self._end_waits(rows, group, stop)
             self._end_group(rows, group, start)
         arrays = rows.arrays
         is_truncated = any(arrays[g.name, "truncated"][-1].any() for g in self._spec.groups)
         arrays["done",][-1] = True
         arrays["truncated",][-1], arrays["terminated",][-1] = is_truncated, not is_truncated
         return rows.rows
+
+    def _end_waits(self, rows: Buffers, group: GroupSpec, stop: int) -> None:
+        """Give each agent that waits at a cut what its last action leads to after the cut."""
+        later = {
+            key[1:]: array[stop : len(self.versions) + 1]
+            for key, array in self._rows.arrays.items()
+            if key[0] == group.name
+        }
+        has_result = later["mask",] | later["terminated",][..., 0]  # [time, agents]
+        has_acted = rows.arrays[group.name, "mask"].any(0)
+        keys = [("mask",), ("terminated",), *(leaf.key for leaf in group.leaves)]
+        for agent in np.flatnonzero(has_acted & has_result.any(0) & ~has_result[0]):
+            time = has_result[:, agent].argmax()
+            for key in [*keys, ("action_mask",)] if group.mask_in else keys:
+                rows.arrays[group.name, *key][-1, agent] = later[key][time, agent]
+            rows.arrays[group.name, "reward"][-1, agent] = later["reward",][: time + 1, agent].sum()
 
     def _end_group(self, rows: Buffers, group: GroupSpec, start: int) -> None:
         """Set a group's done flags, and give each truncated agent a final observation."""

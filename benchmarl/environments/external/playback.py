@@ -22,9 +22,9 @@ from benchmarl.errors import ConfigError
 PLAYED_ACTION, PLAYED_LOG_PROB, PLAYED_RETURN = "played_action", "played_log_prob", "played_return"
 
 
-def make_rows(spec: VectorEnvSpec, count: int) -> Buffers:
+def make_rows(spec: VectorEnvSpec, count: int, carried: Fields) -> Buffers:
     """Return `count` rows of outputs, in which no agent acts and every action is allowed."""
-    fields: Fields = spec.list_output_fields()
+    fields = spec.list_output_fields() | carried
     for group, action in zip(spec.groups, spec.list_action_fields().values(), strict=True):
         fields[group.name, PLAYED_ACTION] = action
         fields[group.name, PLAYED_LOG_PROB] = (len(group.agents),), np.float32
@@ -40,13 +40,18 @@ class Playback:
     """A `VectorEnv` in which each sub-environment shows its queue of episodes, whatever it is told.
 
     An episode is an array of `make_rows`: the outputs of its reset, and then of each step.
+
+    Args:
+        spec: The task's groups and spaces.
+        n_envs: The number of sub-environments.
+        carried: Further outputs, for the policy's state at the start of a piece of an episode.
     """
 
     lost_attributes: Sequence[str] = ()
 
-    def __init__(self, spec: VectorEnvSpec, n_envs: int):
-        self.spec = spec
-        self.outputs = make_rows(spec, n_envs)
+    def __init__(self, spec: VectorEnvSpec, n_envs: int, carried: Fields):
+        self.spec, self.carried = spec, carried
+        self.outputs = make_rows(spec, n_envs, carried)
         self.actions = Buffers(spec.list_action_fields(), n_envs)
         # Rows are handled as bytes, which NumPy copies far faster than their fields.
         self._bytes = self.outputs.rows.view(np.uint8).reshape(n_envs, -1)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
+from typing import Self
 
 from torchrl.envs import EnvBase
 
 from benchmarl.configuration.fields import check_value, is_folder_name, read_yaml
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.grouped import GroupedTask
+from benchmarl.environments.vector.buffers import Fields
 from benchmarl.environments.vector.specs import VectorEnvSpec
 from benchmarl.environments.vector.torchrl_env import VectorEnvWrapper
 from benchmarl.errors import ConfigError, suggest_nearest
@@ -22,6 +25,14 @@ class ExternalClass(GroupedTask):
     The option "spaces" is the path of a spaces file, or its content as a dict. Checking the task
     replaces a path with the content, so that a checkpoint does not depend on the file.
     """
+
+    _carried: Fields | None = None
+
+    def with_carried_state(self, fields: Fields) -> Self:
+        """Return a copy whose environments also play back these parts of a policy's state."""
+        task = copy.copy(self)
+        task._carried = fields
+        return task
 
     def check_config(self) -> None:
         defaults = read_yaml(None, "task/external/own")
@@ -55,7 +66,7 @@ class ExternalClass(GroupedTask):
         from benchmarl.environments.external.playback import Playback
 
         spec = self._make_spec()
-        return lambda: VectorEnvWrapper(Playback(spec, num_envs), device)
+        return lambda: VectorEnvWrapper(Playback(spec, num_envs, self._carried or {}), device)
 
     def supports_continuous_actions(self) -> bool:
         return not all(group.actions.choices for group in self._make_spec().groups)

@@ -13,10 +13,13 @@ from tensordict.utils import expand_right
 from benchmarl.data.external.journal import JournalError
 from benchmarl.environments.external.playback import PLAYED_ACTION, PLAYED_LOG_PROB, PLAYED_RETURN
 from benchmarl.environments.simulator import Simulator
+from benchmarl.environments.transforms import LastAction
 from benchmarl.formatting import log_message
+from benchmarl.models.recurrent import carried_key
 from benchmarl.policies.construction import RunPolicies
 from benchmarl.progress import Progress
 from benchmarl.rollout.collector import Collector
+from benchmarl.rollout.external.carried_state import can_cut_episodes
 from benchmarl.rollout.external.exchange import Exchange
 from benchmarl.rollout.external.feed import EpisodeFeed
 from benchmarl.run_spec import RunSpec
@@ -31,7 +34,8 @@ class JournalCollector(Collector):
     """Collects batches from playback environments, with the actions that the clients took.
 
     The present policy still runs over the episodes. That gives a batch its hidden states, and all
-    other entries that it has in a simulator.
+    other entries that it has in a simulator. A piece of an episode begins with the state that the
+    server had there.
 
     Args:
         simulator: The playback environments.
@@ -61,14 +65,18 @@ class JournalCollector(Collector):
         config, self._progress = spec.config, progress
         self._groups, self._on_policy = list(policies.by_group), spec.on_policy
         super().__init__(simulator, policy, **options)
+        playback = simulator.env.base_env.vector_env
+        # Of what only the playback has, a batch keeps the carried hidden states, for the models.
+        merged = [(group, name) for group in self._groups for name in _PLAYED]
+        merged += [carried_key(group, LastAction.name) for group in self._groups]
+        self._left_out = {*merged, *(("next", *key) for key in [*merged, *playback.carried])}
         self.exchange = Exchange(spec, policies, location)
         self.feed = EpisodeFeed(
             self.exchange.reader,
-            simulator.env.base_env.vector_env,
+            playback,
             steps=self._steps,
             max_lag=config.external.max_policy_lag if spec.on_policy else None,
-            needs_whole_history=policies.algorithm.has_rnn
-            or any(config.of_group(group).observe_last_action for group in self._groups),
+            can_cut=can_cut_episodes(policies),
             n_scored=config.evaluation_episodes,
         )
 
@@ -106,6 +114,11 @@ class JournalCollector(Collector):
         )
 
     def _act(self, current: TensorDictBase) -> TensorDictBase:
+        current = current.copy()
+        for group in self._groups:
+            # A reset has made the last action zero, and the carried one is zero at other steps.
+            if (carried := current.get(carried_key(group, LastAction.name), None)) is not None:
+                current[group, LastAction.name] = current[group, LastAction.name] + carried
         step = super()._act(current)
         names = {"action": PLAYED_ACTION} | (
             {"log_prob": PLAYED_LOG_PROB} if self._on_policy else {}
@@ -122,7 +135,7 @@ class JournalCollector(Collector):
         for chunk in chunks:
             for group in self._groups:
                 chunk["next", group, "episode_reward"] = chunk["next", group, PLAYED_RETURN]
-        kept = [{k: v for k, v in chunk.items() if k[-1] not in _PLAYED} for chunk in chunks]
+        kept = [{k: v for k, v in chunk.items() if k not in self._left_out} for chunk in chunks]
         return super()._assemble_batch(kept)
 
     def state_dict(self) -> dict[str, Any]:

@@ -27,10 +27,10 @@ class EpisodeFeed:
         reader: The journal.
         playback: The environments.
         steps: The number of steps that each environment contributes to a batch.
-        max_lag: The number of iterations by which the policy that chose an action may differ from
-            the one that is trained on it. None, for off-policy algorithms, uses every step.
-        needs_whole_history: Whether the policy has a state, so that an episode is of no use
-            without its first steps.
+        max_lag: An episode is used from its first step whose policy is at most this many iterations
+            old when the episode's turn comes. None, for off-policy algorithms, uses every step.
+        can_cut: Whether the policy can begin in the middle of an episode. If not, an episode is
+            used whole, or not at all.
         n_scored: The number of the latest episodes whose results are kept.
 
     Attributes:
@@ -44,17 +44,17 @@ class EpisodeFeed:
         *,
         steps: int,
         max_lag: int | None,
-        needs_whole_history: bool,
+        can_cut: bool,
         n_scored: int,
     ):
         self.reader, self.counts = reader, dict.fromkeys(_COUNTS, 0)
         self._playback, self._steps = playback, steps
-        self._max_lag, self._needs_whole_history = max_lag, needs_whole_history
+        self._max_lag, self._can_cut = max_lag, can_cut
         self._results = {
             name: collections.deque[dict[str, Any]](maxlen=n_scored)
             for name in ("finished", "abandoned")
         }
-        self._has_warned = self._has_lost_an_end = False
+        self._has_warned = False
 
     @property
     def latest_results(self) -> list[dict[str, Any]]:
@@ -68,59 +68,48 @@ class EpisodeFeed:
         if min(steps_left) > self._steps:
             return True
         for records in self.reader.read_episodes():
-            episode = ClientEpisode(self._playback.spec, records)
+            episode = ClientEpisode(self._playback.spec, records, self._playback.carried)
             self._count(episode, self._deal(episode, iteration, steps_left))
             if min(steps_left) > self._steps:
                 return True
         return False
 
     def _deal(self, episode: ClientEpisode, iteration: int, steps_left: list[int]) -> int:
-        """Queue an episode's usable steps, add them to `steps_left`, and return their number.
-
-        What one environment would reach too late goes to the next. Otherwise PPO would never see
-        how a long episode ends.
-        """
-        n_used = first = 0
-        while first < len(episode.versions):
+        """Queue an episode's usable steps, add them to `steps_left`, and return their number."""
+        first = start = self._find_start(episode, iteration + min(steps_left) // self._steps)
+        while start < len(episode.versions):
             index = steps_left.index(min(steps_left))
-            start, stop = self._select_steps(episode, first, iteration, steps_left[index])
-            if start == stop:
-                if n_used:
-                    self._warn_of_lost_end()
-                break
-            self._playback.add_episode(index, episode.make_rows(start, stop))
-            steps_left[index] += stop - start
-            n_used, first = n_used + stop - start, stop
-        return n_used
+            length = self._measure_piece(episode.versions[start:], iteration, sorted(steps_left))
+            self._playback.add_episode(index, episode.make_rows(start, start + length))
+            steps_left[index] += length
+            start += length
+        return start - first
 
-    def _warn_of_lost_end(self) -> None:
-        if not self._has_lost_an_end:
-            self._has_lost_an_end = True
-            warnings.warn(
-                "The end of an episode was left out with its rewards, because PPO would have "
-                "reached it too late. Raise experiment.on_policy_collected_frames_per_batch, or "
-                "lower experiment.on_policy_n_envs_per_worker.",
-                stacklevel=1,
-            )
-
-    def _select_steps(
-        self, episode: ClientEpisode, first: int, iteration: int, wait: int
-    ) -> tuple[int, int]:
-        """Return the next range from `first` on to train on, if it begins in `wait` steps."""
+    def _find_start(self, episode: ClientEpisode, turn: int) -> int:
+        """Return the first step to use, if training reaches the episode in the iteration `turn`."""
         if self._max_lag is None:
-            return first, len(episode.versions)
+            return 0
         if None in episode.versions or not episode.has_log_probs:
             raise JournalError(
                 f"{self.reader.path} has actions without their probabilities, such as those of "
                 "log_action. PPO cannot learn from them. Use an off-policy algorithm."
             )
-        versions = np.array(episode.versions[first:])
-        trained_at = iteration + (wait + np.arange(len(versions))) // self._steps
-        start = int((abs(trained_at[0] - versions) <= self._max_lag).argmax())
-        if first + start and self._needs_whole_history:
-            return 0, 0
-        is_stale = abs(trained_at[: len(versions) - start] - versions[start:]) > self._max_lag
-        return first + start, first + start + int(np.append(is_stale, True).argmax())
+        is_recent = abs(turn - np.array(episode.versions)) <= self._max_lag
+        if not is_recent.any():
+            return len(is_recent)
+        return int(is_recent.argmax()) if self._can_cut else 0
+
+    def _measure_piece(self, versions: list[int | None], iteration: int, waits: list[int]) -> int:
+        """Return how many steps go to the environment with the first of the sorted `waits`.
+
+        The piece ends at a step that is too old by then, if the next environment reaches it sooner.
+        """
+        if self._max_lag is None or not self._can_cut or len(waits) == 1:
+            return len(versions)
+        trained_at = iteration + (waits[0] + np.arange(len(versions))) // self._steps
+        is_late = trained_at - np.array(versions) > self._max_lag
+        is_sooner_there = iteration + waits[1] // self._steps < trained_at
+        return int(np.append(is_late & is_sooner_there, True).argmax())
 
     def _count(self, episode: ClientEpisode, n_used: int) -> None:
         counts, length, n_logged = self.counts, len(episode.versions), episode.versions.count(None)
