@@ -29,9 +29,9 @@ MAX_THREADS = 4_096
 MAX_RUNS = 10_000  # In one sweep, whose sweep.yaml lists them all.
 
 _WIDTH_FIELDS = re.compile(
-    r"\w*num_cells|hidden_size|intermediate_sizes|\w*embed_dim|out_features_local_nn"
+    r"\w*num_cells|(hidden|message|key)_size|intermediate_sizes|\w*embed_dim|out_features_local_nn"
 )
-_DEPTH_FIELDS = ("n_layers", "n_blocks", "num_qvalue_nets")
+_DEPTH_FIELDS = ("n_layers", "n_blocks", "n_rounds", "num_qvalue_nets")
 _OTHER_SHAPE_FIELDS = re.compile(
     r"n_(heads|atoms|quantiles|cosines|step)|(pos|vel)_features|cnn_(kernel_sizes|strides|paddings)"
 )

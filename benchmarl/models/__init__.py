@@ -2,6 +2,7 @@
 
 from benchmarl.models.cnn import Cnn, CnnConfig
 from benchmarl.models.common import Model, ModelConfig
+from benchmarl.models.communication import Communication, CommunicationConfig
 from benchmarl.models.deepsets import Deepsets, DeepsetsConfig
 from benchmarl.models.ensemble import EnsembleModelConfig
 from benchmarl.models.gnn import Gnn, GnnConfig
@@ -14,6 +15,8 @@ from benchmarl.models.transformer import Transformer, TransformerConfig
 __all__ = [
     "Cnn",
     "CnnConfig",
+    "Communication",
+    "CommunicationConfig",
     "Deepsets",
     "DeepsetsConfig",
     "EnsembleModelConfig",
@@ -44,6 +47,7 @@ model_config_registry: dict[str, type[ModelConfig]] = {
     "gru": GruConfig,
     "lstm": LstmConfig,
     "transformer": TransformerConfig,
+    "communication": CommunicationConfig,
 }
 
 # The names of the concrete models and their configs, as BenchMARL lists them.

@@ -11,12 +11,13 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from benchmarl.configuration.fields import check_value, option
-from benchmarl.errors import ConfigError, require, suggest_nearest
+from benchmarl.errors import ConfigError, require
 from benchmarl.models.common import AgentNetworks, Model, ModelConfig
 from benchmarl.models.edges import TOPOLOGIES, Topology, compute_edge_features
 from benchmarl.models.inputs import (
     VECTOR,
     InputGroup,
+    find_named_input,
     get_input_shapes,
     group_inputs,
     make_input_error,
@@ -103,21 +104,7 @@ class Gnn(Model):
                     f"Set {field}, or {size_field}=0."
                 )
             return None
-        shapes = get_input_shapes(self)
-        names = {key: key if isinstance(key, str) else str(key[-1]) for key in shapes}
-        found = {key: shape for key, shape in shapes.items() if names[key] == name}
-        if not found:
-            raise ConfigError(
-                f"{owner} {field} is {name!r}, but none of its inputs' keys ends in it. The "
-                "task's observation must be a dictionary with such an entry. "
-                + suggest_nearest(str(name), [known for known in names.values() if known[0] != "_"])
-            )
-        if len(found) > 1:
-            raise ConfigError(
-                f"{owner} {field} is {name!r}, the last name of several inputs: {list(found)}. "
-                "Rename all but one."
-            )
-        part = InputGroup.from_shapes(found)
+        part = find_named_input(self, field, name)
         if size not in (0, part.shape[-1]):
             raise ConfigError(
                 f"{owner} {size_field} is {size}, but its input {name!r} has {part.shape[-1]} "

@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from benchmarl.errors import ConfigError
+from benchmarl.errors import ConfigError, suggest_nearest
 from benchmarl.models.common import Model
 
 # An input's kind is its number of dimensions. A scalar counts as a vector.
@@ -92,6 +92,28 @@ def group_inputs(model: Model, kind: int, *, required: bool) -> list[InputGroup]
     if required and not any(group.kind == kind for group in groups):
         raise make_input_error(model, f"needs {_KIND_NAMES[kind]}")
     return groups
+
+
+def find_named_input(model: Model, field: str, name: str) -> InputGroup:
+    """Return the input whose key ends in `name`, which is the value of the config's `field`.
+
+    Raises:
+        ConfigError: If there is no such input, or more than one.
+    """
+    shapes, problem = get_input_shapes(model), f"The {model.role}'s {field} is {name!r},"
+    names = {key: key if isinstance(key, str) else str(key[-1]) for key in shapes}
+    found = {key: shape for key, shape in shapes.items() if names[key] == name}
+    if not found:
+        raise ConfigError(
+            f"{problem} but none of its inputs' keys ends in it. The task's observation must be a "
+            "dictionary with such an entry. "
+            + suggest_nearest(str(name), [known for known in names.values() if known[0] != "_"])
+        )
+    if len(found) > 1:
+        raise ConfigError(
+            f"{problem} the last name of several inputs: {list(found)}. Rename all but one."
+        )
+    return InputGroup.from_shapes(found)
 
 
 def make_input_error(model: Model, problem: str, remedies: Sequence[str] = ()) -> ConfigError:

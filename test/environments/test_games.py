@@ -24,6 +24,7 @@ VARIANTS = [
     ("MATRIX", {"payoff": [[0.7, -1], [0, 0.1]]}),
     ("MEETING", {"n_agents": 4, "max_steps": 2}),
     ("MEMORY", {"n_agents": 3, "n_cues": 5, "max_steps": 2}),
+    ("SIGNAL", {"n_agents": 4, "n_goals": 3}),
     ("TWO_STEP", {"safe_payoff": -1, "risky_payoff": [[3, 0], [2, 3.1]]}),
 ]
 
@@ -34,7 +35,7 @@ def make(name, n_envs, seed=0, device="cpu", **config):
 
 
 def make_optimal_policy(name):
-    """Return a policy that plays the game optimally from its observations alone."""
+    """Return a policy that plays the game optimally from the agents' observations alone."""
     seen = []
 
     def act(tensordict):
@@ -47,6 +48,7 @@ def make_optimal_policy(name):
             "MATRIX": lambda: torch.zeros(shape, dtype=torch.long),
             "MEETING": lambda: -now[..., :2],
             "MEMORY": lambda: seen[0].argmax(-1),
+            "SIGNAL": lambda: now.sum(1, keepdim=True).argmax(-1).expand(shape),
             "TWO_STEP": lambda: torch.ones(shape, dtype=torch.long),
         }[name]()
         return tensordict

@@ -23,6 +23,7 @@ from benchmarl.environments import from_pettingzoo, from_vmas, task_config_regis
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import ExperimentConfig
 from benchmarl.models import (
+    CommunicationConfig,
     EnsembleModelConfig,
     GruConfig,
     MlpConfig,
@@ -77,6 +78,7 @@ def test_a_tasks_count_past_the_limit_is_named(name, field):
         ({"critic": MlpConfig([HUGE])}, "critic_model.num_cells is"),
         ({"model": GruConfig(n_layers=HUGE)}, "model.n_layers is"),
         ({"model": TransformerConfig(hidden_size=HUGE)}, "model.hidden_size is"),
+        ({"model": CommunicationConfig(n_rounds=HUGE)}, "model.n_rounds is"),
         ({"model": SequenceModelConfig([MlpConfig()] * 2, [HUGE])}, "model.intermediate_sizes"),
         (
             {"model": SequenceModelConfig([MlpConfig(), GruConfig(HUGE)], [4])},

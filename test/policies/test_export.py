@@ -69,7 +69,7 @@ def assert_onnx_runtime_agrees(run):
         *(
             pytest.param(algorithm, model, {}, marks=pytest.mark.exhaustive)
             for algorithm in ("mappo", "iql")
-            for model in ("deepsets", "gnn", "transformer", "sequence")
+            for model in ("deepsets", "gnn", "transformer", "communication", "sequence")
         ),
     ],
 )

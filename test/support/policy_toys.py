@@ -5,6 +5,7 @@ from torch import nn
 from benchmarl.environments import VmasTask
 from benchmarl.models import (
     CnnConfig,
+    CommunicationConfig,
     DeepsetsConfig,
     GnnConfig,
     GruConfig,
@@ -25,6 +26,7 @@ MODELS = {
     "deepsets": DeepsetsConfig("sum", 4, [4], global_nn_num_cells=[4]),
     "gnn": GnnConfig(),
     "transformer": TransformerConfig(8, 2),
+    "communication": CommunicationConfig(hidden_size=8, encoder_num_cells=[]),
     "sequence": SequenceModelConfig([MlpConfig([4]), GRU], [4]),
 }
 # Every option that changes what a policy's networks observe.

@@ -10,7 +10,15 @@ from torch import Tensor
 from benchmarl.environments.common import Task, TaskClass
 from benchmarl.environments.functional.task import FunctionalTask
 from benchmarl.environments.games.game import OPTIMAL, Game
-from benchmarl.environments.games.rules import Bandit, Masked, Matrix, Meeting, Memory, TwoStep
+from benchmarl.environments.games.rules import (
+    Bandit,
+    Masked,
+    Matrix,
+    Meeting,
+    Memory,
+    Signal,
+    TwoStep,
+)
 
 RULES: dict[str, type[Game]] = {
     "BANDIT": Bandit,
@@ -18,6 +26,7 @@ RULES: dict[str, type[Game]] = {
     "MATRIX": Matrix,
     "MEETING": Meeting,
     "MEMORY": Memory,
+    "SIGNAL": Signal,
     "TWO_STEP": TwoStep,
 }
 
@@ -59,6 +68,7 @@ class GamesTask(Task):
     MATRIX = None
     MEETING = None
     MEMORY = None
+    SIGNAL = None
     TWO_STEP = None
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The rules of the six toy games. Each one isolates a skill that an algorithm or a model needs."""
+"""The rules of the toy games. Each one isolates a skill that an algorithm or a model needs."""
 
 import dataclasses
 from typing import Any
@@ -254,6 +254,41 @@ class Memory(Game):
 
     def random_return(self) -> float:
         return 1 / self.n_cues
+
+    def optimal_return(self) -> float:
+        return 1.0
+
+
+@dataclasses.dataclass
+class Signal(Game):
+    """A one-step game in which only one agent sees the goal, so that it takes communication.
+
+    Every agent gets the same reward: the fraction of those who name the goal without seeing it.
+    """
+
+    n_agents: int = _n_agents_option(at_least=2)
+    n_goals: int = option(4, "Number of possible goals, and so of actions.", at_least=2)
+
+    max_steps = 1
+
+    def get_group(self) -> Group:
+        return Group(self.n_agents, Discrete(self.n_goals))
+
+    def start(self, n_envs: int) -> State:
+        speaker = _one_hot(torch.randint(self.n_agents, (n_envs,)), self.n_agents)
+        return {"goal": torch.randint(self.n_goals, (n_envs, 1)), "speaker": speaker}
+
+    def view(self, state: State) -> GameObservation:
+        goal = _one_hot(state["goal"], self.n_goals)
+        return GameObservation(goal * state["speaker"].unsqueeze(-1))
+
+    def play(self, state: State, action: Tensor) -> GameTransition:
+        listens, right = state["speaker"] == 0, action == state["goal"]
+        reward = (listens & right).sum(-1, keepdim=True) / (self.n_agents - 1)
+        return GameTransition(reward.expand(-1, self.n_agents), right | ~listens, {})
+
+    def random_return(self) -> float:
+        return 1 / self.n_goals
 
     def optimal_return(self) -> float:
         return 1.0
