@@ -284,6 +284,13 @@ class Algorithm(abc.ABC):
         """
         return env_fun
 
+    def choose_extensions(self, group: str) -> list[type]:
+        """Return the subclasses of `Extension` that an option turns on for `group`.
+
+        They are added to the config's `extensions`, which do not depend on any field's value.
+        """
+        return []
+
     def groups_read(self, group: str) -> list[str]:
         """Return the groups whose data `process_batch` gets when it is called for `group`."""
         return [group]

@@ -37,7 +37,7 @@ from benchmarl.algorithms.loss_utils import (
 from benchmarl.algorithms.networks import build_actor_network
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
 from benchmarl.algorithms.options import distance_option, shared_critic_option, tanh_option
-from benchmarl.configuration.fields import option
+from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.models import ModelConfig
 
 
@@ -103,6 +103,14 @@ class DdpgFields:
         True, "Compute TD targets with a target network, which is a delayed copy of the critic."
     )
     use_tanh_mapping: bool = tanh_option()
+    bc_weight: float = keyword_only(
+        option(
+            0.0,
+            "For offline data: the weight of TD3+BC's term that keeps the actor near the recorded "
+            "actions. 0 turns it off. It is 1 / alpha, so the paper's is 0.4.",
+            at_least=0,
+        )
+    )
 
 
 class Ddpg(OffPolicy, DdpgFields):
@@ -162,6 +170,14 @@ class Ddpg(OffPolicy, DdpgFields):
         loss.set_keys(**keys, priority=(group, "td_error"))
         loss.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
         return loss, self.delay_value
+
+    def choose_extensions(self, group: str) -> list[type]:
+        """Add the behavior cloning term of TD3+BC, if `bc_weight` asks for it."""
+        if not self.bc_weight:
+            return []
+        from benchmarl.algorithms.td3_bc import BehaviorCloning
+
+        return [BehaviorCloning]
 
     def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
         return {

@@ -84,6 +84,14 @@ class Iql(QLearner):
         loss.value_estimator.set_keys(steps_to_next_obs=(group, STEPS))
         return loss, self.delay_value
 
+    def choose_extensions(self, group: str) -> list[type]:
+        """Add CQL's penalty on each agent's values, if `cql_weight` asks for it."""
+        if not self.cql_weight:
+            return []
+        from benchmarl.algorithms.conservative import IndependentCql
+
+        return [IndependentCql]
+
     def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
         return {"loss": list_parameters(loss.value_network_params)}
 

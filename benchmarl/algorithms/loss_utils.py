@@ -56,6 +56,14 @@ def call_network(
         return network(data.copy())
 
 
+def call_critics(
+    loss: LossModule, parameters: TensorDictBase, data: TensorDictBase, key: NestedKey
+) -> Tensor:
+    """Run each of SAC's critics, from stacked parameters. Return [n_critics, ..., n_agents, k]."""
+    critics = parameters.unbind(0)
+    return torch.stack([call_network(loss.qvalue_network, own, data)[key] for own in critics])
+
+
 def get_policy_distribution(loss: LossModule, data: TensorDictBase) -> Any:
     """Return the distribution pi(. | o) of the loss's actor, with batch shape [..., n_agents]."""
     with loss.actor_network_params.to_module(loss.actor_network, preserve_module_state=False):

@@ -26,12 +26,8 @@ from benchmarl.algorithms.loss_utils import (
     list_parameters,
     masked_mean,
 )
-from benchmarl.algorithms.q import QLearner, gather_action_values
+from benchmarl.algorithms.q import MIXED_ACTION, QLearner, gather_action_values
 from benchmarl.models.recurrent import STEP_MASK
-
-# The key of the joint action [..., n_agents] that the mixer evaluates. Without it, the mixer
-# evaluates the greedy one.
-MIXED_ACTION = "mixed_action"
 
 
 class MixerLoss(QMixerLoss):
@@ -119,6 +115,14 @@ class Mixing(QLearner):
         )
         loss.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)
         return loss, self.delay_value
+
+    def choose_extensions(self, group: str) -> list[type]:
+        """Add CQL's penalty on the team's value, if `cql_weight` asks for it."""
+        if not self.cql_weight:
+            return []
+        from benchmarl.algorithms.conservative import TeamCql
+
+        return [TeamCql]
 
     def _get_parameters(self, group: str, loss: LossModule) -> dict[str, Iterable[Tensor]]:
         return {"loss": list_parameters(loss.local_value_network_params, loss.mixer_network_params)}

@@ -45,6 +45,15 @@ def n_step_option() -> Any:
     return keyword_only(option(None, help, at_least=1, at_most=MAX_N_STEP))
 
 
+def cql_option() -> Any:
+    """Declare `cql_weight`."""
+    help = (
+        "For offline data: the weight of conservative Q-learning's penalty on actions that the "
+        "data lacks. 0 turns it off. Start with 1. A lower weight strays further from the data."
+    )
+    return keyword_only(option(0.0, help, at_least=0))
+
+
 def tanh_option() -> Any:
     """Declare a field that switches the tanh on continuous actions."""
     return option(True, "Squash continuous actions into their bounds with tanh.")

@@ -20,12 +20,16 @@ from benchmarl.algorithms.components.exploration import EpsilonGreedy
 from benchmarl.algorithms.components.recurrent import FOLLOWS_HISTORY
 from benchmarl.algorithms.networks import build_actor_network
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
-from benchmarl.algorithms.options import distance_option
+from benchmarl.algorithms.options import cql_option, distance_option
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.data.replay.n_step import n_step_transitions
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
+
+# The key of the joint action [..., n_agents] that a mixer evaluates. Without it, the mixer
+# evaluates the greedy one.
+MIXED_ACTION = "mixed_action"
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +64,7 @@ class QFields:
             at_most=1,
         )
     )
+    cql_weight: float = cql_option()
 
 
 class Greedy(OffPolicy):

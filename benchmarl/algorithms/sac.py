@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -26,7 +26,7 @@ from benchmarl.algorithms.common import SIGNALS, ExperimentView
 from benchmarl.algorithms.components.fixed_actions import count_free_components
 from benchmarl.algorithms.loss_utils import (
     average_loss,
-    call_network,
+    call_critics,
     compute_td_target,
     get_agent_mask,
     get_policy_distribution,
@@ -40,6 +40,7 @@ from benchmarl.algorithms.networks import build_stochastic_actor
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
 from benchmarl.algorithms.options import (
     check_scale_mapping,
+    cql_option,
     distance_option,
     scale_mapping_option,
     shared_critic_option,
@@ -75,12 +76,12 @@ class ContinuousSacLoss(SACLoss):
             next_action, next_log_prob = self.sample_action(minibatch["next"])
             check_shape(self, "sample_action", next_log_prob, next_action.shape[:-1])
             next_step = minibatch["next"].copy().set(keys.action, next_action)
-            next_q = _call_critics(self, self.target_qvalue_network_params, next_step, q_key)
+            next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
             next_value = (next_q - alpha * next_log_prob.unsqueeze(-1)).min(0).values
             y = compute_td_target(self, minibatch, next_value)
 
         # Critics: sum_i (Q_i(s, a) - y)^2.
-        q = _call_critics(self, self.qvalue_network_params, critic_inputs, q_key).squeeze(-1)
+        q = call_critics(self, self.qvalue_network_params, critic_inputs, q_key).squeeze(-1)
         critic_loss = distance_loss(q, y.expand_as(q), self.loss_function).sum(0)
         minibatch.set(keys.priority, (q.detach() - y).abs().max(0).values)
 
@@ -88,7 +89,7 @@ class ContinuousSacLoss(SACLoss):
         action, log_prob = self.sample_action(minibatch)
         check_shape(self, "sample_action", log_prob, action.shape[:-1])
         critic_inputs.set(keys.action, action)
-        new_q = _call_critics(self, self.qvalue_network_params.detach(), critic_inputs, q_key)
+        new_q = call_critics(self, self.qvalue_network_params.detach(), critic_inputs, q_key)
         actor_loss = alpha * log_prob - new_q.min(0).values.squeeze(-1)
 
         # Temperature: alpha rises while the entropy -log pi is below its target.
@@ -136,13 +137,13 @@ class DiscreteSacLoss(DiscreteSACLoss):
             next_step = self.resample_actions(minibatch["next"])
             next_probs = get_policy_distribution(self, next_step).probs
             next_log_probs = torch.where(next_probs == 0, 1e-8, next_probs).log()
-            next_q = _call_critics(self, self.target_qvalue_network_params, next_step, q_key)
+            next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
             soft_q = next_q.min(0).values - alpha * next_log_probs
             y = compute_td_target(self, minibatch, (next_probs * soft_q).sum(-1).unsqueeze(-1))
 
         # Critics: sum_i (Q_i(s, a) - y)^2.
         inputs = select_inputs(critic, minibatch)
-        all_q = _call_critics(self, self.qvalue_network_params, inputs, q_key)
+        all_q = call_critics(self, self.qvalue_network_params, inputs, q_key)
         action = minibatch[keys.action].expand(all_q.shape[:-1])
         q = all_q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
         critic_loss = distance_loss(q, y.expand_as(q), self.loss_function).sum(0)
@@ -153,7 +154,7 @@ class DiscreteSacLoss(DiscreteSACLoss):
         pi = get_policy_distribution(self, step)
         probs, log_probs = pi.probs, pi.logits
         inputs = select_inputs(critic, step)
-        new_q = _call_critics(self, self.qvalue_network_params.detach(), inputs, q_key)
+        new_q = call_critics(self, self.qvalue_network_params.detach(), inputs, q_key)
         actor_loss = (probs * (alpha * log_probs - new_q.min(0).values)).sum(-1)
 
         # Temperature: alpha rises while the entropy is below its target.
@@ -174,14 +175,6 @@ class DiscreteSacLoss(DiscreteSACLoss):
         These critics read no actions, so `data` is returned as it is. See `DecoupledSacLoss`.
         """
         return data
-
-
-def _call_critics(
-    loss: LossModule, parameters: TensorDictBase, data: TensorDictBase, key: NestedKey
-) -> Tensor:
-    """Run each critic, whose parameters are stacked, and return [n_critics, ..., n_agents, k]."""
-    critics = parameters.unbind(0)
-    return torch.stack([call_network(loss.qvalue_network, own, data)[key] for own in critics])
 
 
 @dataclass(eq=False, repr=False)
@@ -220,6 +213,7 @@ class SacFields:
     fixed_alpha: bool = option(False, "Keep the temperature at alpha_init, and do not learn it.")
     scale_mapping: str = scale_mapping_option()
     use_tanh_normal: bool = tanh_option()
+    cql_weight: float = cql_option()
 
 
 class Sac(OffPolicy, SacFields):
@@ -322,6 +316,14 @@ class Sac(OffPolicy, SacFields):
         if not self.fixed_alpha:
             parameters["loss_alpha"] = [loss.log_alpha]
         return parameters
+
+    def choose_extensions(self, group: str) -> list[type]:
+        """Add CQL's penalty on the critics, if `cql_weight` asks for it."""
+        if not self.cql_weight:
+            return []
+        from benchmarl.algorithms.conservative import ContinuousSacCql, DiscreteSacCql
+
+        return [ContinuousSacCql if self._is_continuous(group) else DiscreteSacCql]
 
     def after_update(self, group: str) -> None:
         """Clamp the temperature. The loss cannot, since a compiled loss changes no parameter."""

@@ -35,6 +35,8 @@ _GAINED_FIELDS = {
     "hypernet_hidden_dim": (None, "mixing_embed_dim"),
     "gumbel_softmax": (False, "use_tanh_mapping"),
     "logit_penalty": (0.001, "use_tanh_mapping"),
+    "cql_weight": (0.0, "double_q", "num_qvalue_nets"),
+    "bc_weight": (0.0, "use_tanh_mapping"),
     "input_layer": (False, "hidden_size"),
 }
 
@@ -186,7 +188,7 @@ def _map_configs(node: Any, change: Callable[[dict, dict], dict]) -> Any:
         return node
     node = {key: _map_configs(value, change) for key, value in node.items()}
     if node.keys() == {"class", "fields"}:
-        gained = {k: v for k, (v, older) in _GAINED_FIELDS.items() if older in node["fields"]}
+        gained = {k: v for k, (v, *old) in _GAINED_FIELDS.items() if node["fields"].keys() & old}
         node["fields"] = change(node["fields"], _read_defaults(node["class"]) or gained)
     return node
 

@@ -95,7 +95,7 @@ class BatchProcessor:
         config = algorithm.experiment_config
         self.buffer = algorithm.get_replay_buffer(group, transforms)
         self.stored_keys = None
-        if not (algorithm.on_policy or keep_all or transforms or extensions):
+        if not (algorithm.on_policy or keep_all or transforms or extensions.may_read_any_key):
             self.stored_keys = algorithm.keys_read(group)
             if config.episodes.enabled and algorithm.is_intermittent(group) and self.stored_keys:
                 # The loss's mask is made from it each time that episodes are sampled.
@@ -219,7 +219,7 @@ class BatchProcessor:
         batch = transform_rewards(batch, group, self._config.rewards, self._progress.total_frames)
         read = algorithm.groups_read(group)
         unused: list[NestedKey] = [g for g in algorithm.group_map if g not in read]
-        if not self.extensions:  # These may learn from infos, such as a cost.
+        if not self.extensions.may_read_any_key:  # These may learn from infos, such as a cost.
             unused += ["info", *((g, "info") for g in read)]
         batch = copy_without(batch, {*unused, *(unravel_key(("next", key)) for key in unused)})
         if batch.device != torch.device(self._config.train_device):

@@ -23,13 +23,14 @@ def build_extensions(group: str, algorithm: Algorithm, seed: int) -> dict[str, E
     """Return an instance of each of the algorithm's extensions for `group`, by name."""
     config, extensions = algorithm.experiment.algorithm_config, dict[str, Extension]()
     _refuse_misplaced_extensions(config)
-    for cls in list_extensions(type(config)):
+    for cls in [*list_extensions(type(config)), *algorithm.choose_extensions(group)]:
         name = _check_class(cls, extensions)
         # With a stream of its own, an extension changes no other network's initial weights.
         with RandomStream(seed, "extension", group, name).active():
             extension = cls(algorithm, group)
         _check_networks(extension)
-        _check_fits_algorithm(extension, algorithm)
+        if not is_shipped(cls):
+            _check_fits_algorithm(extension, algorithm)
         extensions[name] = extension.to(algorithm.device)
     return extensions
 

@@ -18,6 +18,7 @@ from benchmarl.compilation.api import Compiler
 from benchmarl.compilation.compiled_function import CompiledFunction
 from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.models.recurrent import STEP_MASK
+from benchmarl.provenance import is_shipped
 from benchmarl.tensordict_utils import FlatTensors, Minibatch
 from benchmarl.training.extension_builder import build_extensions, has_hook
 
@@ -35,6 +36,7 @@ class GroupExtensions:
         by_name: The extensions.
         modules: One module that holds them all.
         reward_means: The mean intrinsic rewards of the last collected batch, by logged name.
+        may_read_any_key: Whether one is a user's. Ours read only what the algorithm's loss does.
     """
 
     def __init__(self, group: str, algorithm: Algorithm, *, seed: int, compiler: Compiler):
@@ -42,6 +44,7 @@ class GroupExtensions:
         self.by_name = build_extensions(group, algorithm, seed)
         self.modules = nn.ModuleDict({f"extension_{k}": v for k, v in self.by_name.items()})
         self.reward_means: FlatTensors = {}
+        self.may_read_any_key = not all(is_shipped(type(each)) for each in self.by_name.values())
 
         rewarding = self._select("intrinsic_reward")
         replayed = [n for n, e in rewarding.items() if e.rewards_at_replay]

@@ -43,3 +43,7 @@ scale_mapping: biased_softplus_1.0
 
 # Squash continuous actions into their bounds with tanh.
 use_tanh_normal: true
+
+# For offline data: the weight of conservative Q-learning's penalty on actions that the data lacks.
+# 0 turns it off. Start with 1. A lower weight strays further from the data. Allowed: at least 0.
+cql_weight: 0.0

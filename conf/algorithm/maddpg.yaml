@@ -16,6 +16,10 @@ delay_value: true
 # Squash continuous actions into their bounds with tanh.
 use_tanh_mapping: true
 
+# For offline data: the weight of TD3+BC's term that keeps the actor near the recorded actions. 0
+# turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
+bc_weight: 0.0
+
 # Learn discrete actions, by the Gumbel-softmax, even if the task also has continuous ones. For
 # MADDPG, this takes the place of experiment.prefer_continuous_actions.
 gumbel_softmax: false

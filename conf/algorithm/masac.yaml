@@ -44,6 +44,10 @@ scale_mapping: biased_softplus_1.0
 # Squash continuous actions into their bounds with tanh.
 use_tanh_normal: true
 
+# For offline data: the weight of conservative Q-learning's penalty on actions that the data lacks.
+# 0 turns it off. Start with 1. A lower weight strays further from the data. Allowed: at least 0.
+cql_weight: 0.0
+
 # With discrete actions, compute all agents' Q-values in one pass that reads no actions. If false,
 # each agent's Q-values are conditioned on the other agents' actions.
 coupled_discrete_values: true

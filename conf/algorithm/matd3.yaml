@@ -16,6 +16,10 @@ delay_value: true
 # Squash continuous actions into their bounds with tanh.
 use_tanh_mapping: true
 
+# For offline data: the weight of TD3+BC's term that keeps the actor near the recorded actions. 0
+# turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
+bc_weight: 0.0
+
 # Standard deviation of the smoothing noise on target actions, as a fraction of half the action
 # range. Allowed: at least 0.
 target_noise: 0.2

@@ -25,6 +25,10 @@ n_step: 3
 # as training does. Allowed: at least 0, at most 1.
 evaluation_epsilon: null
 
+# For offline data: the weight of conservative Q-learning's penalty on actions that the data lacks.
+# 0 turns it off. Start with 1. A lower weight strays further from the data. Allowed: at least 0.
+cql_weight: 0.0
+
 # Learn a categorical distribution of returns (C51). If false, learn their mean.
 categorical: true
 

@@ -24,3 +24,7 @@ n_step: 1
 # experiment.evaluation_deterministic_actions off. With null, evaluation is greedy, or else explores
 # as training does. Allowed: at least 0, at most 1.
 evaluation_epsilon: null
+
+# For offline data: the weight of conservative Q-learning's penalty on actions that the data lacks.
+# 0 turns it off. Start with 1. A lower weight strays further from the data. Allowed: at least 0.
+cql_weight: 0.0

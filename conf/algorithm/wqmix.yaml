@@ -28,6 +28,10 @@ n_step: 1
 # as training does. Allowed: at least 0, at most 1.
 evaluation_epsilon: null
 
+# For offline data: the weight of conservative Q-learning's penalty on actions that the data lacks.
+# 0 turns it off. Start with 1. A lower weight strays further from the data. Allowed: at least 0.
+cql_weight: 0.0
+
 # Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes them
 # linear. Allowed: at least 1.
 hypernet_hidden_dim: null

@@ -153,7 +153,8 @@ def test_fields_have_their_order_and_defaults(name):
     config = registry.get(name.lower(), ExperimentConfig).get_from_yaml()
     pairs = (pair.split("=") for pair in FIELDS[name].split())
     expected = [(key, yaml.safe_load(value)) for key, value in pairs]
-    found = [(field.name, getattr(config, field.name)) for field in dataclasses.fields(config)]
+    positional = (field for field in dataclasses.fields(config) if not field.kw_only)
+    found = [(field.name, getattr(config, field.name)) for field in positional]
     assert [(k, getattr(v, "__name__", v)) for k, v in found[: len(expected)]] == expected
 
 
