@@ -8,6 +8,6 @@ Every rank is a full replica of the run. Only two kinds of work are divided:
   `division.py` and `additivity.py` first check that those add up to the whole minibatch's, and
   `shares.py` adds them.
 
-`process_group.py` connects the ranks, and `agreement.py` checks that they remain one run. A single
-process imports none of this.
+`process_group.py` connects the ranks, on one machine through `shared_memory.py`, and `agreement.py`
+checks that they remain one run. A single process imports none of this.
 """

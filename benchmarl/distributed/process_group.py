@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarl.collective import Collective, Value
+from benchmarl.distributed.shared_memory import MAX_BYTES, SharedMemory
 from benchmarl.errors import RankError
 from benchmarl.ranks import claim_rank, count_ranks, get_rank
 from benchmarl.storage.checkpoint import decode_state, encode_state
@@ -37,7 +38,11 @@ _LOST = (
 
 
 class ProcessGroup(Collective):
-    """The processes of this torchrun launch. Gloo carries CPU tensors, and NCCL those on GPUs."""
+    """The processes of this torchrun launch.
+
+    NCCL carries tensors on GPUs, and Gloo those on the CPU. On one machine, all but the largest of
+    the latter go through shared memory.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size = get_rank(), count_ranks()
@@ -58,19 +63,19 @@ class ProcessGroup(Collective):
         self._watchdog = threading.Thread(target=self._watch_ranks, daemon=True)
         self._watchdog.start()
         atexit.register(self._leave)
+        self._shared_memory: SharedMemory | None = None  # Gloo has to set it up.
+        if is_one_machine:
+            self._shared_memory = SharedMemory(self)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda and "cuda" not in self._groups:
-            self._groups["cuda"] = dist.new_group(backend="nccl")
-        parts = tensor.new_empty(self.size, *tensor.shape)
-        group = self._groups[tensor.device.type]
         try:
             with self.watch():
-                dist.all_gather(list(parts.unbind()), tensor.contiguous(), group)
-        except RuntimeError as error:
+                if self._shared_memory and tensor.is_cpu and tensor.nbytes <= MAX_BYTES:
+                    return self._shared_memory.gather(tensor)
+                return self._gather_through_torch(tensor)
+        except (RuntimeError, ConnectionError) as error:
             self._announce_loss()
             raise RankError(f"Rank {self.rank} cannot go on without the others.") from error
-        return parts
 
     def gather_values(self, value: Value) -> list[Value]:
         # Torch's `all_gather_object` would unpickle whatever arrives.
@@ -90,6 +95,13 @@ class ProcessGroup(Collective):
             yield
         finally:
             self._watchers -= 1
+
+    def _gather_through_torch(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda and "cuda" not in self._groups:
+            self._groups["cuda"] = dist.new_group(backend="nccl")
+        parts = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(parts.unbind()), tensor.contiguous(), self._groups[tensor.device.type])
+        return parts
 
     def _announce_loss(self) -> None:
         """Say it at once, since torchrun may end this process before an error has been printed."""

@@ -50,6 +50,19 @@ def on_ranks(folder):
     return lambda name: launch(name in EXHAUSTIVE)(name)
 
 
+def test_every_rank_gets_the_tensors_of_all(on_ranks):
+    assert on_ranks("exchange") == [315, 315]
+
+
+@pytest.mark.exhaustive
+def test_three_ranks_exchange_tensors_and_have_the_gradient_of_one(tmp_path):
+    names = "exchange", "gradient-mappo-masked-six-envs"
+    exchanged, gradients = map(run_on_ranks(rank_cases.__name__, names, tmp_path, n_ranks=3), names)
+    assert exchanged == [315] * 3
+    assert max(each["error"] for each in gradients) < 1e-5
+    assert len({each["weights"] for each in gradients}) == 1
+
+
 @tiered(GRADIENTS, fast=USUAL_GRADIENTS)
 def test_the_gradient_equals_that_of_one_process_on_the_same_data(on_ranks, name):
     first, second = on_ranks(f"gradient-{name}")

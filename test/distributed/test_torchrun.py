@@ -150,14 +150,14 @@ def test_kills_of_a_random_rank_end_in_the_bits_of_a_straight_run(n_kills, chang
 
 
 @contextlib.contextmanager
-def start_as_on_two_machines(*arguments):
+def start_without_launcher(*arguments, ranks_per_machine):
     """Start two ranks that no launcher ends, around a store like the one that torchrun hosts."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TEST), os.environ.get("PYTHONPATH")])),
-        **{"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        **{"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": ranks_per_machine, "GLOO_SOCKET_IFNAME": "lo"},
         **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)},
         **{"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0"},
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -177,9 +177,11 @@ def start_as_on_two_machines(*arguments):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
-def test_a_rank_ends_within_a_minute_of_losing_the_other(how):
+@pytest.mark.parametrize("per_machine", ["1", "2"], ids=["gloo", "shared_memory"])
+def test_a_rank_ends_within_a_minute_of_losing_the_other(how, per_machine):
     callback = f"callbacks=[{{_target_:support.rank_cases.LosesRank,how:{how}}}]"
-    with start_as_on_two_machines(*TINY_COMMAND, callback) as (first, _):
+    with start_without_launcher(*TINY_COMMAND, callback, ranks_per_machine=per_machine) as ranks:
+        first = ranks[0]
         _, errors = first.communicate(timeout=600)
         seconds = time.time() - float(Path("lost").read_text())
     print(f"Rank 0 ended {seconds:.0f} s after the {how} of rank 1.")

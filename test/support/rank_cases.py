@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import os
 import shutil
 import signal
@@ -22,6 +23,7 @@ from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.algorithms.mappo import Mappo
 from benchmarl.callbacks import Callback
 from benchmarl.distributed.process_group import join_ranks
+from benchmarl.distributed.shared_memory import MAX_BYTES
 from benchmarl.environments import VmasClass, from_pettingzoo, task_config_registry
 from benchmarl.errors import ConfigError, DivergedError, RankError
 from benchmarl.experiment import Experiment
@@ -52,6 +54,27 @@ def add_cases(function, table):
 def absent(continuous=False):
     """Return a task in which agents come and go, so that the ranks' masks have unequal counts."""
     return from_pettingzoo(functools.partial(ComeAndGo, continuous=continuous))
+
+
+@case
+def exchange():
+    """Gather many kinds of tensor, while now one rank and now another lags behind."""
+    ranks, shapes = join_ranks(), [(), (0,), (3, 5), (100_001,), (MAX_BYTES // 4 + 1,)]
+    kinds = [*itertools.product(shapes, (torch.uint8, torch.float32, torch.int64))]
+    kinds += [((1000,), torch.float32)] * 300
+
+    def make(step, rank):
+        shape, dtype = kinds[step]
+        generator = torch.Generator().manual_seed(step * ranks.size + rank)
+        return torch.randint(100, shape, generator=generator, dtype=dtype).t()
+
+    gathered = []  # They are compared last, since later exchanges must not overwrite them.
+    for step in range(len(kinds)):
+        time.sleep(0.01 * (step % 7 == ranks.rank))
+        gathered.append(ranks.gather(make(step, ranks.rank)))
+    for step, parts in enumerate(gathered):
+        assert torch.equal(parts, torch.stack([make(step, rank) for rank in range(ranks.size)]))
+    return len(gathered)
 
 
 # Gradients.
@@ -140,6 +163,7 @@ GRADIENTS = {
     "mappo-masked-compiled": _arguments(absent, "mappo", compile="always"),
     "masac-masked-compiled": _arguments(_CONTINUOUS, "masac", compile="always"),
     "qmix-masked-compiled": _arguments(absent, "qmix", compile="always", **_PRIORITIZED),
+    "mappo-masked-six-envs": _arguments(absent, "mappo", on_policy_n_envs_per_worker=6),
     "extension-masked": _arguments(absent, SurprisedMappoConfig()),
     "gru-masked": _arguments(absent, "qmix", model=GRU, sequence_length=3, burn_in=1),
 }
