@@ -3,11 +3,11 @@
 from benchmarl.callbacks import Callback
 from benchmarl.configuration.experiment import (
     EpisodesConfig,
+    ExperimentConfig,
     ResumeConfig,
     RewardsConfig,
     TuningConfig,
 )
-from benchmarl.experiment.config import ExperimentConfig
 from benchmarl.experiment.experiment import Experiment
 
 __all__ = [
