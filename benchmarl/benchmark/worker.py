@@ -232,7 +232,7 @@ def train_experiment(
                 if experiment.total_frames > start:
                     experiment.save_checkpoint()
                 return "stopped"
-            experiment.step()
+            experiment.step_if_ready()  # `step` would wait for outside clients without an end.
             if attempt.pause_at is not None and experiment.total_frames >= attempt.pause_at:
                 experiment.save_checkpoint()
                 return "finished"

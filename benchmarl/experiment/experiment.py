@@ -325,6 +325,24 @@ class Experiment(CallbackNotifier):
             elif time.monotonic() >= self._status.due_at:
                 self.results.write_status()
 
+    def step_if_ready(self) -> bool:
+        """Call `step`, unless that would wait for outside clients. Return whether it was called.
+
+        This waits only for a moment, so a loop over it can do other things meanwhile. If a journal
+        that was given has no further batch, the run is stopped.
+        """
+        self._start_writing()
+        if self.collector.wait_for_batch():
+            self.step()
+            return True
+        if self.collector.is_exhausted:
+            self.stop()
+            if self.config.checkpoint_at_end:
+                self.save_checkpoint()
+        elif time.monotonic() >= self._status.due_at:
+            self.results.write_status()
+        return False
+
     def stop(self) -> None:
         """End the run after this iteration, as if it had reached `max_n_frames`.
 
@@ -634,13 +652,8 @@ class Experiment(CallbackNotifier):
             summary = self.results.format_latest()
             with ProgressBar(self.total_frames, total, summary) as bar:
                 while self.frames_left and not stop.is_final:
-                    if self.collector.wait_for_batch():
-                        self.step()
+                    if self.step_if_ready():
                         bar.show(self.total_frames, self.results.format_latest())
-                    elif self.collector.is_exhausted:
-                        self.stop()
-                        if self.config.checkpoint_at_end:
-                            self.save_checkpoint()
                     stop.handle_pending(self.save_checkpoint)
             stop.handle_pending(self.save_checkpoint)
             if not stop.is_final:
