@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any
 
 TOKEN_VARIABLE = "BENCHMARL_TOKEN"
-# A server's default. It is outside of runs and repositories, since those get shared.
-TOKEN_FILE = "~/.config/benchmarl/token"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 # With these, a proxy says that it has no answer. The request may still have had its effect.
 _GATEWAY_ERRORS = (502, 503, 504)

@@ -33,6 +33,7 @@ from benchmarl.configuration.overrides import (
 )
 from benchmarl.configuration.presets import PRESETS
 from benchmarl.configuration.registry import LOGGERS, SIMULATORS, list_choices, list_registered
+from benchmarl.configuration.server import SERVER_PACKAGES, ServerSettings
 from benchmarl.errors import (
     BenchmarlError,
     ConfigError,
@@ -41,8 +42,6 @@ from benchmarl.errors import (
     require,
 )
 from benchmarl.saved_runs.command_line import declare_command
-from benchmarl.serving import PACKAGES as SERVER_PACKAGES
-from benchmarl.serving.settings import ServerSettings
 from benchmarl.startup import pause_garbage_collection, preload
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from benchmarl import __version__
-from benchmarl.client import TOKEN_FILE
-from benchmarl.serving.settings import ServerSettings
+from benchmarl.configuration.server import TOKEN_FILE, ServerSettings
 
 # The arguments that take any number of words. A command has at most one of them.
 _LIST_ARGUMENTS = ("overrides", "sources", "changes")

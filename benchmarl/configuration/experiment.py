@@ -27,6 +27,7 @@ from benchmarl.configuration.fields import (
 )
 from benchmarl.configuration.presets import PRESETS, is_preset_path
 from benchmarl.configuration.registry import LOGGERS
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.errors import ConfigError, ConflictError, require, suggest_nearest
 from benchmarl.gpu_memory import is_out_of_gpu_memory
 from benchmarl.utils import SCHEDULES
@@ -183,15 +184,26 @@ class ExternalConfig(NestedConfig):
     """The server whose clients play `task=external/own`, and what is learned from them."""
 
     host: str = option(
-        "127.0.0.1", "Address that the server listens on. The default admits only this machine."
+        ServerSettings.host,
+        "Address that the server listens on. The default admits only this machine.",
     )
-    port: int = option(8765, "Port of the server. 0 takes a free one.", at_least=0, at_most=65535)
-    require_token: bool = option(True, "Refuse requests that lack the server's token.")
+    port: int = option(
+        ServerSettings.port, "Port of the server. 0 takes a free one.", at_least=0, at_most=65535
+    )
+    require_token: bool = option(
+        ServerSettings.require_token, "Refuse requests that lack the server's token."
+    )
     episode_timeout: float = option(
-        60.0, "Seconds without a request after which an episode counts as abandoned.", above=0
+        ServerSettings.episode_timeout,
+        "Seconds without a request after which an episode counts as abandoned.",
+        above=0,
     )
-    max_open_episodes: int = option(1024, "Episodes that may be open at once.", at_least=1)
-    max_request_bytes: int = option(1_048_576, "Largest size of a request.", at_least=1)
+    max_open_episodes: int = option(
+        ServerSettings.max_open_episodes, "Episodes that may be open at once.", at_least=1
+    )
+    max_request_bytes: int = option(
+        ServerSettings.max_request_bytes, "Largest size of a request.", at_least=1
+    )
     max_backlog: int | None = option(
         None,
         "Steps of finished episodes that may be unread before clients are told to wait. null "

@@ -5,12 +5,3 @@ keeps the open episodes and answers for them: `encoding` checks the values again
 `acting` runs the policy on the steps of many clients at once. `training` adds the journal, and is
 the process that a run of `task=external/own` starts.
 """
-
-# The optional packages that a server needs: their pip names, by module.
-PACKAGES = {
-    "fastapi": "fastapi",
-    "fastapi_offline": "fastapi-offline",
-    "httptools": "httptools",
-    "uvicorn": "uvicorn",
-    "uvloop": "uvloop",
-}

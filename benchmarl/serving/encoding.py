@@ -43,12 +43,20 @@ class TaskEncoding:
     Args:
         specs: The task's specs.
         groups: The groups that the policy acts for.
-        for_training: Whether the values will be learned from. They then need the global state, and
-            must keep the bounds of their spaces, which many simulators do not.
+        for_training: Whether the values will be learned from. They must then keep the bounds of
+            their spaces, which many simulators do not.
+        state: The global state that has to come with all observations, if any.
     """
 
-    def __init__(self, specs: TaskSpecs, groups: Collection[str], *, for_training: bool):
-        self._specs, self._for_training = specs, for_training
+    def __init__(
+        self,
+        specs: TaskSpecs,
+        groups: Collection[str],
+        *,
+        for_training: bool,
+        state: ObservationLeaf | None = None,
+    ):
+        self._specs, self._for_training, self._state = specs, for_training, state
         self._groups = {name: specs.spaces.get(name) or _make_group(specs, name) for name in groups}
         self._places = {
             agent: (name, index)
@@ -64,10 +72,6 @@ class TaskEncoding:
             for name, group in self._groups.items()
         }
         self._largest = LARGEST_IN_TRAINING if for_training else float(np.finfo(np.float32).max)
-        self._state = None
-        if for_training and specs.state_spec is not None:
-            spec = specs.state_spec["state"]
-            self._state = _make_leaf((), ("state",), tuple(spec.shape), spec)
 
     def describe(self) -> dict[str, Any]:
         """Return what a client has to send, and what it gets back."""
@@ -96,10 +100,9 @@ class TaskEncoding:
         if self._state is not None and request.observations:
             if request.state is None:
                 raise ObservationError("The task has a global state. Send it in state.")
-            state = request.state
-            if len(self._state.shape) == 1:  # The specs lack its shape from before flattening.
-                state = _make_array(state).ravel()
-            state = self._read_tree(self._state.space, state, "The state")
+            state = self._read_tree(self._state.space, request.state, "The state")
+            if self._state.find_violation(state, "the state"):
+                raise ObservationError(f"The state is not in its space, {self._state.space}.")
             arrays["state",] = self._state.read(state, "the state").astype(self._state.dtype)
         return arrays
 

@@ -12,13 +12,13 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from benchmarl.configuration.fields import PathLike
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.errors import ConfigError
 from benchmarl.saved_runs.loading import SavedRun
 from benchmarl.serving.acting import BatchedPolicy
 from benchmarl.serving.app import build_app
 from benchmarl.serving.encoding import TaskEncoding
 from benchmarl.serving.service import TICK, PolicyService
-from benchmarl.serving.settings import ServerSettings
 from benchmarl.serving.tokens import load_token
 
 _MAX_HEADER_BYTES = 1 << 16

@@ -8,6 +8,7 @@ import dataclasses
 import uuid
 from typing import Any, NamedTuple
 
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.data.external.journal import Record
 from benchmarl.models.recurrent import CARRIED
 from benchmarl.policies.actor import ACTIVE_MASK
@@ -23,7 +24,6 @@ from benchmarl.serving.messages import (
     Refused,
     StartEpisode,
 )
-from benchmarl.serving.settings import ServerSettings
 
 # The seconds between two calls of `PolicyService.tick`.
 TICK = 0.05

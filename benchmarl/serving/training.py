@@ -17,13 +17,14 @@ import os
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from benchmarl.client import TOKEN_FILE
+from benchmarl.configuration.server import ADDRESS_FILE, TOKEN_FILE, ServerSettings
 from benchmarl.data.external.journal import JOURNAL, JournalWriter, Record
 from benchmarl.data.external.progress import read_progress
+from benchmarl.environments.external.task import ExternalClass
 from benchmarl.errors import BenchmarlError
 from benchmarl.policies.actor import ACTIVE_MASK
 from benchmarl.policies.policy_state import reaches_user_code
@@ -43,7 +44,6 @@ from benchmarl.serving.messages import (
 )
 from benchmarl.serving.server import Server
 from benchmarl.serving.service import Episode, PolicyService
-from benchmarl.serving.settings import ServerSettings
 from benchmarl.storage.atomic_write import write_text
 
 # It has the offset in the journal from which the next server can rebuild this one's episodes.
@@ -87,13 +87,16 @@ class TrainingService(PolicyService):
         published = read_published(folder)
         self._specs = TaskSpecs.deserialize(published.run.specs)
         self._groups = published.run.groups
-        encoding = TaskEncoding(self._specs, self._groups, for_training=True)
+        state = None
+        if self._specs.state_spec is not None:  # Only the spaces file has its bounds.
+            state = cast(ExternalClass, published.run.build_task()).make_spec().state
+        encoding = TaskEncoding(self._specs, self._groups, for_training=True, state=state)
         super().__init__(self._build_policy(published), encoding, settings)
         self._version = published.version
 
         # The end offset and the steps of each ended episode that training has not read.
         self._unread: collections.deque[tuple[int, int]] = collections.deque()
-        self._backlog, self._read_position = 0, read_progress(folder).position
+        self._backlog, self._read_position = 0, read_progress(folder)
         # The offset of the earliest record that is needed to rebuild each remembered episode.
         self._first_offsets: dict[str, int] = {}
         self._end = self._committed = min(self._read_position, self._read_recovery_offset())
@@ -113,7 +116,7 @@ class TrainingService(PolicyService):
 
     def tick(self) -> None:
         """Take over the run's newest policy and progress, and journal the timeouts."""
-        self._read_position = read_progress(self._folder).position
+        self._read_position = read_progress(self._folder)
         if (stamp := self._read_policy_stamp()) != self._policy_stamp:
             self._policy_stamp = stamp
             self._update_policy(read_published(self._folder))
@@ -261,7 +264,7 @@ def main() -> None:
 
     threading.Thread(target=stop_at_end_of_input, daemon=True).start()
     address = {"url": server.url, "pid": os.getpid(), "token_source": server.token_source}
-    write_text(folder / "server.json", json.dumps(address))
+    write_text(folder / ADDRESS_FILE, json.dumps(address))
     gc.freeze()  # Scanning torch's objects would hold up all clients for a moment.
     server.run()
     service.close()

@@ -249,7 +249,7 @@ from benchmarl.cli import main
 for command in (["list"], ["--help"], ["run", "--help"]):
     with contextlib.suppress(SystemExit):
         main(command)
-assert "torch" not in sys.modules
+assert not {"torch", "benchmarl.client", "benchmarl.serving"} & sys.modules.keys()
 """
     printed = python("-c", script, cold=True).stdout
     for text in ("ippo", "layers/mlp", "vmas/wind_flocking", "csv: installed", "--import MODULE"):

@@ -1,5 +1,6 @@
 """Training from outside with a real server, and with clients in other processes."""
 
+import collections
 import contextlib
 import json
 import os
@@ -10,15 +11,23 @@ import sys
 import time
 from pathlib import Path
 
+import cloudpickle
 import gymnasium
 import pytest
 
 import benchmarl
-from benchmarl.client import TOKEN_FILE, PolicyClient
+from benchmarl.algorithms import IqlConfig
+from benchmarl.benchmark import group, worker
+from benchmarl.benchmark.jobs import Job
+from benchmarl.client import PolicyClient
+from benchmarl.configuration.server import SERVER_PACKAGES, TOKEN_FILE
 from benchmarl.data.external.journal import read_records
-from benchmarl.errors import BenchmarlError
-from benchmarl.experiment import Experiment
+from benchmarl.errors import BenchmarlError, MissingPackageError
+from benchmarl.experiment import Experiment, ExperimentConfig
+from benchmarl.models import MlpConfig
+from benchmarl.rollout.external.collector import JournalCollector
 from benchmarl.storage.checkpoint import read_checkpoint
+from benchmarl.storage.status_files import SweepPlan
 from support import sum_game_client
 from support.helpers import (
     TINY,
@@ -153,6 +162,59 @@ def test_a_server_that_keeps_dying_is_an_error(monkeypatch):
     replace_server(monkeypatch, "import os; os.kill(os.getpid(), 9)")
     with pytest.raises(BenchmarlError, match="signal 9"):
         tiny(external_task(), "iql").run()
+
+
+def test_a_missing_package_of_the_server_is_named_before_the_run_is_built(monkeypatch):
+    monkeypatch.setitem(SERVER_PACKAGES, "missing_server", "missing-server")
+    with pytest.raises(MissingPackageError, match="pip install missing-server"):
+        tiny(external_task(), "iql")
+    tiny(external_task(), "iql", external={"journal": write_journal([])}).close()
+
+
+def make_attempts(n_seeds, **external):
+    SweepPlan().write(Path())
+    config = ExperimentConfig(**TINY | {"max_n_iters": 100, "external": external})
+    model, attempts = MlpConfig([8]), []
+    for seed in range(n_seeds):
+        job = Job(external_task(), IqlConfig(), model, seed, config, model, [])
+        job.check(runs_here=True)
+        folder, pickled = Path(f"seed{seed}").resolve(), cloudpickle.dumps(job)
+        attempts.append(worker.Attempt(pickled, folder, job.budget, Path("stop"), Path.cwd()))
+    return attempts
+
+
+@pytest.mark.parametrize("n_seeds", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_sweep_saves_and_stops_runs_that_wait_for_clients(monkeypatch, n_seeds):
+    replace_server(monkeypatch, "import sys; sys.stdin.read()")
+    attempts, waits = make_attempts(n_seeds), collections.Counter()
+    wait_for_batch = JournalCollector.wait_for_batch
+
+    def wait_and_play(collector):
+        """Clients play a few batches. The sweep stops once every run waits for more."""
+        if not (is_ready := wait_for_batch(collector)):
+            waits[path := collector.feed.reader.path] += 1
+            assert waits[path] < 20
+            if waits[path] == 1:
+                write_journal(interleave(n_episodes=8), path)
+            if len(waits) == n_seeds and min(waits.values()) > 2:
+                Path("stop").touch()
+        return is_ready
+
+    monkeypatch.setattr(JournalCollector, "wait_for_batch", wait_and_play)
+    results = group.run_group(group.Group(attempts))
+    assert [(each.state, each.error) for each in results] == [("stopped", "")] * n_seeds
+    for attempt in attempts:
+        assert newest_checkpoint(attempt.folder).name == "checkpoint_24.pt"
+        hidden = {path.name for path in (attempt.folder / "external").glob(".*")}
+        assert hidden <= {".journal.bin.lock"}
+
+
+@pytest.mark.slow
+def test_a_run_of_a_sweep_finishes_at_the_end_of_a_given_journal():
+    (attempt,) = make_attempts(1, journal=write_journal(interleave(n_episodes=8)))
+    assert worker.run_attempt(attempt).state == "finished"
+    assert worker.is_done(attempt.folder, attempt.budget, None)
+    assert newest_checkpoint(attempt.folder).name == "checkpoint_24.pt"
 
 
 def test_another_runs_journal_is_set_aside_and_a_branch_takes_a_copy(monkeypatch):

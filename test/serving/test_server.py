@@ -21,7 +21,8 @@ from gymnasium import spaces
 
 from benchmarl import load_policy
 from benchmarl.cli.commands import main
-from benchmarl.client import TOKEN_FILE, PolicyClient, RequestError
+from benchmarl.client import PolicyClient, RequestError
+from benchmarl.configuration.server import TOKEN_FILE, ServerSettings
 from benchmarl.environments import from_gymnasium, from_pettingzoo
 from benchmarl.environments.external.spaces import _make_space
 from benchmarl.environments.vector.observations import iterate_leaf_spaces
@@ -29,7 +30,6 @@ from benchmarl.errors import ConfigError
 from benchmarl.serving.encoding import _describe, _make_tree
 from benchmarl.serving.messages import GetAction, Refused, StartEpisode
 from benchmarl.serving.server import Server, load_service
-from benchmarl.serving.settings import ServerSettings
 from benchmarl.serving.tokens import load_token
 from support.env_toys import MIXED, NESTED, VALUE, ComeAndGo, Spaces
 from support.helpers import ROOT, trained

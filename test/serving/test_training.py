@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
-from benchmarl.client import TOKEN_FILE, PolicyClient, RequestError, ServerUnavailableError
+from benchmarl.client import PolicyClient, RequestError, ServerUnavailableError
+from benchmarl.configuration.server import TOKEN_FILE
 from benchmarl.data.external.journal import JOURNAL
-from benchmarl.data.external.progress import ReadProgress, write_progress
+from benchmarl.data.external.progress import write_progress
 from benchmarl.environments import from_pettingzoo
 from benchmarl.models import MlpConfig
 from benchmarl.saved_runs.loading import SavedRun
@@ -28,7 +28,8 @@ from benchmarl.serving.messages import EndEpisode, GetAction, Refused, StartEpis
 from benchmarl.serving.training import TrainingService, TrainingSettings
 from support import sum_game_client
 from support.env_toys import Toy
-from support.helpers import TINY, newest_checkpoint, trained
+from support.helpers import TINY, newest_checkpoint, tiny, trained
+from support.journals import declare, external_task
 from support.policy_toys import Branching
 from support.serving import (
     publish_run,
@@ -48,8 +49,7 @@ def folder(recurrent_run):
 
 
 def mark_all_as_read(folder):
-    size = (folder / JOURNAL).stat().st_size
-    write_progress(folder, ReadProgress(size, size))
+    write_progress(folder, (folder / JOURNAL).stat().st_size)
 
 
 def ask(service, name, number, observations=SEEN):
@@ -211,24 +211,27 @@ def test_exploration_follows_the_published_epsilon(activation):
 
 
 @pytest.mark.slow
-def test_training_needs_the_global_state_and_observations_within_their_bounds():
-    class WithState(Toy):
-        def observation_space(self, agent):
-            return spaces.Box(0, 100, (3,))
-
-        def state(self):
-            return np.zeros((2, 2), np.float32)
-
-    folder = publish_run(trained(from_pettingzoo(WithState), "qmix", max_n_iters=1).folder_name)
-    with training(folder) as client:
-        episode, seen = client.start_episode(), {"agent_0": [0, 0, 0]}
-        for state, cause in ((None, "has a global state"), ([1, 2], "has shape"), ("a", "numbers")):
+def test_training_needs_the_global_state_and_values_within_their_bounds():
+    box = {"type": "Box", "shape": [3], "low": 0, "high": 100}
+    declared = declare(observation=box) | {"state": box | {"shape": [2, 2]}}
+    run = tiny(external_task(declared, flatten=True), "qmix")
+    run.save_checkpoint()
+    run.close()
+    with training(folder := publish_run(run.folder_name)) as client:
+        assert client.get_spaces()["state"] == declared["state"] | {"dtype": "float32"}
+        episode, seen, valid = client.start_episode(), {"a": [0, 0, 0]}, [[1, 2], [3, 4]]
+        for state, cause in (
+            (None, "has a global state"),
+            ([1, 2], "has shape"),
+            ("a", "numbers"),
+            ([[1, 2], [3, 101]], "The state is not in its space"),
+        ):
             with pytest.raises(RequestError, match=cause):
                 client.get_action(episode, seen, state=state)
         with pytest.raises(RequestError, match="not in its space"):
-            client.get_action(episode, {"agent_0": [0, 0, 101]}, state=[1, 2, 3, 4])
-        client.get_action(episode, seen, state=[[1, 2], [3, 4]])
-    assert read_journal(folder, "step")[0].arrays["state",].ravel().tolist() == [1, 2, 3, 4]
+            client.get_action(episode, {"a": [0, 0, 101]}, state=valid)
+        client.get_action(episode, seen, state=valid)
+    assert read_journal(folder, "step")[0].arrays["state",].tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.slow

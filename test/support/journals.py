@@ -10,10 +10,11 @@ from benchmarl.environments import ExternalTask
 
 def declare(agents=("a",), size=1, action=None, state=None, **group):
     """Return the content of a spaces file with the one group "agent"."""
-    group |= {
+    group = {
         "agents": list(agents),
         "observation": {"type": "Box", "shape": [size]},
         "action": action or {"type": "Discrete", "n": 3},
+        **group,
     }
     return {"groups": {"agent": group}, "state": state and {"type": "Box", "shape": [state]}}
 

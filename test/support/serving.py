@@ -11,11 +11,11 @@ import urllib.parse
 from pathlib import Path
 
 from benchmarl.client import PolicyClient
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.data.external.journal import JOURNAL, read_records
 from benchmarl.saved_runs.loading import SavedRun
 from benchmarl.saved_runs.published import Published, publish
 from benchmarl.serving.server import Server, load_service
-from benchmarl.serving.settings import ServerSettings
 from benchmarl.serving.training import TrainingService, TrainingSettings
 
 

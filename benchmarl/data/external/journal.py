@@ -81,8 +81,7 @@ class JournalWriter:
             except filelock.Timeout:
                 raise JournalError(f"Another server is writing {path}. Stop it first.") from None
             if not path.exists():
-                with atomic_replace(path) as file:
-                    file.write(FILE_HEADER)
+                create_journal(path)
             self._end = max(start, len(FILE_HEADER))
             for record, end in read_records(path, start):
                 self._end = end
@@ -113,6 +112,12 @@ class JournalWriter:
         """Commit, and release the journal."""
         with self._cleanup:
             self.commit()
+
+
+def create_journal(path: Path, *records: Record) -> None:
+    """Write a new journal that begins with `records`. A crash leaves all of it, or no file."""
+    with atomic_replace(path) as file:
+        file.write(b"".join([FILE_HEADER, *map(_encode, records)]))
 
 
 def read_records(path: Path, start: int = 0) -> Iterator[tuple[Record, int]]:

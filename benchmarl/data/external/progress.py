@@ -4,34 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarl.storage.atomic_write import atomic_replace
 
 PROGRESS = "progress.json"
 
 
-class ReadProgress(NamedTuple):
-    """Offsets in the journal.
-
-    Attributes:
-        position: The end of the last record that training has read.
-        oldest_open: No episode that is still open at `position` has a record before this.
-    """
-
-    position: int = 0
-    oldest_open: int = 0
-
-
-def read_progress(folder: Path) -> ReadProgress:
-    """Return what the trainer last wrote to `folder`, or the journal's start if it has not."""
+def read_progress(folder: Path) -> int:
+    """Return the offset in the journal up to which training has read, or 0 if it has not said."""
     try:
-        return ReadProgress(**json.loads((folder / PROGRESS).read_bytes()))
+        return json.loads((folder / PROGRESS).read_bytes())["position"]
     except FileNotFoundError:
-        return ReadProgress()
+        return 0
 
 
-def write_progress(folder: Path, progress: ReadProgress) -> None:
+def write_progress(folder: Path, position: int) -> None:
     """Replace the progress in `folder`. The trainer does so before it starts a server, too."""
     with atomic_replace(folder / PROGRESS, is_durable=False) as file:
-        file.write(json.dumps(progress._asdict()).encode())
+        file.write(json.dumps({"position": position}).encode())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarl.data.external.journal import JournalError, Record, read_records
-from benchmarl.data.external.progress import ReadProgress
 
 _KINDS_BEFORE_END = ("start", "step", "returns")
 # A checksum of this many bytes before the cursor shows that a journal is the one that was read.
@@ -28,11 +27,6 @@ class JournalReader:
         self._starts: dict[str, int] = {}  # The offset of each open episode's first record.
         self._open: dict[str, list[Record]] = {}
         self._saved_checksum: int | None = None  # It is set from a restore until the next read.
-
-    @property
-    def progress(self) -> ReadProgress:
-        """The cursor, and the start of the oldest episode that is open there."""
-        return ReadProgress(self.position, min(self._starts.values(), default=self.position))
 
     def read_episodes(self) -> Iterator[list[Record]]:
         """Yield the records of each further episode that has ended. Stopping early loses none."""
@@ -59,7 +53,7 @@ class JournalReader:
                 f"{self.path} is missing, or is not the journal that the checkpoint has read. "
                 "Put that journal back, or start a new run with experiment.init_from."
             )
-        start = self.progress.oldest_open
+        start = min(self._starts.values(), default=self.position)
         for record, end in read_records(self.path, start):
             if end > self.position:
                 break

@@ -26,7 +26,7 @@ class ExternalClass(GroupedTask):
     replaces a path with the content, so that a checkpoint does not depend on the file.
     """
 
-    _carried: Fields | None = None
+    _carried: Fields | None = None  # It is no option, since it follows from the run's model.
 
     def with_carried_state(self, fields: Fields) -> Self:
         """Return a copy whose environments also play back these parts of a policy's state."""
@@ -51,9 +51,10 @@ class ExternalClass(GroupedTask):
             if not is_folder_name(name):
                 raise ConfigError(f"task.name is {name!r}, but must be fit for a folder's name.")
             self.name = name.upper()
-        self._make_spec()
+        self.make_spec()
 
-    def _make_spec(self) -> VectorEnvSpec:
+    def make_spec(self) -> VectorEnvSpec:
+        """Return the groups and spaces that the task declares."""
         from benchmarl.environments.external.spaces import make_env_spec
 
         if not isinstance(self.config.get("spaces"), dict) or "flatten" not in self.config:
@@ -65,14 +66,14 @@ class ExternalClass(GroupedTask):
     ) -> Callable[[], EnvBase]:
         from benchmarl.environments.external.playback import Playback
 
-        spec = self._make_spec()
+        spec = self.make_spec()
         return lambda: VectorEnvWrapper(Playback(spec, num_envs, self._carried or {}), device)
 
     def supports_continuous_actions(self) -> bool:
-        return not all(group.actions.choices for group in self._make_spec().groups)
+        return not all(group.actions.choices for group in self.make_spec().groups)
 
     def supports_discrete_actions(self) -> bool:
-        return any(group.actions.choices for group in self._make_spec().groups)
+        return any(group.actions.choices for group in self.make_spec().groups)
 
     def max_steps(self, env: EnvBase) -> int:
         return self.config["max_steps"]

@@ -6,7 +6,8 @@ from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.ppo import Ppo
 from benchmarl.callbacks import CallbackDispatcher
 from benchmarl.configuration.experiment import ExperimentConfig
-from benchmarl.errors import ConfigError
+from benchmarl.configuration.server import SERVER_PACKAGES
+from benchmarl.errors import ConfigError, require
 from benchmarl.policies.construction import RunPolicies
 
 _NEEDS_SIMULATOR = "it needs a simulator"
@@ -14,7 +15,9 @@ _IS_UP_TO_CLIENTS = "clients choose their opponents, and report those actions wi
 
 
 def check_options(config: ExperimentConfig, *, on_policy: bool) -> None:
-    """Raise `ConfigError` for an option that a run without a simulator cannot honor."""
+    """Raise for an option that needs a simulator, or if the server's packages are missing."""
+    if config.external.journal is None:
+        require(SERVER_PACKAGES, "The task external/own")
     records_evaluation = config.record_to is not None and "evaluation" in config.record_episodes
     for name, is_used, reason in (
         ("collect_with_grad", config.collect_with_grad, _NEEDS_SIMULATOR),

@@ -14,6 +14,7 @@ from benchmarl.data.external.journal import JournalError
 from benchmarl.environments.external.playback import PLAYED_ACTION, PLAYED_LOG_PROB, PLAYED_RETURN
 from benchmarl.environments.simulator import Simulator
 from benchmarl.environments.transforms import LastAction
+from benchmarl.environments.vector.buffers import Key
 from benchmarl.formatting import log_message
 from benchmarl.models.recurrent import carried_key
 from benchmarl.policies.construction import RunPolicies
@@ -67,7 +68,7 @@ class JournalCollector(Collector):
         super().__init__(simulator, policy, **options)
         playback = simulator.env.base_env.vector_env
         # Of what only the playback has, a batch keeps the carried hidden states, for the models.
-        merged = [(group, name) for group in self._groups for name in _PLAYED]
+        merged: list[Key] = [(group, name) for group in self._groups for name in _PLAYED]
         merged += [carried_key(group, LastAction.name) for group in self._groups]
         self._left_out = {*merged, *(("next", *key) for key in [*merged, *playback.carried])}
         self.exchange = Exchange(spec, policies, location)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import shutil
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 
 from torch import nn
 
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.data.external.journal import JOURNAL, JournalError
-from benchmarl.data.external.progress import ReadProgress, write_progress
+from benchmarl.data.external.progress import write_progress
 from benchmarl.data.external.reader import JournalReader
 from benchmarl.errors import ConfigError
 from benchmarl.formatting import log_message
@@ -55,7 +57,7 @@ class Exchange:
         self._specs = policies.inputs.specs.serialize()
         self._is_prepared = False
         self._version: int | None = None
-        self._progress: ReadProgress | None = None
+        self._reported_position: int | None = None
 
     def update(self, version: int, frames: int, policy: nn.Module) -> None:
         """Give the server the present policy and cursor, and see that it runs."""
@@ -71,9 +73,9 @@ class Exchange:
 
     def report_progress(self) -> None:
         """Tell the server how far the journal has been read."""
-        if self.is_live and self._progress != self.reader.progress:
-            self._progress = self.reader.progress
-            write_progress(self._folder, self._progress)
+        if self.is_live and self._reported_position != self.reader.position:
+            self._reported_position = self.reader.position
+            write_progress(self._folder, self.reader.position)
 
     def sync(self) -> None:
         """Make all that has been read durable, so that no checkpoint is ahead of the journal."""
@@ -121,7 +123,6 @@ class Exchange:
         self.reader.check_restored()
         if not path.exists():
             self._origin.create_journal(path)
-            sync(self._folder)
         self._check_spaces()
 
     def _check_spaces(self) -> Origin | None:
@@ -154,9 +155,9 @@ class Exchange:
                 "The server runs in a process of its own, and cannot import a class that is "
                 "defined in your script. Move your algorithm or model to a module."
             )
-        names = ("host", "port", "require_token", "episode_timeout", "max_open_episodes")
+        names = (field.name for field in dataclasses.fields(ServerSettings))
         return {
-            **{name: getattr(config.external, name) for name in (*names, "max_request_bytes")},
+            **{name: getattr(config.external, name) for name in names},
             "max_backlog": config.external.max_backlog or config.frames_per_batch(on_policy),
             "on_policy": on_policy,
             "agents_may_wait": not sums_rewards,

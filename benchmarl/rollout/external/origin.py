@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from benchmarl.data.external.journal import JournalWriter, Record, read_records
+from benchmarl.data.external.journal import Record, create_journal, read_records
 from benchmarl.storage.run_identity import get_identifying_settings, to_canonical_json
 
 _KIND = "origin"
@@ -41,9 +41,4 @@ class Origin(NamedTuple):
 
     def create_journal(self, path: Path) -> None:
         """Create a journal that has this origin and no episodes."""
-        partial = path.with_name(f".{path.name}.new")
-        partial.unlink(missing_ok=True)
-        writer = JournalWriter(partial)
-        writer.append(Record(_KIND, "", self._asdict()))
-        writer.close()
-        partial.replace(path)
+        create_journal(path, Record(_KIND, "", self._asdict()))

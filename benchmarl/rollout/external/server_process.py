@@ -11,11 +11,12 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
+from benchmarl.configuration.server import ADDRESS_FILE
 from benchmarl.data.external.journal import JOURNAL
 from benchmarl.errors import BenchmarlError
 from benchmarl.formatting import log_message
 
-ADDRESS, LOG = "server.json", "server.log"
+LOG = "server.log"
 # The trainer gives up on a server that has died this often without a new record in the journal.
 MAX_FRUITLESS_DEATHS = 3
 _SECONDS_TO_STOP = 10
@@ -50,8 +51,8 @@ class ServerProcess:
             self._start()
             return
         status = self._process.poll()
-        if self._url is None and (self._folder / ADDRESS).exists():
-            address = json.loads((self._folder / ADDRESS).read_bytes())
+        if self._url is None and (self._folder / ADDRESS_FILE).exists():
+            address = json.loads((self._folder / ADDRESS_FILE).read_bytes())
             self._url = url = address["url"]
             self._settings["port"] = urllib.parse.urlsplit(url).port  # Clients return to it.
             hint = f" The token is in {source}." if (source := address["token_source"]) else ""
@@ -81,10 +82,10 @@ class ServerProcess:
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
-        (self._folder / ADDRESS).unlink(missing_ok=True)
+        (self._folder / ADDRESS_FILE).unlink(missing_ok=True)
 
     def _start(self) -> None:
-        (self._folder / ADDRESS).unlink(missing_ok=True)
+        (self._folder / ADDRESS_FILE).unlink(missing_ok=True)
         self._url, self._journal_size = None, (self._folder / JOURNAL).stat().st_size
         # The server has to find the modules of the user's models where this process found them.
         paths = os.pathsep.join(map(os.path.abspath, sys.path))

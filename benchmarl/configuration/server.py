@@ -1,4 +1,4 @@
-"""A server's address and limits."""
+"""What a server's users know of it without importing it: its settings, files and packages."""
 
 from __future__ import annotations
 
@@ -6,6 +6,19 @@ import dataclasses
 import math
 
 from benchmarl.errors import ConfigError
+
+# The default file of the token. It is outside of runs and repositories, since those get shared.
+TOKEN_FILE = "~/.config/benchmarl/token"
+# A run's server writes its address to this file, beside the journal.
+ADDRESS_FILE = "server.json"
+# The optional packages that a server needs: their pip names, by module.
+SERVER_PACKAGES = {
+    "fastapi": "fastapi",
+    "fastapi_offline": "fastapi-offline",
+    "httptools": "httptools",
+    "uvicorn": "uvicorn",
+    "uvloop": "uvloop",
+}
 
 
 @dataclasses.dataclass(frozen=True)
