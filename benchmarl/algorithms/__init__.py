@@ -10,6 +10,7 @@ from benchmarl.algorithms.coma import Coma, ComaConfig
 from benchmarl.algorithms.common import Algorithm, AlgorithmConfig
 from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmConfig
 from benchmarl.algorithms.extension import Extension
+from benchmarl.algorithms.facmac import Facmac, FacmacConfig
 from benchmarl.algorithms.happo import Happo, HappoConfig
 from benchmarl.algorithms.ia2c import Ia2c, Ia2cConfig
 from benchmarl.algorithms.iddpg import Iddpg, IddpgConfig
@@ -40,6 +41,8 @@ __all__ = [
     "EnsembleAlgorithm",
     "EnsembleAlgorithmConfig",
     "Extension",
+    "Facmac",
+    "FacmacConfig",
     "Happo",
     "HappoConfig",
     "Ia2c",
@@ -105,6 +108,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "iqn": IqnConfig,
     "coma": ComaConfig,
     "wqmix": WqmixConfig,
+    "facmac": FacmacConfig,
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.

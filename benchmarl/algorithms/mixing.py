@@ -18,6 +18,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule, QMixerLoss, ValueEstimators
 from torchrl.objectives.utils import distance_loss
 
+from benchmarl.algorithms.common import SIGNALS, expand_team_signals
 from benchmarl.algorithms.loss_utils import (
     call_network,
     compute_td_target,
@@ -142,6 +143,15 @@ def add_team_signals(batch: TensorDictBase, group: str, *, is_intermittent: bool
         for name in ("done", "terminated"):
             batch["next", name] = batch["next", name] | batch["next", group, name].all(-2)
     return batch
+
+
+def share_team_signals(
+    batch: TensorDictBase, group: str, *, is_intermittent: bool
+) -> TensorDictBase:
+    """Replace each agent's reward, `done` and `terminated` by those of `add_team_signals`."""
+    batch = add_team_signals(batch, group, is_intermittent=is_intermittent)
+    batch["next", group].exclude(*SIGNALS, inplace=True)
+    return expand_team_signals(batch, group)
 
 
 def get_team_mask(minibatch: TensorDictBase, agent_mask: Tensor | None) -> Tensor | None:

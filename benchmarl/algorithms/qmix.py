@@ -11,30 +11,28 @@ from typing import Any
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
-from benchmarl.algorithms.components.mixers import build_monotonic_mixer
+from benchmarl.algorithms.components.mixers import (
+    build_monotonic_mixer,
+    hypernet_size_option,
+    mixer_size_option,
+)
 from benchmarl.algorithms.mixing import Mixing
 from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.algorithms.q import QConfig, QFields
-from benchmarl.configuration.fields import option
 
 
 @dataclass(eq=False, repr=False)
 class _MixerFields:
     """QMIX's own field. As a separate base it comes first among the arguments, as in BenchMARL."""
 
-    mixing_embed_dim: int = option(32, "Size of the mixing network's hidden layer.", at_least=1)
+    mixing_embed_dim: int = mixer_size_option()
 
 
 @dataclass(eq=False, repr=False)
 class QmixFields(QFields, _MixerFields):
     """The hyperparameters of QMIX: the size of the mixer, and those of Q-learning."""
 
-    hypernet_hidden_dim: int | None = option(
-        None,
-        "Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes "
-        "them linear.",
-        at_least=1,
-    )
+    hypernet_hidden_dim: int | None = hypernet_size_option(None)
 
 
 class Qmix(Mixing, QmixFields):

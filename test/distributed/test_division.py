@@ -230,7 +230,7 @@ def test_a_loss_that_changes_with_every_update_is_left_whole_from_the_next_itera
 
 @parametrize_tiered("algorithm", [*LEARNERS, "gru"], fast=["mappo"])
 def test_every_built_in_loss_is_divided_with_absent_agents(algorithm):
-    is_continuous = algorithm in ("maddpg", "iddpg", "matd3")
+    is_continuous = algorithm in ("maddpg", "iddpg", "matd3", "facmac")
     task = from_pettingzoo(functools.partial(ComeAndGo, continuous=is_continuous))
     model = GruConfig(hidden_size=4, mlp_num_cells=[4]) if algorithm == "gru" else None
     config = MappoConfig(target_kl=1) if algorithm in ("mappo", "gru") else algorithm

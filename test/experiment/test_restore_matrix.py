@@ -32,6 +32,7 @@ COMPILED = [
     pytest.param("happo", "mlp", marks=slow),
     pytest.param("coma", "gru", marks=slow),
     pytest.param("wqmix", "gru", marks=exhaustive),
+    pytest.param("facmac", "gru", marks=exhaustive),
     *(
         pytest.param(*pair, marks=exhaustive)
         for pair in [("maddpg", "lstm"), ("iql", "cnn"), ("mappo", "gru")]
@@ -155,8 +156,8 @@ def test_every_algorithm_restores_with_every_model(algorithm):
 
 @pytest.mark.parametrize(("algorithm", "model"), COMPILED)
 def test_a_compiled_run_equals_an_eager_one_and_restores(algorithm, model, monkeypatch):
-    # Attention has gradients near 0, whose rounding Adam magnifies.
-    settings = {"adam_eps": 1e-4} if algorithm == "mat" else {}
+    # Attention and hypernetworks have gradients near 0, whose rounding Adam magnifies.
+    settings = {"adam_eps": 1e-4} if algorithm in ("mat", "facmac") else {}
     (compiled,) = check_algorithms([(algorithm, model, 0)], compile="always", **settings).values()
     assert all(learner.compiler.active for learner in compiled.learners.values())
     assert compiled.collector.compiler.active

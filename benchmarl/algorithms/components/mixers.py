@@ -3,9 +3,28 @@
 Each is called as `mixer(values, state)`, where the state is a vector.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torchrl.modules import QMixer
+
+from benchmarl.configuration.fields import option
+
+
+def mixer_size_option() -> Any:
+    """Declare `mixing_embed_dim`, the `size` of the monotonic mixer."""
+    return option(32, "Size of the mixing network's hidden layer.", at_least=1)
+
+
+def hypernet_size_option(default: int | None) -> Any:
+    """Declare `hypernet_hidden_dim`, the `hypernet_size` of the monotonic mixer."""
+    return option(
+        default,
+        "Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes "
+        "them linear.",
+        at_least=1,
+    )
 
 
 def build_monotonic_mixer(

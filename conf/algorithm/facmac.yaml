@@ -1,0 +1,32 @@
+# Generated from FacmacConfig by `python -m benchmarl.cli.write_defaults`.
+defaults:
+  - facmac_config
+  - _self_
+
+# Share one critic among a group's agents. If false, each has its own.
+share_param_critic: true
+
+# Loss on the critic's TD error: l2 (squared error), l1 (absolute error) or smooth_l1 (Huber).
+# Allowed: l1, l2, smooth_l1.
+loss_function: l2
+
+# Compute TD targets with a target network, which is a delayed copy of the critic.
+delay_value: true
+
+# Squash continuous actions into their bounds with tanh.
+use_tanh_mapping: true
+
+# For offline data: the weight of TD3+BC's term that keeps the actor near the recorded actions. 0
+# turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
+bc_weight: 0.0
+
+# Size of the mixing network's hidden layer. Allowed: at least 1.
+mixing_embed_dim: 32
+
+# Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes them
+# linear. Allowed: at least 1.
+hypernet_hidden_dim: 64
+
+# Weight in the actor's loss of its mean squared output before the tanh, which keeps actions from
+# sticking at their bounds. Allowed: at least 0.
+action_penalty: 0.01
