@@ -12,6 +12,7 @@ from benchmarl.algorithms.ensemble import EnsembleAlgorithm, EnsembleAlgorithmCo
 from benchmarl.algorithms.extension import Extension
 from benchmarl.algorithms.facmac import Facmac, FacmacConfig
 from benchmarl.algorithms.happo import Happo, HappoConfig
+from benchmarl.algorithms.hasac import Hasac, HasacConfig
 from benchmarl.algorithms.ia2c import Ia2c, Ia2cConfig
 from benchmarl.algorithms.iddpg import Iddpg, IddpgConfig
 from benchmarl.algorithms.ippo import Ippo, IppoConfig
@@ -45,6 +46,8 @@ __all__ = [
     "FacmacConfig",
     "Happo",
     "HappoConfig",
+    "Hasac",
+    "HasacConfig",
     "Ia2c",
     "Ia2cConfig",
     "Iddpg",
@@ -109,6 +112,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "coma": ComaConfig,
     "wqmix": WqmixConfig,
     "facmac": FacmacConfig,
+    "hasac": HasacConfig,
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.

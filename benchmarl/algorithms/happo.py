@@ -7,7 +7,6 @@ Departures from the paper: each agent has the advantage of its own reward, and t
 before the agents, which changes no advantage. With a shared policy, each turn moves all agents.
 """
 
-import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,10 +22,10 @@ from torchrl.objectives import LossModule
 from benchmarl.algorithms.common import AGENT_MASK, Algorithm
 from benchmarl.algorithms.loss_utils import list_parameters
 from benchmarl.algorithms.mappo import Mappo, MappoConfig
+from benchmarl.algorithms.turns import list_other_agents_parameters, warn_of_mingled_weights
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import override_default
 from benchmarl.errors import ConfigError
-from benchmarl.models.common import AgentNetworks
 from benchmarl.models.recurrent import STEP_MASK
 
 # The factor on each agent's advantage, [..., n_agents, 1]. In an agent's turn the others have 0.
@@ -46,16 +45,8 @@ class Happo(Mappo):
     ) -> tuple[LossModule, bool]:
         loss, has_targets = super()._get_loss(group, policy_for_loss, continuous)
         loss.loss_mask_key = group, AGENT_MASK
-        has_separate_policies = (
-            len(self.group_map[group]) > 1 and not self.experiment_config.share_policy_params
-        )
-        if has_separate_policies and not self._list_other_agents_parameters(group, 0):
-            warnings.warn(
-                f"HAPPO cannot tell the weights of {group} apart by agent, so the optimizer's "
-                "momentum moves an agent in the others' turns. Build the model on "
-                "benchmarl.models.sharing.AgentNetworks.",
-                stacklevel=1,
-            )
+        effect = "the optimizer's momentum moves an agent in the others' turns"
+        warn_of_mingled_weights(self, group, "HAPPO", effect)
         return loss, has_targets
 
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
@@ -73,7 +64,7 @@ class Happo(Mappo):
         product = torch.ones_like(weights[..., 0, :])
         for turn, agent in enumerate(torch.randperm(n_agents).tolist(), start=1):
             weights.zero_()[..., agent, :] = product
-            others = self._list_other_agents_parameters(group, agent)
+            others = list_other_agents_parameters(self, group, agent)
             self._frozen[group] = others + list_parameters(loss.critic_network_params)
             yield
             if turn < n_agents:
@@ -99,16 +90,6 @@ class Happo(Mappo):
         pi = self.get_policy_for_loss(group).get_dist(frames.copy())
         ratios = (pi.log_prob(frames[group, "action"]) - frames[group, "log_prob"]).exp()
         return ratios.where(frames[group, "mask"], 1) if self.is_intermittent(group) else ratios
-
-    def _list_other_agents_parameters(self, group: str, agent: int) -> list[Tensor]:
-        return [
-            parameter
-            for module in self.get_policy_for_loss(group).modules()
-            if isinstance(module, AgentNetworks) and not module.share_params
-            for index, network in enumerate(module.networks)
-            if index != agent
-            for parameter in network.parameters()
-        ]
 
 
 @dataclass

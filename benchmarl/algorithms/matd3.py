@@ -4,10 +4,8 @@ Departures from the paper: all agents' actions are improved together, and the ta
 updated at every step, not only when the actor is.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,6 +26,7 @@ from benchmarl.algorithms.loss_utils import (
     mean_for_logging,
 )
 from benchmarl.algorithms.maddpg import Maddpg
+from benchmarl.algorithms.turns import CountsUpdates
 from benchmarl.configuration.fields import option
 
 
@@ -141,7 +140,7 @@ class Matd3Fields(DdpgFields):
     )
 
 
-class Matd3(Maddpg, Matd3Fields):
+class Matd3(CountsUpdates, Maddpg, Matd3Fields):
     """Multi-agent TD3. It has the fields of `Matd3Config` as arguments and attributes."""
 
     squares_td_error = False
@@ -149,11 +148,6 @@ class Matd3(Maddpg, Matd3Fields):
     def __init__(self, *args: Any, experiment: ExperimentView, **fields: Any):
         super().__init__(experiment=experiment)
         Matd3Fields.__init__(self, *args, **fields)
-
-    @cached_property
-    def _updates(self) -> Counter[str]:
-        """The number of updates that each group has made."""
-        return Counter()
 
     def _get_loss(
         self, group: str, policy_for_loss: TensorDictModule, continuous: bool
@@ -169,21 +163,9 @@ class Matd3(Maddpg, Matd3Fields):
 
     def resting_parameters(self, group: str) -> Collection[Tensor]:
         """Freeze the actor, except in every `actor_interval`-th update."""
-        if (self._updates[group] + 1) % self.actor_interval == 0:
+        if (self.updates_made[group] + 1) % self.actor_interval == 0:
             return ()
         return list_parameters(self.get_loss_and_updater(group)[0].actor_network_params)
-
-    def count_updates(self, group: str, count: int) -> None:
-        """Count the updates, for `resting_parameters`."""
-        self._updates[group] += count
-
-    def group_state(self, group: str) -> dict[str, Any]:
-        """Return the number of updates, which decides when the actor is next trained."""
-        return {"updates": self._updates[group]}
-
-    def load_group_state(self, group: str, state: dict[str, Any]) -> None:
-        """Restore the number of updates."""
-        self._updates[group] = state["updates"]
 
 
 @dataclass

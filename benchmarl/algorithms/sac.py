@@ -77,6 +77,7 @@ class ContinuousSacLoss(SACLoss):
             check_shape(self, "sample_action", next_log_prob, next_action.shape[:-1])
             next_step = minibatch["next"].copy().set(keys.action, next_action)
             next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
+            next_log_prob = self.get_soft_log_probs(next_log_prob, next_step)
             next_value = (next_q - alpha * next_log_prob.unsqueeze(-1)).min(0).values
             y = compute_td_target(self, minibatch, next_value)
 
@@ -90,7 +91,8 @@ class ContinuousSacLoss(SACLoss):
         check_shape(self, "sample_action", log_prob, action.shape[:-1])
         critic_inputs.set(keys.action, action)
         new_q = call_critics(self, self.qvalue_network_params.detach(), critic_inputs, q_key)
-        actor_loss = alpha * log_prob - new_q.min(0).values.squeeze(-1)
+        soft_log_prob = self.get_soft_log_probs(log_prob, minibatch)
+        actor_loss = alpha * soft_log_prob - new_q.min(0).values.squeeze(-1)
 
         # Temperature: alpha rises while the entropy -log pi is below its target.
         alpha_loss = -self.log_alpha * (log_prob.detach() + self.target_entropy)
@@ -111,6 +113,10 @@ class ContinuousSacLoss(SACLoss):
         """
         with set_exploration_type(ExplorationType.RANDOM):
             return rsample_and_log_prob(get_policy_distribution(self, data))
+
+    def get_soft_log_probs(self, log_probs: Tensor, data: TensorDictBase) -> Tensor:
+        """Return the log pi in each agent's soft value, [..., n_agents]. Here it is its own."""
+        return log_probs
 
 
 class DiscreteSacLoss(DiscreteSACLoss):
@@ -138,6 +144,7 @@ class DiscreteSacLoss(DiscreteSACLoss):
             next_probs = get_policy_distribution(self, next_step).probs
             next_log_probs = torch.where(next_probs == 0, 1e-8, next_probs).log()
             next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
+            next_log_probs = self.get_soft_log_probs(next_log_probs, next_step)
             soft_q = next_q.min(0).values - alpha * next_log_probs
             y = compute_td_target(self, minibatch, (next_probs * soft_q).sum(-1).unsqueeze(-1))
 
@@ -175,6 +182,10 @@ class DiscreteSacLoss(DiscreteSACLoss):
         These critics read no actions, so `data` is returned as it is. See `DecoupledSacLoss`.
         """
         return data
+
+    def get_soft_log_probs(self, log_probs: Tensor, data: TensorDictBase) -> Tensor:
+        """Return the log pi in the target, [..., n_agents, n_actions]. Here it is the agent's."""
+        return log_probs
 
 
 @dataclass(eq=False, repr=False)
@@ -217,7 +228,7 @@ class SacFields:
 
 
 class Sac(OffPolicy, SacFields):
-    """The base class of MASAC and ISAC. A subclass builds the critics.
+    """The base class of MASAC, ISAC and HASAC. A subclass builds the critics.
 
     It takes the fields of `SacFields` as arguments, and has them as attributes.
     """

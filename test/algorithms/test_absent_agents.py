@@ -191,7 +191,7 @@ def test_a_recurrent_state_waits_with_its_agent_and_the_first_ratio_is_1():
 
 @parametrize_tiered(
     "algorithm",
-    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn", "coma", "maddpg", "wqmix"],
+    ["mappo", "masac", "qmix", "iql", "qplex", "pqn_vdn", "coma", "maddpg", "wqmix", "hasac"],
     fast=["masac", "iql"],
 )
 def test_a_mask_that_is_all_false_is_a_wait_and_a_forbidden_action_is_never_taken(algorithm):

@@ -37,6 +37,8 @@ OWN_SETTINGS = {
     **{("coma", game): {"on_policy_n_minibatch_iters": 8} for game in ("bandit", "masked")},
     # MATD3 updates its actor only in every other step.
     ("matd3", "meeting"): {"off_policy_n_optimizer_steps": 40},
+    # HASAC updates each of the two agents in every other step.
+    ("hasac", "meeting"): {"off_policy_n_optimizer_steps": 40},
     # FACMAC's targets wait for a target actor too.
     ("facmac", "meeting"): {"off_policy_n_optimizer_steps": 40},
 }

@@ -33,6 +33,7 @@ COMPILED = [
     pytest.param("coma", "gru", marks=slow),
     pytest.param("wqmix", "gru", marks=exhaustive),
     pytest.param("facmac", "gru", marks=exhaustive),
+    pytest.param("hasac", "mlp", marks=slow),
     *(
         pytest.param(*pair, marks=exhaustive)
         for pair in [("maddpg", "lstm"), ("iql", "cnn"), ("mappo", "gru")]
