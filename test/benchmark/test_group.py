@@ -12,7 +12,7 @@ import cloudpickle
 import pytest
 import torch
 
-from benchmarl.algorithms import IppoConfig, IqlConfig
+from benchmarl.algorithms import FacmacConfig, HasacConfig, IppoConfig, IqlConfig, WqmixConfig
 from benchmarl.benchmark import Benchmark, group, worker
 from benchmarl.benchmark.group_size import count_runs_that_fit
 from benchmarl.benchmark.jobs import Job
@@ -93,6 +93,17 @@ def test_runs_that_differ_in_seed_and_real_values_take_turns_and_keep_their_bits
     for run in runs:
         lines = (run.folder / worker.LOG).read_text().splitlines()
         assert [line for line in lines if "This is" in line] == [f"This is seed {run.seed}."] * 2
+    assert_equal_alone(jobs, runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [WqmixConfig, FacmacConfig, HasacConfig])
+def test_compiled_off_policy_runs_keep_their_bits(config):
+    game = GamesTask.MASKED if config is WqmixConfig else GamesTask.MEETING
+    fields = {"compile": "always", "off_policy_n_optimizer_steps": 7}
+    jobs = [make_job(s, task=game.get_from_yaml(), algorithm=config(), **fields) for s in (0, 1)]
+    runs, order = train(jobs, 2)
+    assert order == "0101"
     assert_equal_alone(jobs, runs)
 
 
