@@ -75,6 +75,14 @@ SETTINGS = {
         "algorithm.target_noise=0.1",
     ],
     "qplex": [*_OFF_POLICY, "algorithm.n_step=3"],
+    "wqmix": [*_OFF_POLICY, "algorithm.n_step=3"],
+    "facmac": [
+        *_OFF_POLICY,
+        "experiment.lr=1e-3",
+        "experiment.polyak_tau=0.02",
+        "experiment.exploration_eps_end=0.2",
+    ],
+    "hasac": [*_OFF_POLICY, "experiment.lr=1e-3", "experiment.polyak_tau=0.02"],
     "rainbow": [*_CARTPOLE, "algorithm.v_min=0", "algorithm.v_max=100"],
     "iqn": _CARTPOLE,
 }

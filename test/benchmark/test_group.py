@@ -33,6 +33,7 @@ from support.emulated_cuda import emulate_on_cpu
 from support.helpers import TINY, assert_same, outcome
 from support.simulated_gpu import needs_gpu, run_tests_on_simulated_gpu
 from support.sweeps import TOY, InProcessPool, held_workers, start, wait_for
+from support.tiers import parametrize_tiered
 from support.toys import Countdown, Reach
 
 # What the runs do is noted in a file, since a global list would make them train alone.
@@ -97,7 +98,12 @@ def test_runs_that_differ_in_seed_and_real_values_take_turns_and_keep_their_bits
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [WqmixConfig, FacmacConfig, HasacConfig])
+@parametrize_tiered(
+    "config",
+    [WqmixConfig, FacmacConfig, HasacConfig],
+    fast=[HasacConfig],
+    rest=pytest.mark.exhaustive,
+)
 def test_compiled_off_policy_runs_keep_their_bits(config):
     game = GamesTask.MASKED if config is WqmixConfig else GamesTask.MEETING
     fields = {"compile": "always", "off_policy_n_optimizer_steps": 7}
