@@ -66,6 +66,7 @@ SETTINGS = {
     "maa2c": [*_ON_POLICY, *_SMALL],
     "happo": [*_ON_POLICY, *_SMALL],
     "mat": _ON_POLICY,
+    "sable": _ON_POLICY,
     "pqn_vdn": [*_ON_POLICY, *_SMALL],
     "matd3": [
         *_OFF_POLICY,

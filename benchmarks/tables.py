@@ -175,6 +175,10 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
     ),
     "report": ("Report", {"Seconds": "{seconds:.0f}", "Peak memory, MB": "{megabytes:.0f}"}),
     "memory": ("Workload and iteration", {"Resident memory, MB": "{megabytes:.0f}"}),
+    "many_agents": (
+        "Algorithm and team",
+        {"Memory, MB": "{megabytes:.0f}", "Relative memory": "{relative_memory:.1f}"},
+    ),
     "replay": (
         "Algorithm",
         {

@@ -29,6 +29,7 @@ from benchmarl.algorithms.pqn_vdn import PqnVdn, PqnVdnConfig
 from benchmarl.algorithms.qmix import Qmix, QmixConfig
 from benchmarl.algorithms.qplex import Qplex, QplexConfig
 from benchmarl.algorithms.rainbow import Rainbow, RainbowConfig
+from benchmarl.algorithms.sable import Sable, SableConfig
 from benchmarl.algorithms.vdn import Vdn, VdnConfig
 from benchmarl.algorithms.wqmix import Wqmix, WqmixConfig
 
@@ -80,6 +81,8 @@ __all__ = [
     "QplexConfig",
     "Rainbow",
     "RainbowConfig",
+    "Sable",
+    "SableConfig",
     "Vdn",
     "VdnConfig",
     "Wqmix",
@@ -113,6 +116,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "wqmix": WqmixConfig,
     "facmac": FacmacConfig,
     "hasac": HasacConfig,
+    "sable": SableConfig,
 }
 
 # The names of the concrete algorithms and their configs, as BenchMARL lists them.

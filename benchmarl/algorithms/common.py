@@ -150,7 +150,7 @@ class Algorithm(abc.ABC):
         action_mask_spec: The masks of allowed actions, under `(group, "action_mask")`, or None.
         on_policy: Whether each batch is learned from once and then dropped.
         has_critic: Whether the algorithm builds a model from `critic_model_config`.
-        has_rnn: Whether the actor's or the critic's model is recurrent.
+        has_rnn: Whether the actor's or the critic's model is recurrent, or the algorithm itself.
         takes_factored_actions: Whether its policy can produce action vectors that begin with
             several discrete choices, as for a `MultiDiscrete` or `Tuple` space.
         needs_offline_data: Whether it learns only from `experiment.offline_data`.
@@ -182,8 +182,11 @@ class Algorithm(abc.ABC):
         self.has_independent_critic = config.has_independent_critic()
         self.has_centralized_critic = config.has_centralized_critic()
         self.has_critic = config.has_critic()
-        self.has_rnn = self.model_config.is_rnn or (
-            self.has_critic and self.critic_model_config.is_rnn
+        self._has_own_state = not config.get_policy_state_spec(1).is_empty()
+        self.has_rnn = (
+            self._has_own_state
+            or self.model_config.is_rnn
+            or (self.has_critic and self.critic_model_config.is_rnn)
         )
 
         # The training loop puts each group's compiled form of `predict` here.
@@ -541,8 +544,11 @@ class Algorithm(abc.ABC):
     def stored_state_keys(self, group: str) -> list[NestedKey]:
         """Return the keys under which a collected batch has the hidden state of the actor."""
         if group not in self._state_keys:  # Each iteration asks, and building a spec is slow.
-            spec = self.model_config.of_group(group).get_model_state_spec()
-            keys = (unravel_key((group, key)) for key in spec.keys(True, True))
+            specs = (
+                self.model_config.of_group(group).get_model_state_spec(),
+                self.experiment.algorithm_config.get_policy_state_spec(1),
+            )
+            keys = (unravel_key((group, key)) for spec in specs for key in spec.keys(True, True))
             self._state_keys[group] = [stored_key(key) for key in keys if stored_key(key) != key]
         return list(self._state_keys[group])
 
@@ -614,7 +620,7 @@ class Algorithm(abc.ABC):
         return HardUpdate(loss, value_network_update_interval=config.hard_target_update_frequency)
 
     def _has_recurrent_model(self, group: str) -> bool:
-        if self.model_config.of_group(group).is_rnn:
+        if self._has_own_state or self.model_config.of_group(group).is_rnn:
             return True
         return self.has_critic and self.critic_model_config.of_group(group).is_rnn
 
@@ -695,6 +701,17 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
     def has_critic(self) -> bool:
         """Return whether the algorithm builds a model from the critic's model config."""
         return self.has_independent_critic() or self.has_centralized_critic()
+
+    def get_policy_state_spec(self, n_agents: int) -> Composite:
+        """Return the spec of a hidden state that the policy has besides its model's, for one agent.
+
+        With one, the algorithm learns from sequences. The policy reads and writes the state as a
+        recurrent model does, so its keys must begin with an underscore.
+
+        Args:
+            n_agents: The number of agents in the group.
+        """
+        return Composite()
 
     def prefers_continuous_actions(self, experiment: ExperimentConfig) -> bool:
         """Return whether to use continuous actions where both kinds are possible."""

@@ -89,6 +89,7 @@ class EnsembleAlgorithm(Algorithm):
             view = GroupView(experiment, group, config)
             member = self.algorithms_map[group] = view.algorithm_config.get_algorithm(view)
             member._parent_ensemble = self
+            self.has_rnn |= member.has_rnn
 
     def of_group(self, group: str) -> Algorithm:
         """Return the member that trains `group`."""

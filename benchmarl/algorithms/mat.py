@@ -9,16 +9,18 @@ shared weights, each agent has its own model and output layers, while attention 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.modules import ProbabilisticActor
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
 from benchmarl.algorithms.components.gaussian import GaussianFactory
 from benchmarl.algorithms.components.mat_networks import (
+    TRANSFORMER,
     AutoregressiveDistribution,
+    BlockLayers,
     MatDecoder,
     MatEncoder,
     TransformerFields,
@@ -42,6 +44,7 @@ class Mat(Ppo, MatFields):
     """The Multi-Agent Transformer. It has the fields of `MatConfig` as arguments and attributes."""
 
     takes_factored_actions = False
+    layers: ClassVar[BlockLayers] = TRANSFORMER
 
     def __init__(self, *args: Any, experiment: ExperimentView, **fields: Any):
         super().__init__(experiment=experiment)
@@ -55,26 +58,38 @@ class Mat(Ppo, MatFields):
         embedding = build_actor_network(
             self, group, model_config, output="tokens", size=self.embed_dim
         )
-        encoder = MatEncoder(self)
+        encoder = MatEncoder(self, self.layers)
         n_outputs = 2 * action_size if continuous else action_size
         head = self._build_head(group, n_outputs, self.experiment_config.share_policy_params)
-        # The distribution runs the decoder. As a submodule it is among the actor's parameters.
-        encoder.decoder = MatDecoder(self, action_size, head).to(self.device)
+        decoder = MatDecoder(self, self.layers, action_size, head).to(self.device)
         gaussian = None
         if continuous:
             gaussian = GaussianFactory(self.scale_mapping, spec, squash=self.use_tanh_normal)
+        tokens = self._wrap_encoder(group, encoder, "tokens", "tokens")
+        return self._make_actor(group, TensorDictSequential(embedding, tokens), decoder, gaussian)
+
+    def _make_actor(
+        self,
+        group: str,
+        encoder: TensorDictSequential,
+        decoder: MatDecoder,
+        gaussian: GaussianFactory | None,
+    ) -> TensorDictModule:
+        """Join the module that writes `(group, "tokens")` and the decoder into a policy."""
+        # The distribution runs the decoder. As a submodule it is among the actor's parameters.
+        encoder[-1].module.decoder = decoder
         in_keys = {"tokens": (group, "tokens")}
         if self.is_intermittent(group):
             in_keys["present"] = (group, "mask")
         if self.has_action_mask(group):
             in_keys["allowed"] = (group, "action_mask")
         return ProbabilisticActor(
-            TensorDictSequential(embedding, self._wrap_encoder(group, encoder, "tokens", "tokens")),
-            spec=spec,
+            encoder,
+            spec=self.action_spec[group, "action"].to(self.device),
             in_keys=in_keys,
             out_keys=[(group, "action")],
             distribution_class=AutoregressiveDistribution,
-            distribution_kwargs={"decoder": encoder.decoder, "gaussian": gaussian},
+            distribution_kwargs={"decoder": decoder, "gaussian": gaussian},
             return_log_prob=True,
             log_prob_key=(group, "log_prob"),
         )
@@ -91,13 +106,13 @@ class Mat(Ppo, MatFields):
             centralised=False,
             share_params=shared,
         )
-        encoder = MatEncoder(self, self._build_head(group, 1, shared))
+        encoder = MatEncoder(self, self.layers, self._build_head(group, 1, shared))
         values = self._wrap_encoder(group, encoder, "critic_tokens", "state_value")
         return wrap_if_recurrent(TensorDictSequential(embedding, values), config.of_group(group))
 
     def _wrap_encoder(
         self, group: str, encoder: MatEncoder, tokens: str, output: str
-    ) -> TensorDictModule:
+    ) -> TensorDictModuleBase:
         """Make `encoder` read `(group, tokens)` and any agent mask, and write `(group, output)`."""
         inputs = [tokens, "mask"] if self.is_intermittent(group) else [tokens]
         in_keys = [(group, name) for name in inputs]
@@ -107,7 +122,7 @@ class Mat(Ppo, MatFields):
         size = self.embed_dim
 
         def make() -> nn.Module:
-            hidden = nn.Linear(size, size), nn.GELU(), nn.LayerNorm(size)
+            hidden = nn.Linear(size, size), nn.GELU(), self.layers.norm(size)
             return nn.Sequential(*hidden, nn.Linear(size, n_outputs))
 
         return AgentNetworks(make, n_agents=len(self.group_map[group]), share_params=shared)

@@ -284,7 +284,7 @@ class PpoFields:
 
 
 class Ppo(ActorCritic, PpoFields):
-    """The base class of MAPPO, IPPO, HAPPO and MAT. A subclass implements `get_critic`.
+    """The base class of MAPPO, IPPO, HAPPO, MAT and Sable. A subclass implements `get_critic`.
 
     It takes the fields of `PpoFields` as arguments, and has them as attributes.
     """

@@ -511,7 +511,7 @@ class Experiment(CallbackNotifier):
     ) -> RunParts:
         """Build the parts in order. Each is exposed at once, for a user's algorithm to read."""
         spec, specs = self._run_spec, facts.specs
-        inputs = PolicyInputs(specs, spec.config, spec.model_config)
+        inputs = PolicyInputs(specs, spec.config, spec.model_config, spec.algorithm_config)
         vars(self).update(inputs.get_public_specs(), specs=specs, info_spec=facts.info_spec)
         groups = list_policy_groups(spec.config, specs.group_map)
         self.train_group_map = {group: list(specs.group_map[group]) for group in groups}

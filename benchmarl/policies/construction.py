@@ -9,7 +9,12 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import Composite, Unbounded
 
-from benchmarl.algorithms import Algorithm, EnsembleAlgorithm
+from benchmarl.algorithms import (
+    Algorithm,
+    AlgorithmConfig,
+    EnsembleAlgorithm,
+    EnsembleAlgorithmConfig,
+)
 from benchmarl.algorithms.common import ExperimentView
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.environments.transforms import AgentId, LastAction, ObservationAugmentation
@@ -29,6 +34,7 @@ class PolicyInputs:
     specs: TaskSpecs
     config: ExperimentConfig
     model_config: ModelConfig
+    algorithm_config: AlgorithmConfig
 
     def make_augmentations(self) -> list[ObservationAugmentation]:
         """Return new transforms that add agent ids and last actions, where the config asks."""
@@ -60,10 +66,18 @@ class PolicyInputs:
     def make_hidden_state_specs(self, groups: Collection[str]) -> dict[str, Composite]:
         """Return the spec of each group's hidden state, which is empty without recurrence."""
         return {
-            group: self.model_config.of_group(group).get_model_state_spec().expand(len(agents))
+            group: self._make_hidden_state_spec(group, len(agents))
             for group, agents in self.specs.group_map.items()
             if group in groups
         }
+
+    def _make_hidden_state_spec(self, group: str, n_agents: int) -> Composite:
+        algorithm = self.algorithm_config
+        if isinstance(algorithm, EnsembleAlgorithmConfig):  # Building it reports a missing group.
+            algorithm = algorithm.algorithm_configs_map.get(group, algorithm)
+        own = self.config.algorithm_of_group(group, algorithm).get_policy_state_spec(n_agents)
+        spec = self.model_config.of_group(group).get_model_state_spec().expand(n_agents)
+        return spec.update(own.expand(n_agents))
 
 
 @dataclasses.dataclass(frozen=True)

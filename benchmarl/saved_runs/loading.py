@@ -313,7 +313,7 @@ class _SavedExperiment:
         vars(self).update(source.deserialize_configs(devices))
         self._source, self.specs, self.folder_name = source, specs, Path(source.path).parent.parent
         self.critic_model_config.is_critic, self.on_policy = True, self.algorithm_config.on_policy()
-        self.inputs = PolicyInputs(specs, self.config, self.model_config)
+        self.inputs = PolicyInputs(specs, self.config, self.model_config, self.algorithm_config)
         vars(self).update(self.inputs.get_public_specs())
 
     @functools.cached_property

@@ -49,7 +49,7 @@ def train_once(task, algorithm, spoil, **config):
 # Another case in the fast tier runs the same masking code as each of these.
 SIBLINGS = [
     *((name, continuous) for name in ("ippo", "ia2c", "isac") for continuous in (False, True)),
-    *((name, True) for name in ("maa2c", "happo", "mat", "iddpg")),
+    *((name, True) for name in ("maa2c", "happo", "mat", "sable", "iddpg")),
     ("vdn", False),
 ]
 

@@ -32,7 +32,11 @@ OWN_SETTINGS = {
     # The others' learning rate of 0.01 is too high without PPO's clipping, and for a transformer.
     ("ia2c", "meeting"): {"lr": 0.003},
     ("maa2c", "meeting"): {"lr": 0.003},
-    **{("mat", game): {"lr": 0.001} for game in ("bandit", "masked", "meeting")},
+    **{
+        (name, game): {"lr": 0.001}
+        for name in ("mat", "sable")
+        for game in ("bandit", "masked", "meeting")
+    },
     # COMA's actor learns only from its critic, which has to learn each action's value first.
     **{("coma", game): {"on_policy_n_minibatch_iters": 8} for game in ("bandit", "masked")},
     # MATD3 updates its actor only in every other step.

@@ -12,7 +12,14 @@ import cloudpickle
 import pytest
 import torch
 
-from benchmarl.algorithms import FacmacConfig, HasacConfig, IppoConfig, IqlConfig, WqmixConfig
+from benchmarl.algorithms import (
+    FacmacConfig,
+    HasacConfig,
+    IppoConfig,
+    IqlConfig,
+    SableConfig,
+    WqmixConfig,
+)
 from benchmarl.benchmark import Benchmark, group, worker
 from benchmarl.benchmark.group_size import count_runs_that_fit
 from benchmarl.benchmark.jobs import Job
@@ -26,7 +33,7 @@ from benchmarl.environments import GamesTask, from_vmas
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Callback, ExperimentConfig
 from benchmarl.hydra_config import compose_jobs
-from benchmarl.models import MlpConfig
+from benchmarl.models import CommunicationConfig, MlpConfig
 from benchmarl.storage.run_folder import RunFolder
 from benchmarl.storage.status_files import Status, SweepPlan
 from support.emulated_cuda import emulate_on_cpu
@@ -57,9 +64,9 @@ class Note(Callback):
         print(f"This is seed {self.experiment.seed}.")
 
 
-def make_job(seed, *callbacks, task=None, algorithm=None, **fields):
+def make_job(seed, *callbacks, task=None, algorithm=None, model=None, **fields):
     config = ExperimentConfig(**TINY | {"max_n_iters": 2} | fields)
-    task, model = task or GamesTask.MEETING.get_from_yaml(), MlpConfig([8])
+    task, model = task or GamesTask.MEETING.get_from_yaml(), model or MlpConfig([8])
     hooks = [(callback, {}) for callback in (Note, *callbacks)]
     return Job(task, algorithm or IppoConfig(), model, seed, config, MlpConfig([8]), hooks)
 
@@ -108,6 +115,15 @@ def test_compiled_off_policy_runs_keep_their_bits(config):
     game = GamesTask.MASKED if config is WqmixConfig else GamesTask.MEETING
     fields = {"compile": "always", "off_policy_n_optimizer_steps": 7}
     jobs = [make_job(s, task=game.get_from_yaml(), algorithm=config(), **fields) for s in (0, 1)]
+    runs, order = train(jobs, 2)
+    assert order == "0101"
+    assert_equal_alone(jobs, runs)
+
+
+@pytest.mark.slow
+def test_sable_and_communication_keep_their_bits_in_a_group():
+    model = CommunicationConfig(hidden_size=8, encoder_num_cells=[])
+    jobs = [make_job(seed, algorithm=SableConfig(embed_dim=8), model=model) for seed in (0, 1)]
     runs, order = train(jobs, 2)
     assert order == "0101"
     assert_equal_alone(jobs, runs)

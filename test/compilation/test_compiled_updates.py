@@ -99,7 +99,9 @@ def test_only_the_first_updates_and_a_recheck_go_through_python(check):
 @pytest.mark.parametrize("algorithm", LEARNERS)
 def test_every_algorithm_runs_in_one_call(algorithm, check):
     # Attention has gradients near 0, whose rounding Adam magnifies.
-    settings = {"adam_eps": 1e-4} if algorithm == "mat" else {}
+    settings = {"adam_eps": 1e-4} if algorithm in ("mat", "sable") else {}
+    if algorithm == "sable":  # At 0.01, even two eager runs that differ by a rounding diverge.
+        settings["lr"] = 1e-4
     way, in_python = check("simple_spread", algorithm, **settings)
     assert way == IN_ONE_CALL or (algorithm == "rainbow" and "prioritized" in way)
     assert in_python <= 12 or algorithm == "rainbow"

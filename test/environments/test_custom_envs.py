@@ -365,7 +365,7 @@ def test_check_tells_what_a_task_is(capsys):
         r"observes +observation \[3\] float32",
         r"acts +discrete, 3, masked",
         r"Algorithms: +mappo ippo maddpg masac isac qmix vdn iql ia2c maa2c happo mat qplex "
-        r"pqn_vdn\s+rainbow\s+iqn\s+coma\s+wqmix\s+hasac\n",
+        r"pqn_vdn\s+rainbow\s+iqn\s+coma\s+wqmix\s+hasac\s+sable\n",
         r"Models: +mlp gnn gru lstm communication\n",
         r"Speed: +[\d,]+ steps a second",
         r"Random play: +return 3[67]\.\d+ over 10 episodes",  # 1 + ... + 8, and actions of 1/2.

@@ -19,7 +19,7 @@ from support.helpers import scalars, tiny, trained
 
 ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql", "Bc"]
 ALGORITHMS += ["Ia2c", "Maa2c", "Happo", "Mat", "Matd3", "Qplex", "PqnVdn", "Rainbow", "Iqn"]
-ALGORITHMS += ["Coma", "Wqmix", "Facmac", "Hasac"]
+ALGORITHMS += ["Coma", "Wqmix", "Facmac", "Hasac", "Sable"]
 MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm", "Transformer", "Communication"]
 MODULES = {
     "experiment": "Experiment ExperimentConfig Callback",

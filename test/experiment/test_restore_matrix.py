@@ -30,6 +30,7 @@ COMPILED = [
     pytest.param("masac", "mlp", marks=slow),
     pytest.param("qmix", "gru", marks=slow),
     pytest.param("happo", "mlp", marks=slow),
+    pytest.param("sable", "mlp", marks=slow),
     pytest.param("coma", "gru", marks=slow),
     pytest.param("wqmix", "gru", marks=exhaustive),
     pytest.param("facmac", "gru", marks=exhaustive),
@@ -158,7 +159,9 @@ def test_every_algorithm_restores_with_every_model(algorithm):
 @pytest.mark.parametrize(("algorithm", "model"), COMPILED)
 def test_a_compiled_run_equals_an_eager_one_and_restores(algorithm, model, monkeypatch):
     # Attention and hypernetworks have gradients near 0, whose rounding Adam magnifies.
-    settings = {"adam_eps": 1e-4} if algorithm in ("mat", "facmac") else {}
+    settings = {"adam_eps": 1e-4} if algorithm in ("mat", "facmac", "sable") else {}
+    if algorithm == "sable":  # At 0.01, even two eager runs that differ by a rounding diverge.
+        settings["lr"] = 1e-4
     (compiled,) = check_algorithms([(algorithm, model, 0)], compile="always", **settings).values()
     assert all(learner.compiler.active for learner in compiled.learners.values())
     assert compiled.collector.compiler.active

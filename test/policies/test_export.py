@@ -83,6 +83,7 @@ def test_onnx_runtime_matches_a_whole_episode_without_torch(algorithm, model, se
         pytest.param("mappo", marks=pytest.mark.slow),
         pytest.param("qmix", marks=pytest.mark.slow),
         pytest.param("mat", marks=pytest.mark.slow),
+        pytest.param("sable", marks=pytest.mark.exhaustive),
     ],
 )
 def test_action_masks_and_active_masks_are_inputs(algorithm):

@@ -31,10 +31,11 @@ class GaussianFactory:
         if self.squash or self.is_partly_fixed:
             self.bounds = [spec.space.low[..., first:], spec.space.high[..., first:]]
 
-    def __call__(self, outputs: Tensor) -> Distribution:
+    def __call__(self, outputs: Tensor, agents: slice = slice(None)) -> Distribution:
+        """Return the distribution of `agents`, whose outputs these are."""
         if not self.bounds:
             return IndependentNormal(*self.split(outputs))
-        low, high = (bound.to(outputs.device) for bound in self.bounds)
+        low, high = (bound[agents].to(outputs.device) for bound in self.bounds)
         loc, scale = self.split(outputs)
         if self.is_partly_fixed:
             return PartlyFixedNormal(loc, scale, low, high, self.squash)

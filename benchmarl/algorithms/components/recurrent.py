@@ -41,11 +41,23 @@ def wrap_if_recurrent(
     return network
 
 
+class RecurrentModule(TensorDictModuleBase):
+    """A module other than a model that keeps a hidden state as `Recurrent` does.
+
+    Attributes:
+        state_keys: The keys of the hidden state.
+        state_shape: The shape of each of them after the batch dimensions.
+    """
+
+    state_keys: list[NestedKey]
+    state_shape: tuple[int, ...]
+
+
 class RecurrentWrapper(TensorDictModuleBase):
     """Runs a recurrent network from the hidden states of the history, if its input has one.
 
     Args:
-        network: An actor or a critic that contains `Recurrent` models.
+        network: An actor or a critic that contains `Recurrent` models or `RecurrentModule`s.
         reads_actions: Whether it is a critic of actions, which a loss may replace by new ones.
     """
 
@@ -56,7 +68,7 @@ class RecurrentWrapper(TensorDictModuleBase):
         history_keys = [NEXT_HISTORY, HISTORY if reads_actions else FOLLOWS_HISTORY]
         self.in_keys = [*network.in_keys, *history_keys]
         self.out_keys = list(network.out_keys)
-        models = (module for module in network.modules() if isinstance(module, Recurrent))
+        models = (m for m in network.modules() if isinstance(m, Recurrent | RecurrentModule))
         self.state_shapes = {key: each.state_shape for each in models for key in each.state_keys}
 
     def compute_hidden_states(self, sequences: TensorDictBase) -> dict[NestedKey, Tensor]:

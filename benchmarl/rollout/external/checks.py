@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.ppo import Ppo
+from benchmarl.algorithms.sable import Sable
 from benchmarl.callbacks import CallbackDispatcher
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.server import SERVER_PACKAGES
@@ -54,6 +55,11 @@ def check_method(policies: RunPolicies, hooks: CallbackDispatcher) -> None:
             raise ConfigError(
                 f"{name} needs the actions of its present policy, but clients play with earlier "
                 "ones. Use PPO, such as algorithm=mappo, or an off-policy algorithm."
+            )
+        if isinstance(algorithm, Sable):
+            raise ConfigError(
+                f"{name} remembers the actions that it chose, but clients play those of earlier "
+                "policies. Use algorithm=mat, with a recurrent model if the task needs memory."
             )
         if type(algorithm).process_env_fun is not Algorithm.process_env_fun:
             raise ConfigError(
