@@ -114,7 +114,7 @@ class DdpgFields:
 
 
 class Ddpg(OffPolicy, DdpgFields):
-    """The base class of MADDPG, IDDPG and MATD3. A subclass implements `get_value_module`.
+    """The base class of MADDPG, IDDPG, MATD3 and FACMAC. A subclass implements `get_value_module`.
 
     It takes the fields of `DdpgFields` as arguments, and has them as attributes.
     """

@@ -5,10 +5,10 @@ agent in turn, in a random order, minimizes alpha * log pi_i - Q(s, a). The agen
 act by their new policies, and those after it by their old ones. The losses are SAC's, in `sac.py`.
 
 Departures from the paper: an agent's turn is one update, with a minibatch of its own and a step of
-the critics, where the paper has one of each for all turns. With a shared policy there are no turns.
-A group has one temperature. Targets sum one reward, which is the agents' mean if the task has no
-team reward. With discrete actions, an agent's loss sums exactly over its own actions, where the
-authors' code uses the Gumbel-softmax.
+the critics, where the authors have one of each for all turns. With a shared policy there are no
+turns. A group has one temperature. Targets sum one reward, which is the agents' mean if the task
+has no team reward. With discrete actions, an agent's loss sums exactly over its own actions, where
+the authors' code uses the Gumbel-softmax.
 
 Checked against the authors' code (PKU-MARL/HARL), and not against the text of the paper.
 """

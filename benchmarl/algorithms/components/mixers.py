@@ -3,6 +3,7 @@
 Each is called as `mixer(values, state)`, where the state is a vector.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -67,5 +68,5 @@ class UnrestrictedMixer(nn.Module):
 
 def _make_mlp(*sizes: int) -> nn.Sequential:
     """Build linear layers between these sizes, with a ReLU after each but the last."""
-    layers = [(nn.Linear(*sizes[i : i + 2]), nn.ReLU()) for i in range(len(sizes) - 1)]
+    layers = [(nn.Linear(n_in, n_out), nn.ReLU()) for n_in, n_out in itertools.pairwise(sizes)]
     return nn.Sequential(*[module for layer in layers for module in layer][:-1])
