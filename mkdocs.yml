@@ -65,6 +65,7 @@ nav:
       - environments.md
       - functional.md
       - games.md
+      - safety.md
       - external.md
       - logging.md
       - health.md

@@ -30,12 +30,13 @@ WORKLOAD = [
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("names", nargs="*", help="the algorithms; default: all but bc")
+    parser.add_argument("names", nargs="*", help="the algorithms; default: all that need no more")
     args = parser.parse_args()
     results = ResultWriter("algorithms", save=args.save)
     commands = {
         f"`{name}`": (sys.executable, [f"algorithm={name}", COMPILED])
-        for name in args.names or sorted(set(list_choices("algorithm")) - {"bc"})
+        for name in args.names
+        or sorted(set(list_choices("algorithm")) - {"bc", "mappo_lagrangian"})
     }
     commands[UPSTREAM_MAPPO] = ensure_upstream(), ["algorithm=mappo"]
     for label, (python, overrides) in commands.items():

@@ -69,6 +69,9 @@ def list_cases():
 
 
 def train(folder, algorithm, task="vmas/simple_spread", is_recurrent=False, **settings):
+    if algorithm == "mappo_lagrangian":
+        task = "vmas/balance"
+        settings["cost"] = {"info": "pos_rew", "scale": -1.0, "budget": 0.0}
     if algorithm == "bc":
         train(folder, "ippo", record_to=f"{folder}/episodes", record_episodes=["training"])
         settings["offline_data"] = f"{folder}/episodes"

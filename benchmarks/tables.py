@@ -203,6 +203,23 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Final return by seed": "{returns:.1f}",
         },
     ),
+    "offline": (
+        "Algorithm and option",
+        {
+            "Recorded": "{recorded:.1f}",
+            "Without the option": "{plain_returns:.1f}",
+            "With it": "{offline_returns:.1f}",
+        },
+    ),
+    "cost_budget": (
+        "Algorithm",
+        {
+            "Best policy's return": "{best_return:.1f}",
+            "Its cost": "{best_episode_cost:.1f}",
+            "Final policy's return": "{final_return:.1f}",
+            "Its final cost": "{final_episode_cost:.1f}",
+        },
+    ),
     "tuned_time": (
         "MAPPO on `vmas/balance`",
         {

@@ -13,6 +13,7 @@ from benchmarl.formatting import format_returns
 
 RETURN = "return"  # The mean over a group's agents, and then over the groups.
 SUMMED_RETURN = "summed_return"  # The sum over all agents.
+EPISODE_COST = "episode_cost"  # What `experiment.cost` measures.
 
 
 def sum_over_agents(returns: Mapping[str, Any], n_agents: Mapping[str, int]) -> Any:

@@ -22,6 +22,7 @@ from benchmarl.algorithms.isac import Isac, IsacConfig
 from benchmarl.algorithms.maa2c import Maa2c, Maa2cConfig
 from benchmarl.algorithms.maddpg import Maddpg, MaddpgConfig
 from benchmarl.algorithms.mappo import Mappo, MappoConfig
+from benchmarl.algorithms.mappo_lagrangian import MappoLagrangian, MappoLagrangianConfig
 from benchmarl.algorithms.masac import Masac, MasacConfig
 from benchmarl.algorithms.mat import Mat, MatConfig
 from benchmarl.algorithms.matd3 import Matd3, Matd3Config
@@ -67,6 +68,8 @@ __all__ = [
     "MaddpgConfig",
     "Mappo",
     "MappoConfig",
+    "MappoLagrangian",
+    "MappoLagrangianConfig",
     "Masac",
     "MasacConfig",
     "Mat",
@@ -103,6 +106,7 @@ algorithm_config_registry: dict[str, type[AlgorithmConfig]] = {
     "vdn": VdnConfig,
     "iql": IqlConfig,
     "bc": BcConfig,
+    "mappo_lagrangian": MappoLagrangianConfig,
     "ia2c": Ia2cConfig,
     "maa2c": Maa2cConfig,
     "happo": HappoConfig,

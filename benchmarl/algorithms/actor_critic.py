@@ -61,6 +61,8 @@ class ActorCritic(Algorithm):
     critic_sees_all_groups = False
     entropy_schedule = "constant"
     entropy_coef_end = 0.0
+    # The number of values that the critic has for each agent. Each has a reward of its own.
+    n_values = 1
 
     @abc.abstractmethod
     def get_critic(self, group: str) -> TensorDictModule:
@@ -126,6 +128,7 @@ class ActorCritic(Algorithm):
             batch = estimate(batch) if present is None else _skip_absences(estimate, batch, group)
 
         agents = batch[group]
+        agents["advantage"] = self.combine_advantages(group, agents["advantage"])
         counted = self.get_loss_mask(group, batch)
         if self.normalize_advantages:
             mask = None if counted is None else counted.unsqueeze(-1)
@@ -138,6 +141,10 @@ class ActorCritic(Algorithm):
             stats.update_where(agents["value_target"], counted)
             agents["state_value"] = stats.denormalize(outputs)
         return batch
+
+    def combine_advantages(self, group: str, advantages: Tensor) -> Tensor:
+        """Turn the advantages [..., n_agents, n_values] into one, before that is normalized."""
+        return advantages
 
     def follow_schedule(self, group: str, progress: float) -> None:
         """Anneal the entropy coefficient, if `entropy_schedule` asks for that."""
@@ -384,11 +391,12 @@ def _skip_absences(estimate: Estimator, batch: TensorDictBase, group: str) -> Te
     value, done = (group, "state_value"), ("next", group, "done")
     packed = batch.select(value, ("next", *value), *(("next", group, name) for name in SIGNALS))
     packed[done] = packed[done] | batch["next", "done"].unsqueeze(-2)
-    packed = packed.apply(lambda leaf: leaf.gather(1, order))
+    packed = packed.apply(lambda leaf: leaf.gather(1, order.expand_as(leaf)))
     packed[done] |= ~present.gather(1, order).roll(-1, 1)
     packed = estimate(packed)
     for key in ((group, "advantage"), (group, "value_target")):
-        batch[key] = torch.zeros_like(packed[key]).scatter(1, order, packed[key]) * present
+        values = packed[key]
+        batch[key] = torch.zeros_like(values).scatter(1, order.expand_as(values), values) * present
     return batch
 
 

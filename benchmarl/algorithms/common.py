@@ -154,12 +154,15 @@ class Algorithm(abc.ABC):
         takes_factored_actions: Whether its policy can produce action vectors that begin with
             several discrete choices, as for a `MultiDiscrete` or `Tuple` space.
         needs_offline_data: Whether it learns only from `experiment.offline_data`.
+        needs_cost: Whether it learns from `experiment.cost`. `process_batch` then gets the mean of
+            the group's costs in `("next", group, "cost")`, shaped [n_envs, time, n_agents, 1].
         sequences_only_if_recurrent: Whether a group with feed-forward models learns from single
             frames even if another group's model is recurrent.
     """
 
     takes_factored_actions: ClassVar[bool] = False
     needs_offline_data: ClassVar[bool] = False
+    needs_cost: ClassVar[bool] = False
     sequences_only_if_recurrent: ClassVar[bool] = False
     # An `EnsembleAlgorithm` sets this on its members.
     _parent_ensemble: Algorithm | None = None
@@ -308,6 +311,14 @@ class Algorithm(abc.ABC):
         Args:
             group: The name of the group.
             progress: The fraction of `experiment.schedule_frames` that has passed, from 0 to 1.
+        """
+        return
+
+    def note_episode_cost(self, group: str, cost: float) -> None:
+        """Take an estimate of an episode's cost under the present policy.
+
+        If `needs_cost` is set, this is called before each `process_batch`, once the steps that
+        have been collected span an episode.
         """
         return
 

@@ -10,13 +10,14 @@ ones.
 
 Departures from the papers: the weight is fixed, and is not tuned by a Lagrange multiplier. The one
 agent is drawn uniformly for each transition, where Shao et al. take a weighted mean over all
-agents. SAC's TD target keeps its entropy term. The formulas were checked against the authors' code
-(aviralkumar2907/CQL and thu-rllab/CFCQL), and not against the papers' texts. The former also draws
-continuous actions from the policy at the next state, which this file does not.
+agents. SAC's TD target keeps its entropy term. For continuous actions, the sum runs over the
+recorded action and some drawn ones, without the paper's importance weights. With those the penalty
+has no lower bound, and on a deterministic policy's recordings the values drift. The formulas were
+checked against the authors' code (aviralkumar2907/CQL, which has both sums, and thu-rllab/CFCQL),
+and not against the papers' texts.
 """
 
 import abc
-import math
 
 import torch
 from tensordict import TensorDictBase
@@ -104,49 +105,43 @@ class DiscreteSacCql(Cql):
 
 
 class ContinuousSacCql(Cql):
-    """The penalty on each of SAC's critics, whose integral is estimated by importance sampling."""
+    """The penalty on each of SAC's critics, over the recorded action and some drawn ones."""
 
     def __init__(self, algorithm: Algorithm, group: str):
         super().__init__(algorithm, group)
         spec = algorithm.action_spec[group, "action"].to(algorithm.device)
         self.bounds = (spec.space.low, spec.space.high) if isinstance(spec, Bounded) else None
 
+    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
+        """Clip the recorded actions, as the task did. The policy could never reach the others."""
+        return self.clip_actions(batch)
+
     def compute_penalty(self, minibatch: TensorDictBase) -> Tensor:
         loss, recorded = self.algorithm_loss, minibatch[self.group, "action"]
-        actions, log_density = self.draw_actions(minibatch)
+        actions = self.draw_actions(minibatch)
         if self.algorithm.has_centralized_critic:  # Each agent's value depends on all actions.
-            deviates = self.draw_agent(minibatch)
-            actions = actions.where(deviates.unsqueeze(-1), recorded)
-            log_density = log_density.where(deviates, 0).sum(-1, keepdim=True)
+            actions = actions.where(self.draw_agent(minibatch).unsqueeze(-1), recorded)
+        actions = torch.cat([recorded.unsqueeze(0), actions])
 
-        # One pass evaluates the recorded action, and then the drawn ones.
-        steps = _repeat(select_inputs(loss.qvalue_network, minibatch), 1 + len(actions))
-        steps[self.group, "action"] = torch.cat([recorded, actions.flatten(0, 1)])
+        steps = _repeat(select_inputs(loss.qvalue_network, minibatch), len(actions))
+        steps[self.group, "action"] = actions.flatten(0, 1)
         key = self.group, "state_action_value"
         q = call_critics(loss, loss.qvalue_network_params, steps, key).squeeze(-1)
-        q = q.unflatten(1, (1 + len(actions), -1))
-
-        log_integral = (q[:, 1:] - log_density).logsumexp(1) - math.log(len(actions))
-        return (log_integral - q[:, 0]).sum(0)
+        q = q.unflatten(1, (len(actions), -1))  # [n_critics, n_actions, ..., n_agents]
+        return (q.logsumexp(1) - q[:, 0]).sum(0)
 
     @torch.no_grad()
-    def draw_actions(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def draw_actions(self, minibatch: TensorDictBase) -> Tensor:
         """Draw actions from the policy and, if they have bounds, as many uniformly.
 
         Returns:
-            The actions [n_draws, ..., n_agents, action_size], and the log of the density that each
-            was drawn from, [n_draws, ..., n_agents].
+            A tensor shaped [n_draws, ..., n_agents, action_size].
         """
-        pi = self.get_distribution(minibatch)
-        actions = pi.rsample((N_SAMPLES,))
-        log_density = pi.log_prob(actions)
+        actions = self.get_distribution(minibatch).rsample((N_SAMPLES,))
         if self.bounds is None:
-            return actions, log_density
+            return actions
         low, high = self.bounds
-        uniform = low + (high - low) * torch.rand_like(actions)
-        log_volume = (high - low).where(high > low, 1).log().sum(-1)  # A component may be fixed.
-        uniform_log_density = -log_volume.expand_as(log_density)
-        return torch.cat([actions, uniform]), torch.cat([log_density, uniform_log_density])
+        return torch.cat([actions, low + (high - low) * torch.rand_like(actions)])
 
 
 def _repeat(data: TensorDictBase, times: int) -> TensorDictBase:

@@ -50,6 +50,7 @@ class Mappo(Ppo, MappoFields):
         return build_value_critic(
             self,
             group,
+            size=self.n_values,
             centralised=True,
             share_params=self.share_param_critic,
             value_per_agent=self.value_per_agent,

@@ -306,7 +306,8 @@ class Ppo(ActorCritic, PpoFields):
     ) -> tuple[LossModule, bool]:
         critic, value_key = self.get_critic(group), (group, "state_value")
         if self.normalize_values:
-            critic = TensorDictSequential(critic, Denormalize(value_key, self.device))
+            denormalize = Denormalize(value_key, self.device, self.n_values)
+            critic = TensorDictSequential(critic, denormalize)
         loss = self.make_loss(
             actor_network=policy_for_loss,
             critic_network=critic,

@@ -35,6 +35,10 @@ class BehaviorCloning(Extension):
             low, high = spec.space.low, spec.space.high
             self.half_range = ((high - low) / 2).where(high > low, 1)
 
+    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
+        """Clip the recorded actions, as the task did. The policy could never reach the others."""
+        return self.clip_actions(batch)
+
     def extra_loss(self, minibatch: TensorDictBase) -> Tensor:
         loss, recorded = self.algorithm_loss, minibatch[self.group, "action"]
         if recorded.is_floating_point():

@@ -41,6 +41,7 @@ from benchmarl.errors import (
     one_line_warnings,
     require,
 )
+from benchmarl.main_metric import EPISODE_COST
 from benchmarl.saved_runs.command_line import declare_command
 from benchmarl.startup import pause_garbage_collection, preload
 
@@ -195,6 +196,8 @@ def _evaluate(parsed: Namespace) -> None:
         print(format_metric_with_interval(evaluation.main_metric, values))
     returns = {group: each.cpu().numpy() for group, each in evaluation.returns.items()}
     print(format_returns_with_intervals(returns))
+    if costs := evaluation.extra_metrics.get(EPISODE_COST):
+        print(format_metric_with_interval(EPISODE_COST, costs))
 
 
 def _crossplay(parsed: Namespace) -> None:

@@ -127,6 +127,32 @@ class RewardsConfig(NestedConfig):
 
 
 @dataclass
+class CostConfig(NestedConfig):
+    """A cost, which evaluations measure beside the return, and which safe RL keeps in a budget."""
+
+    info: str | None = option(
+        None,
+        "Name of the task's info that holds the cost of a step. An episode's cost is the sum over "
+        "its steps, and the mean over the agents. null measures no cost.",
+    )
+    scale: float = option(1.0, "Factor on that info. Use -1 if it is a penalty, which is negative.")
+    budget: float | None = option(
+        None,
+        "What an episode may cost on average. mappo_lagrangian trains for it, and every run "
+        "prefers a best policy that keeps it. null sets none.",
+        at_least=0,
+    )
+
+    def check_fields(self, where: str) -> None:
+        super().check_fields(where)
+        if self.info is None and (self.budget is not None or self.scale != 1):
+            raise ConfigError(
+                f"{where}.info is not set, so there is no cost to scale or to keep in a budget. "
+                "Set it to the name of one of the task's infos."
+            )
+
+
+@dataclass
 class EpisodesConfig(NestedConfig):
     """Batches of whole episodes, in place of a fixed number of frames."""
 
@@ -771,6 +797,7 @@ class ExperimentConfig(TracksExplicitFields):
     external: ExternalConfig = nested(
         ExternalConfig, "The server and the journal of task=external/own.", section=_EXTERNAL
     )
+    cost: CostConfig = nested(CostConfig, "A cost, and its budget.", section=_POLICIES)
 
     @classmethod
     def get_from_yaml(cls, path: PathLike | None = None) -> Self:

@@ -2,6 +2,7 @@
 
 from benchmarl.callbacks import Callback
 from benchmarl.configuration.experiment import (
+    CostConfig,
     EpisodesConfig,
     ExperimentConfig,
     ResumeConfig,
@@ -12,6 +13,7 @@ from benchmarl.experiment.experiment import Experiment
 
 __all__ = [
     "Callback",
+    "CostConfig",
     "EpisodesConfig",
     "Experiment",
     "ExperimentConfig",

@@ -60,6 +60,7 @@ def describe_setting(spec: RunSpec, specs: TaskSpecs, group: str) -> Setting:
         is_masked=specs.has_action_mask(group),
         half_ranges=half_ranges,
         updates_per_iteration=spec.config.of_group(group).updates_per_iteration(spec.on_policy),
+        has_budget=spec.config.cost.budget is not None,
     )
 
 

@@ -55,6 +55,7 @@ class Setting:
         is_masked: Whether some actions may be unavailable.
         half_ranges: Half the range of each dimension of a continuous action.
         updates_per_iteration: The gradient updates in one iteration.
+        has_budget: Whether the run has a cost budget, for which it may give up return.
     """
 
     max_steps: int
@@ -64,6 +65,7 @@ class Setting:
     is_masked: bool = False
     half_ranges: Sequence[float] = ()
     updates_per_iteration: int = 1
+    has_budget: bool = False
 
 
 @dataclasses.dataclass
@@ -316,7 +318,7 @@ def check_collapsed_return(case: Case) -> str | None:
     returns = evidence.returns
     if len(returns) <= count + FINAL_WINDOW or evidence.frames < MIN_FRAMES:
         return None
-    if evidence.has_moving_opponents:
+    if evidence.has_moving_opponents or case.setting.has_budget:
         return None
     # Medians of three ignore a lucky batch. The best of the latest returns ignores a passing dip.
     peak, start = max((sorted(returns[i : i + 3])[1], i) for i in range(len(returns) - count - 2))

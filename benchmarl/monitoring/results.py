@@ -396,6 +396,8 @@ class Results:
 
 def _describe(evaluation: Evaluation) -> str:
     values = _format_values(evaluation.main_metric, evaluation.score, evaluation.mean_returns)
+    if (cost := evaluation.mean_cost) is not None:
+        values += f", at a cost of {cost:.3g}"
     if evaluation.is_of_clients:
         return f"{values} (mean of the clients' last {len(evaluation.lengths)} episodes, exploring)"
     return f"{values} (mean of {len(evaluation.lengths)} evaluation episodes)"

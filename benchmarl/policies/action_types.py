@@ -35,11 +35,12 @@ def _supports(config: AlgorithmConfig | type[AlgorithmConfig], kind: str) -> boo
 
 
 def list_algorithms_for(kinds: set[str]) -> list[str]:
-    """Return the names of the online algorithms that support all of these action types."""
+    """Return the names of the algorithms that support these action types, and need only a task."""
     return [
         name
         for name, config in algorithm_config_registry.items()
         if not config.associated_class().needs_offline_data
+        and not config.associated_class().needs_cost
         and all(_supports(config, kind) for kind in kinds)
     ]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarl.main_metric import RETURN, SUMMED_RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN, SUMMED_RETURN
 from benchmarl.reporting import estimators
 from benchmarl.reporting.arrangement import Arrangement
 from benchmarl.reporting.collapses import Collapse, find_collapses
@@ -73,7 +73,7 @@ class Analysis:
         metric: The name of that metric if it is the same on all tasks, and otherwise "score".
         metrics_by_task: The metrics that are shown for each task. This is its metric, with the
             return beside a main metric such as a win rate, or one return per group if the groups
-            earn different returns.
+            earn different returns. Any cost comes last.
         ranked_tasks: The tasks on which every ranked method has a score.
         only_task: The ranked task if there is just one. Its raw scores are then shown.
         ranked_by: The aggregate that orders the methods: "IQM", or "Mean" on a single task.
@@ -104,6 +104,10 @@ class Analysis:
         names = set(self.task_metrics.values())
         self.metric = names.pop() if len(names) == 1 else "score"
         self.metrics_by_task = {task: self._choose_metrics(task, warnings) for task in self.tasks}
+        for task, metrics in self.metrics_by_task.items():
+            measured = (EPISODE_COST in run.evaluations.values for run in self._runs_by_task[task])
+            if EPISODE_COST not in metrics and any(measured):
+                metrics.append(EPISODE_COST)
         # Only tasks with a single score per run have a range, and only they can be ranked.
         self._ranges = {
             task: self._find_range(task)
@@ -192,8 +196,12 @@ class Analysis:
         return estimators.estimate_mean(self.get_scores(method, self.only_task))
 
     def list_scored_metrics(self, task: str) -> list[str]:
-        """Return a task's metric, or each group's return if the task has no single score."""
-        return [self.task_metrics[task]] if task in self._ranges else self.metrics_by_task[task]
+        """Return a task's metric, or each group's return if the task has no single score.
+
+        The cost follows, if it was measured.
+        """
+        shown, scored = self.metrics_by_task[task], (self.task_metrics[task], EPISODE_COST)
+        return [metric for metric in shown if metric in scored] if task in self._ranges else shown
 
     def list_other_metrics(self, task: str) -> list[str]:
         """Return the further metrics that our runs recorded on a task, such as its infos."""

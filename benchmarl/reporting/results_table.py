@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarl.formatting import format_count
-from benchmarl.main_metric import spell_out
+from benchmarl.main_metric import EPISODE_COST, spell_out
 from benchmarl.reporting import tables, welch
 from benchmarl.reporting.analysis import SIGNIFICANCE, Analysis
 from benchmarl.reporting.estimators import Estimate, estimate_mean
@@ -182,8 +182,11 @@ def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
         )
     if any(_has_unequal_training(analysis, row) for row in rows):
         yield "The methods were trained for different numbers of frames."
-    if any(row.metric != analysis.task_metrics[row.task] for row in rows):
+    others = {row.metric for row in rows if row.metric != analysis.task_metrics[row.task]}
+    if others - {EPISODE_COST}:
         yield "The returns of single groups are not compared."
+    if EPISODE_COST in others:
+        yield "A lower cost is better. Costs are not compared, and play no part in the other rows."
 
 
 def _count_constant_cells(analysis: Analysis, row: Row) -> int:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from benchmarl.formatting import format_count
+from benchmarl.main_metric import EPISODE_COST
 from benchmarl.reporting.analysis import Analysis
 from benchmarl.reporting.collapses import Collapse
 from benchmarl.reporting.grouping import group_by
@@ -41,7 +42,7 @@ def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
         ]
     if analysis.final.ranks != analysis.ranks:
         lines.append(f"By final policies the order is: {_format_order(analysis.final.ranks)}.")
-    return [*lines, *_describe_collapses(analysis), *caveats]
+    return [*lines, *_describe_costs(analysis), *_describe_collapses(analysis), *caveats]
 
 
 def warn_of_collapses(analysis: Analysis, warnings: ReportWarnings) -> None:
@@ -159,6 +160,19 @@ def _is_summarized(analysis: Analysis, collapses: Sequence[Collapse]) -> bool:
     """
     n_seeds = len(analysis.cells[collapses[0].method, collapses[0].task])
     return analysis.score == "best" or 2 * len(collapses) >= n_seeds
+
+
+def _describe_costs(analysis: Analysis) -> Iterator[str]:
+    """Yield a sentence for each cell with a cost, which the ranking takes no account of."""
+    for (method, task), runs in analysis.cells.items():
+        costs = analysis.get_scores(method, task, EPISODE_COST)
+        if not np.isfinite(costs).all():
+            continue
+        text = f"An episode of {method} on {task} costs {costs.mean():.3g}"
+        if (budget := (runs[0].settings or {}).get("experiment.cost.budget")) is not None:
+            seeds = f"{(costs > budget).sum()} of {format_count(len(costs), 'seed')}"
+            text += f", and exceeds the budget of {budget:g} in {seeds}"
+        yield f"{text}."
 
 
 def _describe_collapses(analysis: Analysis) -> Iterator[str]:

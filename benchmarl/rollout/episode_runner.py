@@ -13,9 +13,10 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from benchmarl.compilation.api import Compiler
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.environments.builder import EnvBuilder
+from benchmarl.environments.costs import read_cost
 from benchmarl.environments.infos import list_numbers, read_infos
 from benchmarl.environments.simulator import Simulator
-from benchmarl.main_metric import SUMMED_RETURN, sum_over_agents
+from benchmarl.main_metric import EPISODE_COST, SUMMED_RETURN, sum_over_agents
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream, derive_seed
 from benchmarl.rollout.episode_metrics import get_group_reward, has_own_log_info, measure_rollouts
@@ -103,6 +104,7 @@ class EpisodeRunner:
         lengths = torch.zeros_like(running, dtype=torch.long)
         returns = {group: torch.zeros(env.batch_size, device=env.device) for group in self._groups}
         final_infos: dict[str, Tensor] = {}
+        cost, costs = self._config.cost, torch.zeros(env.batch_size, device=env.device)
 
         with (
             RandomStream(seed, "evaluation actions", seed_key).active(),
@@ -122,6 +124,8 @@ class EpisodeRunner:
                     record_frame(step)
                 for group, total in returns.items():
                     total += torch.where(running, get_group_reward(step, group), 0.0)
+                if cost.info is not None:
+                    costs += torch.where(running, read_cost(step["next"], self._groups, cost), 0.0)
                 lengths += running
                 ending = running & step["next", "done"].squeeze(-1)
                 if ending.any():
@@ -140,6 +144,8 @@ class EpisodeRunner:
                 stacklevel=1,
             )
         metrics, main_metric = self._measure(returns, final_infos), self._builder.task.main_metric
+        if cost.info is not None:
+            metrics[EPISODE_COST] = costs.tolist()
         return Evaluation(returns, lengths, metrics, seed_key, main_metric, _steps=steps)
 
     def _measure(

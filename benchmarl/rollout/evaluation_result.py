@@ -12,7 +12,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from benchmarl.errors import BenchmarlError
-from benchmarl.main_metric import RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN
 from benchmarl.rollout.episode_metrics import average_over_groups
 
 # Steps that nothing has asked for are kept up to this size, so that a user can inspect them.
@@ -60,6 +60,12 @@ class Evaluation:
         if self.main_metric == RETURN:
             return self.mean_return
         return statistics.fmean(self.extra_metrics.get(self.main_metric, [math.nan]))
+
+    @property
+    def mean_cost(self) -> float | None:
+        """The mean of the episodes' costs, or None if they were not measured."""
+        costs = self.extra_metrics.get(EPISODE_COST)
+        return statistics.fmean(costs) if costs else None
 
     @functools.cached_property
     def rollouts(self) -> list[TensorDictBase]:

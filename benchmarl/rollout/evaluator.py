@@ -16,7 +16,7 @@ from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.limits import is_built_in
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.simulator import Simulator, TensorSimulator
-from benchmarl.main_metric import RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN
 from benchmarl.policies.current import can_load
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.policies.policy_state import capture_values, plan_restore
@@ -41,7 +41,8 @@ class Evaluator:
     changes what is learned. The user may change the environments between evaluations, as a
     curriculum does. The best policy is then evaluated again, so that it is always the best on the
     task as it is now. It has the highest value of the task's main metric, and among equals, as with
-    win rates of 0 or 1, the highest return.
+    win rates of 0 or 1, the highest return. With a cost budget, it is first of all the policy that
+    exceeds the budget least.
 
     Args:
         builder: Builds the evaluation environments, one for each episode.
@@ -120,12 +121,18 @@ class Evaluator:
             with self._load_best_temporarily(policy):
                 self._note_best_result(self._reevaluate(policy, self._best_seed_key))
         self._is_best_stale = False
-        rank = _read_scores(evaluation).get(metric, 0), evaluation.mean_return
-        if not has_best or rank > (self._best_scores.get(metric, 0), self.best_return):
+        rank = self._rank(metric, _read_scores(evaluation), evaluation.mean_return)
+        if not has_best or rank > self._rank(metric, self._best_scores, self.best_return):
             self._note_best_result(evaluation)
             self._best_seed_key = evaluation.seed_key
             self._best_weights = copy.deepcopy(policy.state_dict())
             self._best_values = capture_values(policy)
+
+    def _rank(self, metric: str, scores: dict[str, float], mean_return: float) -> tuple[float, ...]:
+        """Return a key that is higher for a better policy."""
+        budget = self._config.cost.budget
+        excess = 0 if budget is None else max(scores.get(EPISODE_COST, math.inf) - budget, 0)
+        return -excess, scores.get(metric, 0), mean_return
 
     def _note_best_result(self, evaluation: Evaluation) -> None:
         self.best_return, self._best_scores = evaluation.mean_return, _read_scores(evaluation)
@@ -278,10 +285,12 @@ class Evaluator:
 
 
 def _read_scores(evaluation: Evaluation) -> dict[str, float]:
-    """Return the main metric by name, unless it is the return. A missing value is the worst."""
-    if evaluation.main_metric == RETURN:
-        return {}
-    return {evaluation.main_metric: -math.inf if math.isnan(evaluation.score) else evaluation.score}
+    """Return any cost, and the main metric unless it is the return, by name."""
+    scores = {} if (cost := evaluation.mean_cost) is None else {EPISODE_COST: cost}
+    if evaluation.main_metric != RETURN:  # A missing value is the worst.
+        score = evaluation.score
+        scores[evaluation.main_metric] = -math.inf if math.isnan(score) else score
+    return scores
 
 
 def _concatenate(evaluations: list[Evaluation]) -> Evaluation:

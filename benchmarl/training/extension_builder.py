@@ -16,7 +16,14 @@ from benchmarl.formatting import to_snake_case
 from benchmarl.provenance import is_shipped
 from benchmarl.rng import RandomStream
 
-_HOOKS = ("intrinsic_reward", "extra_loss", "logged_values", "after_update", "follow_schedule")
+_HOOKS = (
+    "intrinsic_reward",
+    "extra_loss",
+    "logged_values",
+    "after_update",
+    "follow_schedule",
+    "prepare_batch",
+)
 
 
 def build_extensions(group: str, algorithm: Algorithm, seed: int) -> dict[str, Extension]:

@@ -90,6 +90,17 @@ rewards:
   # Learn every truncation as a termination, so that no value is bootstrapped after it.
   end_at_time_limit: false
 
+# A cost, and its budget.
+cost:
+  # Name of the task's info that holds the cost of a step. An episode's cost is the sum over its
+  # steps, and the mean over the agents. null measures no cost.
+  info: null
+  # Factor on that info. Use -1 if it is a penalty, which is negative.
+  scale: 1.0
+  # What an episode may cost on average. mappo_lagrangian trains for it, and every run prefers a
+  # best policy that keeps it. null sets none. Allowed: at least 0.
+  budget: null
+
 # ---- Optimizer ----
 
 # Learning rate. With an lr_schedule, this is its initial value. Allowed: at least 0.

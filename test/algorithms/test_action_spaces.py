@@ -19,7 +19,7 @@ from benchmarl.errors import ConfigError
 from benchmarl.evaluation.check_task import inspect_task
 from benchmarl.experiment import ExperimentConfig
 from support.algorithm_toys import HIGH, LOW, SEEN, Parts, Stuck
-from support.helpers import assert_same, tiny, trained, weights
+from support.helpers import LEARNERS, assert_same, tiny, trained, weights
 from support.restoring import BOTH_WAYS, train_and_restore
 from support.tiers import parametrize_tiered
 from support.toys import Reach
@@ -42,7 +42,7 @@ def check_fixed_components(run):
 CONTINUOUS = [
     name
     for name, config in algorithm_config_registry.items()
-    if config.supports_continuous_actions() and name != "bc"
+    if config.supports_continuous_actions() and name in LEARNERS
 ]
 
 

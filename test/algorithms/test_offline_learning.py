@@ -21,11 +21,11 @@ from support.restoring import check_split_equals_straight
 from support.tiers import parametrize_tiered
 from support.toy_learning import SIZES, greedy_return, seeds
 
-DDPG_FAMILY = "iddpg", "maddpg", "matd3"
+DDPG_FAMILY = "iddpg", "maddpg", "matd3", "facmac"
 # One algorithm for each penalty and each kind of critic, with whether its actions are continuous.
 KINDS = [
-    *((name, False) for name in ("iql", "qmix", "qplex", "masac", "maddpg")),
-    *((name, True) for name in ("isac", "masac", "matd3")),
+    *((name, False) for name in ("iql", "qmix", "qplex", "wqmix", "masac", "hasac", "maddpg")),
+    *((name, True) for name in ("isac", "masac", "hasac", "matd3", "facmac")),
 ]
 Q_VALUES = torch.tensor([1.0, 2.0, 5.0]).log()  # Their logsumexp is log 8.
 
@@ -103,11 +103,11 @@ def test_discrete_sacs_penalty_is_the_sum_of_its_critics_gaps():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("isac", [(2 / 0.5 + 4 / 2) / 2 / 2, (3 / 1 + 1 / 0.25) / 2 / 4]),
-        ("masac", [(3 / 1 + 1 / 0.25) / 2 / 4] * 2),  # Only the second agent deviates.
+        ("isac", [(2 + 2 + 4) / 2, (4 + 3 + 1) / 4]),
+        ("masac", [(8 + 6 + 2) / 8] * 2),  # Only the second agent deviates.
     ],
 )
-def test_continuous_sacs_penalty_weights_each_draw_by_its_density(name, expected):
+def test_continuous_sacs_penalty_sums_over_the_recorded_and_the_drawn_actions(name, expected):
     """Q is the sum of the actions that a critic reads, and each action is a logarithm."""
     recorded = logs([[[2.0, 1], [4, 1]]]).tolist()
     loss, cql, minibatch = prepare("games/meeting", make_config(name), recorded)
@@ -115,17 +115,17 @@ def test_continuous_sacs_penalty_weights_each_draw_by_its_density(name, expected
     matrices = find(loss.qvalue_network_params, "weight")
     matrices.copy_(is_action.repeat(matrices.shape[-1] // 6))
     actions = logs([[[[2.0, 1], [3, 1]]], [[[2, 2], [1, 1]]]])
-    cql.draw_actions = lambda minibatch: (actions, logs([[[0.5, 1]], [[2, 0.25]]]))
+    cql.draw_actions = lambda minibatch: actions
     always_draw(cql, 1)
     close(cql.extra_loss(minibatch), 2 * logs([expected]))  # There are two critics.
 
 
 def test_actions_are_drawn_from_the_policy_and_uniformly_within_the_bounds():
-    _, cql, minibatch = prepare(from_functional(Glide), make_config("isac"), [[[0.0]]] * 12)
+    loss, cql, minibatch = prepare(from_functional(Glide), make_config("isac"), [[[0.0]]] * 12)
+    find(loss.actor_network_params, "bias")[1] = -20  # The policy takes 0.5, with its least noise.
     torch.manual_seed(0)
-    actions, log_density = cql.draw_actions(minibatch)
-    close(log_density[:10], cql.get_distribution(minibatch).log_prob(actions[:10]))
-    close(log_density[10:], torch.full((10, 12, 1), -math.log(3)))
+    actions = cql.draw_actions(minibatch)
+    assert actions[:10].flatten().tolist() == pytest.approx([0.5] * 120, abs=0.08)
     assert [actions[10:].min(), actions[10:].max()] == pytest.approx([-1, 2], abs=0.15)
 
 
@@ -146,6 +146,16 @@ def test_the_cloning_term_of_discrete_actions_is_their_negative_log_likelihood()
     find(loss.actor_network_params, "bias").copy_(Q_VALUES)
     find(loss.value_network_params, "bias").fill_(-6)
     close(cloning.extra_loss(minibatch), 0.5 * 6 * logs([[8.0, 4]]))
+
+
+@pytest.mark.parametrize("name", ["isac", "iddpg"])
+def test_recorded_actions_are_clipped_to_their_bounds(name):
+    run = tiny(from_functional(Glide), make_config(name))
+    batch = run.collector.collect()
+    batch[GROUP, "action"][0, :3] = torch.tensor([-4, 0.5, 3]).view(3, 1, 1)
+    run.learners[GROUP].store(batch)
+    assert run.replay_buffers[GROUP].storage[:3][GROUP, "action"].flatten().tolist() == [-1, 0.5, 2]
+    assert batch[GROUP, "action"][0, 0] == -4
 
 
 def test_an_option_stores_no_more_in_the_replay_buffer_and_can_be_turned_off_on_resuming():

@@ -17,6 +17,9 @@ from benchmarl.algorithms import (
     HasacConfig,
     IppoConfig,
     IqlConfig,
+    MappoLagrangianConfig,
+    MasacConfig,
+    Matd3Config,
     SableConfig,
     WqmixConfig,
 )
@@ -124,6 +127,24 @@ def test_compiled_off_policy_runs_keep_their_bits(config):
 def test_sable_and_communication_keep_their_bits_in_a_group():
     model = CommunicationConfig(hidden_size=8, encoder_num_cells=[])
     jobs = [make_job(seed, algorithm=SableConfig(embed_dim=8), model=model) for seed in (0, 1)]
+    runs, order = train(jobs, 2)
+    assert order == "0101"
+    assert_equal_alone(jobs, runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        MappoLagrangianConfig(),
+        MasacConfig(cql_weight=1),
+        pytest.param(Matd3Config(bc_weight=0.4), marks=pytest.mark.exhaustive),
+    ],
+    ids=["lagrangian", "cql", "td3_bc"],
+)
+def test_runs_with_a_budget_or_an_offline_term_keep_their_bits_in_a_group(algorithm):
+    settings = {"cost": {"info": "optimal", "budget": 0}, "compile": "always"}
+    jobs = [make_job(seed, algorithm=algorithm, **settings) for seed in (0, 1)]
     runs, order = train(jobs, 2)
     assert order == "0101"
     assert_equal_alone(jobs, runs)

@@ -14,10 +14,12 @@ from benchmarl.algorithms import Mappo, MappoConfig
 from benchmarl.environments import VmasClass
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import ExperimentConfig
+from benchmarl.formatting import to_snake_case
 from benchmarl.models import MlpConfig
 from support.helpers import scalars, tiny, trained
 
 ALGORITHMS = ["Mappo", "Ippo", "Maddpg", "Iddpg", "Masac", "Isac", "Qmix", "Vdn", "Iql", "Bc"]
+ALGORITHMS += ["MappoLagrangian"]
 ALGORITHMS += ["Ia2c", "Maa2c", "Happo", "Mat", "Matd3", "Qplex", "PqnVdn", "Rainbow", "Iqn"]
 ALGORITHMS += ["Coma", "Wqmix", "Facmac", "Hasac", "Sable"]
 MODELS = ["Mlp", "Gnn", "Cnn", "Deepsets", "Gru", "Lstm", "Transformer", "Communication"]
@@ -137,7 +139,7 @@ def test_every_name_is_in_its_modules():
         (algorithms, algorithms.algorithm_config_registry, ALGORITHMS),
         (models, models.model_config_registry, MODELS),
     ):
-        keys = [name.replace("PqnVdn", "pqn_vdn").lower() for name in names]
+        keys = [to_snake_case(name) for name in names]
         assert list(registry) == keys
         for key, name in zip(keys, names, strict=True):
             module = importlib.import_module(f"{package.__name__}.{key}")

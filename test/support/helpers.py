@@ -14,8 +14,8 @@ from benchmarl.storage.run_folder import RunFolder
 from support.processes import python as python
 
 ROOT = Path(__file__).parents[2]
-# The algorithms that learn from rewards.
-LEARNERS = [name for name in algorithm_config_registry if name != "bc"]
+# The algorithms that learn from rewards, and from nothing else.
+LEARNERS = [name for name in algorithm_config_registry if name not in ("bc", "mappo_lagrangian")]
 
 # A batch has six steps and an episode has eight, so iterations 1 to 3 end in mid-episode.
 TINY = {

@@ -34,10 +34,10 @@ class RunningMeanStd(RunningValueNorm):
 class Denormalize(TensorDictModuleBase):
     """Converts a network's normalized output under `key` to real units, by its own `moments`."""
 
-    def __init__(self, key: NestedKey, device: str):
+    def __init__(self, key: NestedKey, device: str, size: int = 1):
         super().__init__()
         self.in_keys = self.out_keys = [key]
-        self.moments = RunningMeanStd(device=device)
+        self.moments = RunningMeanStd(shape=size, device=device)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         (key,) = self.in_keys

@@ -69,7 +69,7 @@ class TurnBasedTransitions:
         for key, tensor in tensors.items():
             if isinstance(key, tuple) and key[0] == "next":
                 end = agent_end if key[1] == self._group else step_end.squeeze(2)
-                is_reward = key[1:] in (("reward",), (self._group, "reward"))
+                is_reward = key[1:] in (("reward",), (self._group, "reward"), (self._group, "cost"))
                 tensor = _sum_rewards(tensor, end) if is_reward else _gather_steps(tensor, end)
             result.set(key, tensor[:, kept_steps.clamp(min=0)])
         # At a truncation every agent gets a final observation, but a mixer must count only the
