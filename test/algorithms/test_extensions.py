@@ -95,8 +95,10 @@ def test_every_algorithm_trains_an_extension_and_is_unchanged_by_a_bonus_of_zero
     ],
 )
 def test_every_hook_compiles_and_agrees_with_eager(name, model):
+    # Sable's group norm and Adam magnify rounding, also between two eager runs.
+    settings = {"lr": 1e-4, "adam_eps": 1e-4} if name == "sable" else {"lr": 1e-3}
     run = assert_trains_like_eager(
-        lambda: {"algorithm": extend(name, Surprise), "model": model and model(), "lr": 1e-3}
+        lambda: {"algorithm": extend(name, Surprise), "model": model and model(), **settings}
     )
     report = run.compile_report()
     assert "The update of agents: compiled" in report and "eager" not in report
