@@ -89,7 +89,7 @@ def _describe_tuned_preset(algorithm: str, task: str) -> Tuning:
     preset = TaskPreset(TUNED, task)
     if preset.family != VMAS and algorithm in preset.list_algorithms():
         if preset.family == "bsuite":
-            return Tuning(3, (100,), note="preset=tuned: by hand, on six experiments")
+            return Tuning(10, (100,), note="preset=tuned: by hand, on six experiments")
         return Tuning(16, (100, 101), note="preset=tuned: by hand, for four families together")
     if algorithm not in TaskPreset(TUNED, VMAS).list_algorithms():
         return Tuning(0, note="preset=tuned, as tuned for a similar algorithm")

@@ -31,3 +31,14 @@
   experiment:
     off_policy_n_optimizer_steps: 16
     episodes: {batch_size: 4}
+
+# With returns of up to 100, the GRU learned nothing unless the rewards were normalized.
+- algorithms: [iql]
+  tasks: [cartpole, cartpole_noise, cartpole_scale]
+  experiment:
+    exploration_eps_init: 0.02
+    exploration_eps_end: 0.02
+    normalize_rewards: true
+    off_policy_n_envs_per_worker: 10
+    off_policy_n_optimizer_steps: 32
+  algorithm: {n_step: 8, dueling: true}
