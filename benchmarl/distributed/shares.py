@@ -107,21 +107,21 @@ class ShareExchange:
             for key in share.values
         }
         td_errors = {key: join(("td_errors", key)) for key in share.td_errors}
-        for name in share.gradients:
-            segment = self._segments.get(name)
-            norm = self._whole.measure(name, [segment], values)
-            if segment is not None:
+        gradients: list[Tensor | None] = []
+        for name, own in share.gradients.items():
+            means = [self._means.get((name, i)) for i in range(len(own))]
+            norm = self._whole.measure(name, means, values)
+            if (segment := self._segments.get(name)) is not None:  # They lie side by side in it.
                 segment.copy_(self._whole.clip(segment, norm))
+            gradients += means
         is_finite = torch.stack([self._whole.check_finite(n, values) for n in share.gradients])
 
         if self.result is None:
-            gradients = [
-                self._means.get((name, i))
-                for name, own in share.gradients.items()
-                for i in range(len(own))
-            ]
-            kept = {key: value.clone() for key, value in values.items()}
-            self.result = Gradients(kept, {}, gradients, is_finite)
-        copy_tensors([self.result.values[key] for key in values], [*values.values()])
+            like = [each for own in share.gradients.values() for each in own]
+            kept = [g if g is None else g.new_empty(g.shape) for g in like]
+            self.result = Gradients({k: v.clone() for k, v in values.items()}, {}, kept, is_finite)
+        targets = [*map(self.result.values.get, values), *self.result.gradients]
+        sources = [*values.values(), *gradients]
+        copy_tensors([x for x in targets if x is not None], [x for x in sources if x is not None])
         self.result = self.result._replace(td_errors=td_errors, is_finite=is_finite)
         return self.result
