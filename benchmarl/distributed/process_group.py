@@ -65,7 +65,7 @@ class ProcessGroup(Collective):
         atexit.register(self._leave)
         self._shared_memory: SharedMemory | None = None  # Gloo has to set it up.
         if is_one_machine:
-            self._shared_memory = SharedMemory(self)
+            self._shared_memory = SharedMemory.connect(self)
 
     def gather(self, tensor: Tensor) -> Tensor:
         try:

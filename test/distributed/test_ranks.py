@@ -54,6 +54,10 @@ def test_every_rank_gets_the_tensors_of_all(on_ranks):
     assert on_ranks("exchange") == [315, 315]
 
 
+def test_ranks_agree_to_do_without_shared_memory_and_do_not_wait_forever(on_ranks):
+    assert on_ranks("lose_shared_memory") == [[0, 1]] * 2
+
+
 @pytest.mark.exhaustive
 def test_three_ranks_exchange_tensors_and_have_the_gradient_of_one(tmp_path):
     names = "exchange", "gradient-mappo-masked-six-envs"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 import io
 import itertools
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -22,8 +24,8 @@ from benchmarl.algorithms import Extension, MappoConfig, algorithm_config_regist
 from benchmarl.algorithms.common import AGENT_MASK
 from benchmarl.algorithms.mappo import Mappo
 from benchmarl.callbacks import Callback
+from benchmarl.distributed import shared_memory
 from benchmarl.distributed.process_group import join_ranks
-from benchmarl.distributed.shared_memory import MAX_BYTES
 from benchmarl.environments import VmasClass, from_pettingzoo, task_config_registry
 from benchmarl.errors import ConfigError, DivergedError, RankError
 from benchmarl.experiment import Experiment
@@ -59,7 +61,10 @@ def absent(continuous=False):
 @case
 def exchange():
     """Gather many kinds of tensor, while now one rank and now another lags behind."""
-    ranks, shapes = join_ranks(), [(), (0,), (3, 5), (100_001,), (MAX_BYTES // 4 + 1,)]
+    ranks, shapes = (
+        join_ranks(),
+        [(), (0,), (3, 5), (100_001,), (shared_memory.MAX_BYTES // 4 + 1,)],
+    )
     kinds = [*itertools.product(shapes, (torch.uint8, torch.float32, torch.int64))]
     kinds += [((1000,), torch.float32)] * 300
 
@@ -75,6 +80,24 @@ def exchange():
     for step, parts in enumerate(gathered):
         assert torch.equal(parts, torch.stack([make(step, rank) for rank in range(ranks.size)]))
     return len(gathered)
+
+
+@case
+def lose_shared_memory():
+    """Connect while one rank cannot, and then wait for a rank that does not come."""
+    ranks = join_ranks()
+    for owner, name in ((os, "memfd_create"), (shared_memory, "_map_slots")):
+        with pytest.MonkeyPatch.context() as patch:
+            if ranks.rank == 1:
+                patch.setattr(owner, name, unittest.mock.Mock(side_effect=PermissionError))
+            assert shared_memory.SharedMemory.connect(ranks) is None
+    memory = shared_memory.SharedMemory.connect(ranks)
+    if ranks.rank == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shared_memory, "default_pg_timeout", datetime.timedelta(seconds=0.01))
+            with pytest.raises(ConnectionError, match="A rank is lost"):
+                memory.gather(torch.zeros(1))
+    return ranks.gather_values(ranks.rank)
 
 
 # Gradients.
