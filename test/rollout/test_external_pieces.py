@@ -55,9 +55,9 @@ def _without_a_server_process(monkeypatch):
     monkeypatch.setattr("benchmarl.rollout.external.server_process._COMMAND", command)
 
 
-def start_run(algorithm="mappo", takes_turns=False, size=2, **config):
+def start_run(algorithm="mappo", takes_turns=False, size=2, state=None, **config):
     """Return a run whose first policy has played `EPISODES`. Observations number the steps."""
-    run = tiny(external_task(declare("xy", size)), algorithm, **SETTINGS | config)
+    run = tiny(external_task(declare("xy", size, state=state)), algorithm, **SETTINGS | config)
     assert not run.collector.wait_for_batch()
     generator, numbers = np.random.default_rng(0), itertools.count(1)
 
@@ -66,7 +66,10 @@ def start_run(algorithm="mappo", takes_turns=False, size=2, **config):
         for time, service._version in enumerate(versions):
             agents, number = "xy"[time % 2] if takes_turns else "xy", next(numbers)
             seen = {a: [number / 64, *generator.normal(0, 3, size - 1).tolist()] for a in agents}
-            await service.answer(name, GetAction(request=2 * time + 1, observations=seen), "")
+            asked = GetAction(
+                request=2 * time + 1, observations=seen, state=state and [number / 64]
+            )
+            await service.answer(name, asked, "")
             await service.answer(name, LogReturns(request=2 * time + 2, rewards={"x": 1.0}), "")
         await service.answer(name, EndEpisode(request=1000, truncated=False), "")
 
@@ -103,6 +106,32 @@ def test_each_recent_step_is_learned_once_with_the_probability_that_the_server_g
     assert len(watch.divergences) >= 7
     if "compile" in case:
         assert "eager" not in run.compile_report()
+
+
+class WatchTargets(Callback):
+    """Notes the reward of each action of x, and the steps between the critic's two inputs."""
+
+    def __init__(self, key):
+        super().__init__()
+        self.key, self.pairs = key, set()
+
+    def on_train_end(self, values, group):
+        for frame in self.experiment.learners[group].buffer[:]:
+            after = frame["next", group][0]
+            if frame[group, "mask"][0] and not after["terminated"]:
+                steps = 64 * (frame["next"][self.key] - frame[self.key]).flatten()[0]
+                self.pairs.add((after["reward"].item(), round(steps.item())))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("algorithm", "key", "expected"),
+    [("mappo", "state", {(1, 1), (2, 2)}), ("ippo", ("agent", "observation"), {(2, 2)})],
+)
+def test_a_reward_counts_once_if_an_agent_waits_at_a_cut(algorithm, key, expected):
+    watch = WatchTargets(key)
+    start_run(algorithm, takes_turns=True, state=1, callbacks=[watch]).run()
+    assert watch.pairs == expected  # x earns 1 in every step, and acts in every other one.
 
 
 @slow

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -67,11 +67,12 @@ class ClientEpisode:
         if steps and not self._is_last_step_complete(end):
             self.versions.pop()
 
-    def make_rows(self, start: int, stop: int) -> np.ndarray:
+    def make_rows(self, start: int, stop: int, valued_by_state: Collection[str]) -> np.ndarray:
         """Return the rows of the steps from `start` to before `stop`, as an episode of its own.
 
         It is truncated, unless all of its agents have terminated by then. Its first row has the
-        state that the server's policy had reached.
+        state that the server's policy had reached. `valued_by_state` names the groups whose
+        critic reads the global state.
         """
         rows = make_rows(self._spec, stop - start + 1, self._carried)
         rows.rows[:] = self._rows.rows[start : stop + 1]
@@ -80,7 +81,7 @@ class ClientEpisode:
             if last := next((step for step in earlier if (key[0], "mask") in step.arrays), None):
                 self._copy(last, key, rows.arrays[key][0])
         for group in self._spec.groups:
-            self._end_waits(rows, group, stop)
+            self._end_waits(rows, group, stop, by_state=group.name in valued_by_state)
             self._end_group(rows, group, start)
         arrays = rows.arrays
         is_truncated = any(arrays[g.name, "truncated"][-1].any() for g in self._spec.groups)
@@ -88,7 +89,7 @@ class ClientEpisode:
         arrays["truncated",][-1], arrays["terminated",][-1] = is_truncated, not is_truncated
         return rows.rows
 
-    def _end_waits(self, rows: Buffers, group: GroupSpec, stop: int) -> None:
+    def _end_waits(self, rows: Buffers, group: GroupSpec, stop: int, *, by_state: bool) -> None:
         """Give each agent that waits at a cut what its last action leads to after the cut."""
         later = {
             key[1:]: array[stop : len(self.versions) + 1]
@@ -99,6 +100,9 @@ class ClientEpisode:
         has_acted = rows.arrays[group.name, "mask"].any(0)
         keys = [("mask",), ("terminated",), *(leaf.key for leaf in group.leaves)]
         for agent in np.flatnonzero(has_acted & has_result.any(0) & ~has_result[0]):
+            if by_state:  # The value of the state at the cut includes the later rewards.
+                rows.arrays[group.name, "mask"][-1, agent] = True
+                continue
             time = has_result[:, agent].argmax()
             for key in [*keys, ("action_mask",)] if group.mask_in else keys:
                 rows.arrays[group.name, *key][-1, agent] = later[key][time, agent]

@@ -10,6 +10,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import expand_right
 
+from benchmarl.algorithms import Algorithm
+from benchmarl.algorithms.networks import get_input_spec
 from benchmarl.data.external.journal import JournalError
 from benchmarl.environments.external.playback import PLAYED_ACTION, PLAYED_LOG_PROB, PLAYED_RETURN
 from benchmarl.environments.simulator import Simulator
@@ -78,6 +80,7 @@ class JournalCollector(Collector):
             steps=self._steps,
             max_lag=config.external.max_policy_lag if spec.on_policy else None,
             can_cut=can_cut_episodes(policies),
+            valued_by_state=[g for g in self._groups if _reads_state(policies.algorithm, g)],
             n_scored=config.evaluation_episodes,
         )
 
@@ -147,3 +150,12 @@ class JournalCollector(Collector):
         if "feed" in state:  # A run may go on from one that was trained in a simulator.
             self.feed.load_state_dict(state["feed"])
         return super().load_state_dict(state, same_environments=same_environments)
+
+
+def _reads_state(algorithm: Algorithm, group: str) -> bool:
+    """Return whether the critic of `group` reads the global state, and not the observations."""
+    own = algorithm.of_group(group)
+    inputs = get_input_spec(
+        own, group, own.critic_model_config, centralised=own.has_centralized_critic
+    )
+    return group not in inputs

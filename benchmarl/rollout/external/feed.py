@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class EpisodeFeed:
             old when the episode's turn comes. None, for off-policy algorithms, uses every step.
         can_cut: Whether the policy can begin in the middle of an episode. If not, an episode is
             used whole, or not at all.
+        valued_by_state: The groups whose critic reads the global state.
         n_scored: The number of the latest episodes whose results are kept.
 
     Attributes:
@@ -45,11 +47,12 @@ class EpisodeFeed:
         steps: int,
         max_lag: int | None,
         can_cut: bool,
+        valued_by_state: Collection[str],
         n_scored: int,
     ):
         self.reader, self.counts = reader, dict.fromkeys(_COUNTS, 0)
         self._playback, self._steps = playback, steps
-        self._max_lag, self._can_cut = max_lag, can_cut
+        self._max_lag, self._can_cut, self._valued_by_state = max_lag, can_cut, valued_by_state
         self._results = {
             name: collections.deque[dict[str, Any]](maxlen=n_scored)
             for name in ("finished", "abandoned")
@@ -80,7 +83,8 @@ class EpisodeFeed:
         while start < len(episode.versions):
             index = steps_left.index(min(steps_left))
             length = self._measure_piece(episode.versions[start:], iteration, sorted(steps_left))
-            self._playback.add_episode(index, episode.make_rows(start, start + length))
+            rows = episode.make_rows(start, start + length, self._valued_by_state)
+            self._playback.add_episode(index, rows)
             steps_left[index] += length
             start += length
         return start - first
