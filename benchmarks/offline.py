@@ -7,15 +7,16 @@ one recording with discrete actions, and one with continuous ones. Running the s
 resumes it.
 """
 
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from result_files import ResultWriter, make_parser
 from tensordict import TensorDict
-from timing import read_returns
 
 from benchmarl.data.offline.format import find_parts
+from benchmarl.storage.status_files import Status
 
 TEACHER_FRAMES, FRAMES = 200_000, 80_000
 # Each algorithm's kind of action, and its option for offline data.
@@ -32,15 +33,15 @@ def call(folder: Path, *arguments: str) -> None:
 
 
 def train(folder: Path, name: str, actions: str, *overrides: str) -> float:
-    """Train or resume one run, and return the mean return of its last evaluation."""
-    call(
-        folder,
-        *("run", "task=vmas/balance", "preset=tuned", f"experiment.run_name={name}"),
-        f"experiment.prefer_continuous_actions={actions == 'continuous'}",
-        *overrides,
-    )
-    returns = read_returns(folder / name / f"{name}.json")
-    return returns[max(returns)]
+    """Train or resume one run, and return the mean return of its final policy."""
+    if not Status.read(folder / name).is_concluded:
+        call(
+            folder,
+            *("run", "task=vmas/balance", "preset=tuned", f"experiment.run_name={name}"),
+            f"experiment.prefer_continuous_actions={actions == 'continuous'}",
+            *overrides,
+        )
+    return statistics.fmean(Status.read(folder / name).final_evaluation["return"])
 
 
 def record(folder: Path, actions: str) -> float:
