@@ -28,6 +28,7 @@ EXHAUSTIVE = [
     *(f"gradient-{name}" for name in GRADIENTS if name not in USUAL_GRADIENTS),
     *(f"restore-{name}" for name in RESTORES if name not in USUAL_RESTORES),
     *(f"learn-{name}" for name in LEARNING),
+    "gradient-of-three",
 ]
 tiered = functools.partial(parametrize_tiered, "name", rest=pytest.mark.exhaustive)
 
@@ -60,10 +61,11 @@ def test_ranks_agree_to_do_without_shared_memory_and_do_not_wait_forever(on_rank
 
 @pytest.mark.exhaustive
 def test_three_ranks_exchange_tensors_and_have_the_gradient_of_one(tmp_path):
-    names = "exchange", "gradient-mappo-masked-six-envs"
+    names = "exchange", "gradient-of-three"
     exchanged, gradients = map(run_on_ranks(rank_cases.__name__, names, tmp_path, n_ranks=3), names)
     assert exchanged == [315] * 3
     assert max(each["error"] for each in gradients) < 1e-5
+    assert gradients[0]["has_unequal_counts"]
     assert len({each["weights"] for each in gradients}) == 1
 
 

@@ -179,6 +179,7 @@ _CONTINUOUS = functools.partial(absent, continuous=True)
 _PRIORITIZED = {"off_policy_use_prioritized_replay_buffer": True}
 GRADIENTS = {
     **{name: _arguments("simple_spread", name) for name in LEARNERS},
+    "sable": _arguments("simple_spread", "sable", sequence_length=3),
     "mappo-masked": _arguments(_CONTINUOUS, MappoConfig(entropy_coef=0.1)),
     "masac-masked": _arguments(_CONTINUOUS, "masac"),
     "qmix-masked": _arguments(absent, "qmix", **_PRIORITIZED),
@@ -186,11 +187,11 @@ GRADIENTS = {
     "mappo-masked-compiled": _arguments(absent, "mappo", compile="always"),
     "masac-masked-compiled": _arguments(_CONTINUOUS, "masac", compile="always"),
     "qmix-masked-compiled": _arguments(absent, "qmix", compile="always", **_PRIORITIZED),
-    "mappo-masked-six-envs": _arguments(absent, "mappo", on_policy_n_envs_per_worker=6),
     "extension-masked": _arguments(absent, SurprisedMappoConfig()),
     "gru-masked": _arguments(absent, "qmix", model=GRU, sequence_length=3, burn_in=1),
 }
 add_cases(gradient, GRADIENTS)
+add_cases(gradient, {"of-three": _arguments(absent, "mappo", on_policy_n_envs_per_worker=6)})
 
 
 # Whole runs, which one process then repeats on the same batches.
