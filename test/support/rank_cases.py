@@ -179,7 +179,7 @@ _CONTINUOUS = functools.partial(absent, continuous=True)
 _PRIORITIZED = {"off_policy_use_prioritized_replay_buffer": True}
 GRADIENTS = {
     **{name: _arguments("simple_spread", name) for name in LEARNERS},
-    "sable": _arguments("simple_spread", "sable", sequence_length=3),
+    "sable": _arguments("simple_spread", "sable", sequence_length=3, lr=5e-4),
     "mappo-masked": _arguments(_CONTINUOUS, MappoConfig(entropy_coef=0.1)),
     "masac-masked": _arguments(_CONTINUOUS, "masac"),
     "qmix-masked": _arguments(absent, "qmix", **_PRIORITIZED),
@@ -191,7 +191,7 @@ GRADIENTS = {
     "gru-masked": _arguments(absent, "qmix", model=GRU, sequence_length=3, burn_in=1),
 }
 add_cases(gradient, GRADIENTS)
-add_cases(gradient, {"of-three": _arguments(absent, "mappo", on_policy_n_envs_per_worker=6)})
+add_cases(gradient, {"of-three": _arguments(absent, "mappo", on_policy_n_envs_per_worker=3)})
 
 
 # Whole runs, which one process then repeats on the same batches.
