@@ -228,8 +228,10 @@ def learn_from_data(task, config, seed):
     ("name", "continuous", "weight"),
     [
         *((name, False, 1.0) for name in ("iql", "vdn", "qmix", "qplex", "isac", "masac")),
-        *((name, True, 0.1) for name in ("isac", "masac")),
-        *((name, True, 5.0) for name in DDPG_FAMILY),
+        ("isac", True, 0.2),
+        ("masac", True, 0.1),
+        *((name, True, 5.0) for name in ("iddpg", "maddpg", "matd3")),
+        ("facmac", True, 10.0),
     ],
     fast=lambda case: case[:2] in [("qmix", False), ("masac", True), ("matd3", True)],
     rest=pytest.mark.exhaustive,
