@@ -73,6 +73,7 @@ def main() -> None:
         two_seconds=two,
         two_collection_seconds=two_collection,
         speedup=one / two,
+        rounds=[alone[0] / divided[0] for alone, divided in timings],
     )
 
 

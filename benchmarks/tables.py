@@ -157,6 +157,7 @@ TABLES: dict[str, tuple[str, dict[str, str]]] = {
             "Two ranks, s": "{two_seconds:.2f}",
             "Their collection, s": "{two_collection_seconds:.2f}",
             "Speed-up": "{speedup:.2f}",
+            "By round": "{rounds:.2f}",
         },
     ),
     "together": (
