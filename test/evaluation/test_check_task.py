@@ -15,7 +15,7 @@ def test_the_report_has_the_spaces_the_random_return_and_what_is_supported():
     ]
     assert "qmix" in report.lines["Algorithms"]
     assert "iddpg" not in report.lines["Algorithms"]
-    assert report.lines["Models"] == "mlp gnn gru lstm"
+    assert report.lines["Models"] == "mlp gnn gru lstm communication"
     # An agent earns 1 + ... + 8, and its actions, which are 1/2 on average.
     assert report.lines["Random play"].startswith(("return 36.", "return 37."))
     assert report.lines["Compiled"] == "all but the simulator itself"
