@@ -123,7 +123,12 @@ class Mat(Ppo, MatFields):
 
         def make() -> nn.Module:
             hidden = nn.Linear(size, size), nn.GELU(), self.layers.norm(size)
-            return nn.Sequential(*hidden, nn.Linear(size, n_outputs))
+            # Outputs start near 0. Where rewards are sparse, the policy would otherwise chase the
+            # critic's random values, and stop finding any reward.
+            last = nn.Linear(size, n_outputs)
+            nn.init.orthogonal_(last.weight, gain=0.01)
+            nn.init.zeros_(last.bias)
+            return nn.Sequential(*hidden, last)
 
         return AgentNetworks(make, n_agents=len(self.group_map[group]), share_params=shared)
 

@@ -6,8 +6,8 @@ loss of `ppo.py`. Memory grows linearly with the agents. `components/retention.p
 
 Departures from the paper: those of `mat.py`, of which the chief one is the critic's own encoder.
 A chunk is one step, and an encoder's agent reads all others however many they are. The time step is
-not encoded, the agents' order is never shuffled, and only retention has Mava's initialization. The
-default is four heads, whose states together are a quarter the size of a single head's.
+not encoded, the agents' order is never shuffled, and only retention and the last layers have Mava's
+initialization. The default is four heads, whose states together are a quarter the size of one's.
 
 Checked against: the networks and default settings in Mava, the authors' library. The paper itself
 was not at hand.

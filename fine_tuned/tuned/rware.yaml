@@ -1,6 +1,6 @@
 # The Multi-Robot Warehouse.
 
-- algorithms: [mappo]
+- algorithms: [mappo, mat, sable]
   experiment:
     gamma: 0.99
     rewards: {team_sum: true}
@@ -10,3 +10,9 @@
     max_n_frames: 7_372_800
     evaluation_interval: 491_520
     evaluation_episodes: 100
+
+# These have MAPPO's settings and budget. Half their default width keeps a run within a quarter hour.
+- algorithms: [mat, sable]
+  algorithm: {embed_dim: 32}
+  model: {num_cells: []}
+  critic_model: {num_cells: []}

@@ -19,7 +19,7 @@
     mlp_activation_class: torch.nn.ReLU
   critic_model: {name: mlp, num_cells: [128, 128], activation_class: torch.nn.ReLU}
 
-- algorithms: [mappo]
+- algorithms: [mappo, mat, sable]
   experiment:
     lr: 0.002
     on_policy_n_minibatch_iters: 2

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from benchmarl.algorithms import MatConfig
+from benchmarl.algorithms import MatConfig, SableConfig
+from support.helpers import tiny
 from support.loss_checks import GROUP, clipped_objective, close, prepare_loss
 from support.toy_learning import seeds, start_game
 
@@ -21,6 +22,14 @@ def test_mats_agents_see_the_actions_before_theirs_and_no_others(continuous):
     other[:, 1] = -other[:, 1] if continuous else (other[:, 1] + 1) % 9
     before, after = (policy.condition_on(given).log_prob(actions) for given in (actions, other))
     assert (before != after).any(0).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("kind", [MatConfig, SableConfig])
+def test_the_policy_starts_uniform_and_the_values_near_0(kind):
+    run = tiny("simple_spread", kind(normalize_values=False), prefer_continuous_actions=False)
+    batch = run.algorithm.process_batch(GROUP, run.collector.collect())
+    assert (batch[GROUP, "log_prob"].exp() - 1 / 9).abs().max() < 0.01
+    assert batch[GROUP, "state_value"].abs().max() < 0.05
 
 
 def test_mats_loss_equals_the_formula():

@@ -6,7 +6,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from benchmarl import load_policy
 from benchmarl.algorithms import EnsembleAlgorithmConfig, IppoConfig, SableConfig
-from benchmarl.algorithms.components.retention import ChunkwiseMemory, RecurrentMemory
+from benchmarl.algorithms.components.retention import ChunkwiseMemory, RecurrentMemory, Retention
 from benchmarl.environments import from_pettingzoo
 from benchmarl.errors import ConfigError
 from benchmarl.models import GruConfig, MlpConfig
@@ -68,6 +68,21 @@ def test_the_chunkwise_form_has_the_recurrent_forms_values_and_gradients(n_agent
         for outputs, states in (retain_in_chunks(*given), retain_step_by_step(*given))
     ]
     torch.testing.assert_close(*results)
+
+
+def test_the_retention_layer_has_a_hand_worked_value():
+    layer, x = Retention(2, n_heads=1), torch.tensor([[1.0, 3.0]])
+    for linear in (layer.query, layer.key, layer.value, layer.gate, layer.out):
+        torch.nn.init.eye_(linear.weight)
+    memory = RecurrentMemory([torch.zeros(1, 2, 2)], torch.ones(1), None, causal=False)
+    # Retention gives (1 + 9) * x, the group norm (-1, 1), and the gate silu(x) = (0.7311, 2.8577).
+    total = torch.tensor([[1 - 0.731059, 3 + 2.857722]])
+    close(layer(x, x, memory), total / total.square().mean().sqrt())
+
+
+def test_the_heads_decays_range_from_1_32nd_to_1_512th():
+    policy = tiny("games/memory", small(embed_dim=6, n_heads=3)).group_policies[GROUP]
+    close(policy.kappa, 0.8 * torch.tensor([31 / 32, 127 / 128, 511 / 512]))
 
 
 def test_no_gradient_flows_into_the_burn_in():
