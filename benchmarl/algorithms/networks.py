@@ -25,6 +25,7 @@ from benchmarl.algorithms.components.factored_distribution import FactoredDistri
 from benchmarl.algorithms.components.fixed_actions import PartlyFixedNormal, has_fixed_components
 from benchmarl.algorithms.components.gaussian import GaussianFactory
 from benchmarl.algorithms.components.recurrent import wrap_if_recurrent
+from benchmarl.errors import ConfigError
 from benchmarl.models import Model, ModelConfig
 from benchmarl.models.common import ExpandToAgents, output_has_agent_dim
 
@@ -272,7 +273,16 @@ def build_counterfactual_critic(
     """Build a critic of each agent's actions, given its observation, the state and the others'.
 
     It writes `(group, "action_value")`, shaped [..., n_agents, n_actions].
+
+    Raises:
+        ConfigError: If the critic's model passes information between the agents.
     """
+    if algorithm.critic_model_config.of_group(group).joins_agents:
+        raise ConfigError(
+            f"{type(algorithm).__name__}'s critic must not tell an agent its own action, but the "
+            f"critic_model of {group} would pass it on from the others. Use critic_model="
+            "layers/mlp, or in Python critic_model_config=MlpConfig(). It reads the whole state."
+        )
     context = _StateAndOtherActions(algorithm, group)
     input_spec = get_input_spec(algorithm, group, None, centralised=False)
     shape = len(algorithm.group_map[group]), context.size

@@ -279,6 +279,11 @@ class ModelConfig(TracksExplicitFields, abc.ABC):
         return False
 
     @property
+    def joins_agents(self) -> bool:
+        """Whether an agent's output depends on the others' inputs even if it is not centralized."""
+        return False
+
+    @property
     def geometry_keys(self) -> tuple[str, ...]:
         """The names or glob patterns of inputs, such as positions, that must not be normalized."""
         return ()

@@ -187,5 +187,9 @@ class CommunicationConfig(ModelConfig):
         return True
 
     @property
+    def joins_agents(self) -> bool:
+        return True
+
+    @property
     def geometry_keys(self) -> tuple[str, ...]:
         return () if self.position_key is None else (self.position_key,)

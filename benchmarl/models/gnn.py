@@ -243,5 +243,9 @@ class GnnConfig(ModelConfig):
         return True
 
     @property
+    def joins_agents(self) -> bool:
+        return self.topology != "empty"
+
+    @property
     def geometry_keys(self) -> tuple[str, ...]:
         return tuple(key for key in (self.position_key, self.velocity_key) if key is not None)

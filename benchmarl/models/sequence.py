@@ -102,6 +102,10 @@ class SequenceModelConfig(ModelConfig):
         return any(config.needs_agent_dim for config in self.model_configs)
 
     @property
+    def joins_agents(self) -> bool:
+        return any(config.joins_agents for config in self.model_configs)
+
+    @property
     def geometry_keys(self) -> tuple[str, ...]:
         return tuple(key for config in self.model_configs for key in config.geometry_keys)
 

@@ -278,6 +278,10 @@ class TransformerConfig(ModelConfig):
         return True
 
     @property
+    def joins_agents(self) -> bool:
+        return self.over_agents
+
+    @property
     def geometry_keys(self) -> tuple[str, ...]:
         if self.relative_positions:
             return f"*_{MASK}", POSITION, f"*_{POSITION}"

@@ -6,10 +6,18 @@ import pytest
 import torch
 from torchrl.data import Composite, Unbounded
 
+from benchmarl.algorithms import MasacConfig
 from benchmarl.environments import from_pettingzoo
 from benchmarl.errors import ConfigError
 from benchmarl.experiment import Experiment
-from benchmarl.models import CommunicationConfig, GruConfig, MlpConfig, SequenceModelConfig
+from benchmarl.models import (
+    CommunicationConfig,
+    GnnConfig,
+    GruConfig,
+    MlpConfig,
+    SequenceModelConfig,
+    TransformerConfig,
+)
 from benchmarl.models.communication import AttentionChannel, MeanChannel
 from support.env_toys import ComeAndGo
 from support.helpers import LEARNERS, assert_same, outcome, tiny, trained
@@ -127,11 +135,28 @@ def test_only_agents_that_communicate_name_a_goal_that_one_of_them_sees(
     assert closed >= 0.95 if aggregation else abs(closed) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "critic"),
+    [
+        ("coma", small()),
+        ("hasac", SequenceModelConfig([MlpConfig([]), small()], [4])),
+        ("coma", GnnConfig()),
+        (MasacConfig(coupled_discrete_values=False), TransformerConfig(over_agents=True)),
+    ],
+)
+def test_a_counterfactual_critic_refuses_a_model_that_would_tell_an_agent_its_action(
+    algorithm, critic
+):
+    with pytest.raises(ConfigError, match="must not tell an agent its own action"):
+        tiny("games/signal", algorithm, critic=critic)
+
+
 @pytest.mark.slow
 def test_every_algorithm_trains_the_messages():
+    models = {"model": small(), "critic": MlpConfig([4])}
     for name in LEARNERS:
         continuous = name in ("iddpg", "matd3", "facmac")
-        run = tiny("games/meeting" if continuous else "games/signal", name, model=small())
+        run = tiny("games/meeting" if continuous else "games/signal", name, **models)
         channel = next(m for m in run.policy.modules() if isinstance(m, MeanChannel))
         before = channel.value.weight.detach().clone()
         for _ in range(2):
