@@ -12,9 +12,10 @@ Departures from the papers: the weight is fixed, and is not tuned by a Lagrange 
 agent is drawn uniformly for each transition, where Shao et al. take a weighted mean over all
 agents. SAC's TD target keeps its entropy term. For continuous actions, the sum runs over the
 recorded action and some drawn ones, without the paper's importance weights. With those the penalty
-has no lower bound, and on a deterministic policy's recordings the values drift. The formulas were
-checked against the authors' code (aviralkumar2907/CQL, which has both sums, and thu-rllab/CFCQL),
-and not against the papers' texts.
+has no lower bound, and on a deterministic policy's recordings the values drift. No actions are
+drawn at the next observation. Weighted QMIX's Q* has no penalty. The formulas were checked against
+the authors' code (aviralkumar2907/CQL, which has both sums, and thu-rllab/CFCQL), and not against
+the papers' texts.
 """
 
 import abc
@@ -111,10 +112,6 @@ class ContinuousSacCql(Cql):
         super().__init__(algorithm, group)
         spec = algorithm.action_spec[group, "action"].to(algorithm.device)
         self.bounds = (spec.space.low, spec.space.high) if isinstance(spec, Bounded) else None
-
-    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        """Clip the recorded actions, as the task did. The policy could never reach the others."""
-        return self.clip_actions(batch)
 
     def compute_penalty(self, minibatch: TensorDictBase) -> Tensor:
         loss, recorded = self.algorithm_loss, minibatch[self.group, "action"]

@@ -13,7 +13,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torchrl.data import Bounded, Categorical
+from torchrl.data import Categorical
 from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm
@@ -56,18 +56,6 @@ class Extension(nn.Module):
         vars(self)["_encoder"] = _find_encoder(self._policy, algorithm.model_config.of_group(group))
 
     # The hooks. Only those that a subclass overrides are called.
-
-    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        """Change a batch before any intrinsic reward is added to it, and the algorithm gets it.
-
-        Args:
-            batch: A collected or recorded batch, shaped [n_envs, time]. Replace its entries, and
-                do not change its tensors in place, since logs and other groups read them too.
-
-        Returns:
-            The batch to learn from.
-        """
-        raise NotImplementedError
 
     def intrinsic_reward(self, batch: TensorDictBase) -> Tensor:
         """Return a reward to add to the task's. It is learned from, but is no part of any return.
@@ -137,14 +125,6 @@ class Extension(nn.Module):
         if not actions.is_floating_point() and actions.ndim == data[self.group].ndim:
             actions = actions.unsqueeze(-1) == torch.arange(self.action_size, device=actions.device)
         return actions.to(torch.get_default_dtype())
-
-    def clip_actions(self, data: TensorDictBase) -> TensorDictBase:
-        """Replace the continuous actions of `data` by the nearest ones within their bounds."""
-        spec, actions = self.algorithm.action_spec[self.group, "action"], data[self.group, "action"]
-        if not isinstance(spec, Bounded):
-            return data
-        space = spec.to(actions.device).space
-        return data.set((self.group, "action"), actions.clamp(space.low, space.high))
 
     @property
     def algorithm_loss(self) -> LossModule:

@@ -9,8 +9,9 @@ the rewards.
 
 Departures from the paper: this is the paper's loss times mean|Q| / alpha, with bc_weight = 1 /
 alpha. Actions are measured in halves of their range, as if it were the paper's [-1, 1]. For
-discrete actions, the negative log-likelihood takes the place of the squared error. The formula was
-checked against the authors' code (sfujim/TD3_BC), and not against the paper's text.
+discrete actions, the negative log-likelihood takes the place of the squared error. Observations are
+normalized only with `experiment.normalize_observations`. The formula was checked against the
+authors' code (sfujim/TD3_BC), and not against the paper's text.
 """
 
 import torch
@@ -21,6 +22,7 @@ from torchrl.data import Bounded
 from benchmarl.algorithms.common import AGENT_MASK, Algorithm
 from benchmarl.algorithms.extension import Extension
 from benchmarl.algorithms.loss_utils import call_network, masked_mean
+from benchmarl.algorithms.maddpg import ONE_HOT
 from benchmarl.models.recurrent import STEP_MASK
 
 
@@ -35,18 +37,15 @@ class BehaviorCloning(Extension):
             low, high = spec.space.low, spec.space.high
             self.half_range = ((high - low) / 2).where(high > low, 1)
 
-    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        """Clip the recorded actions, as the task did. The policy could never reach the others."""
-        return self.clip_actions(batch)
-
     def extra_loss(self, minibatch: TensorDictBase) -> Tensor:
-        loss, recorded = self.algorithm_loss, minibatch[self.group, "action"]
-        if recorded.is_floating_point():
-            step = self.call_policy(minibatch)
-            error = ((step[self.group, "action"] - recorded) / self.half_range).square().mean(-1)
-        else:
+        loss, recorded = self.algorithm_loss, minibatch[self.group]
+        if ONE_HOT in recorded:  # The replay buffer keeps a discrete action only in this form.
             step = loss.act(loss.actor_network_params, minibatch)
-            error = -self.get_distribution(minibatch).log_prob(recorded)
+            error = -self.get_distribution(minibatch).log_prob(recorded[ONE_HOT].argmax(-1))
+        else:
+            step = self.call_policy(minibatch)
+            distance = (step[self.group, "action"] - recorded["action"]) / self.half_range
+            error = distance.square().mean(-1)
 
         with torch.no_grad():
             step = call_network(loss.value_network, loss.value_network_params, step)

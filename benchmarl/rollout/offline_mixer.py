@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import TensorSpec
+from torchrl.data import Bounded, TensorSpec
 from torchrl.envs import EnvBase
 
 from benchmarl.algorithms import AlgorithmConfig
@@ -148,6 +148,7 @@ class OfflineData:
         if live is not None and not self._datasets:
             return live
         tensors = self._read_steps()
+        self._clip_actions(tensors)
         self._add_policy_inputs(tensors)
         if live is not None:
             collected = flatten_tensors(live.detach())
@@ -247,6 +248,13 @@ class OfflineData:
         self._frames_begun[source] += end - start
         # The ids are negative, so that they never equal those of the simulator's episodes.
         return _Cursor(source, part, start, end, episode_id=-sum(self._episodes_begun))
+
+    def _clip_actions(self, tensors: FlatTensors) -> None:
+        """Clip continuous actions, as the task did. A learner's policy could never reach others."""
+        for key, spec in self._specs.items():
+            if key_as_tuple(key)[1:] == ("action",) and isinstance(spec, Bounded):
+                space = spec.to(tensors[key].device).space
+                tensors[key] = tensors[key].clamp(space.low, space.high)
 
     @torch.no_grad()
     def _add_policy_inputs(self, tensors: FlatTensors) -> None:

@@ -249,7 +249,6 @@ class BatchProcessor:
         if (limit := self._config.reward_clip) is not None:
             for key in filter(batch.__contains__, get_reward_keys(group)):
                 batch[key] = batch[key].clamp(-limit, limit)
-        batch = self.extensions.prepare_batch(batch)
         self.extensions.add_rewards(batch, self.observations)
 
         active = None if self._turns is None else batch[group, "mask"]

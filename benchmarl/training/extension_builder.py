@@ -22,7 +22,6 @@ _HOOKS = (
     "logged_values",
     "after_update",
     "follow_schedule",
-    "prepare_batch",
 )
 
 

@@ -65,7 +65,6 @@ class GroupExtensions:
             for name, reward in self._rewards.items()
         }
         self._with_loss, self._with_logs = self._select("extra_loss"), self._select("logged_values")
-        self._preparing = list(self._select("prepare_batch").values())
         self.with_after_update = list(self._select("after_update").values())
 
     def __bool__(self) -> bool:
@@ -96,15 +95,7 @@ class GroupExtensions:
                 for parameter_group in optimizers[f"loss_{name}"].param_groups:
                     parameter_group["lr"] = extension.lr * lr_factor
 
-    # Batches and rewards.
-
-    def prepare_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        """Pass a collected batch through each extension's `prepare_batch`."""
-        for extension in self._preparing:
-            if not isinstance(batch := extension.prepare_batch(batch.copy()), TensorDictBase):
-                name = type(extension).__name__
-                raise ConfigError(f"{name}.prepare_batch must return the batch.")
-        return batch
+    # Rewards.
 
     def add_rewards(
         self, batch: TensorDictBase, normalize: Callable[[TensorDictBase], TensorDictBase] | None

@@ -1,6 +1,7 @@
 """CQL and TD3+BC equal their formulas, and learn from data on which the plain learners collapse."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tensordict import TensorDict
 
 from benchmarl.algorithms import algorithm_config_registry
 from benchmarl.algorithms.conservative import compute_gap
+from benchmarl.data.offline.format import find_parts
 from benchmarl.environments import from_functional, from_pettingzoo
 from benchmarl.models import MlpConfig
 from support.cliff import BEST, RECORDED, record_cliff
@@ -143,19 +145,22 @@ def test_the_cloning_term_is_the_squared_error_times_the_mean_absolute_value():
 
 def test_the_cloning_term_of_discrete_actions_is_their_negative_log_likelihood():
     loss, cloning, minibatch = prepare("games/matrix", make_config("maddpg", 0.5), [[0, 1]])
+    del minibatch[GROUP, "action"]  # The buffer has only its one-hot form.
+    minibatch[GROUP, "one_hot_action"] = torch.eye(3)[None, :2]
     find(loss.actor_network_params, "bias").copy_(Q_VALUES)
     find(loss.value_network_params, "bias").fill_(-6)
     close(cloning.extra_loss(minibatch), 0.5 * 6 * logs([[8.0, 4]]))
 
 
-@pytest.mark.parametrize("name", ["isac", "iddpg"])
-def test_recorded_actions_are_clipped_to_their_bounds(name):
-    run = tiny(from_functional(Glide), make_config(name))
-    batch = run.collector.collect()
-    batch[GROUP, "action"][0, :3] = torch.tensor([-4, 0.5, 3]).view(3, 1, 1)
-    run.learners[GROUP].store(batch)
-    assert run.replay_buffers[GROUP].storage[:3][GROUP, "action"].flatten().tolist() == [-1, 0.5, 2]
-    assert batch[GROUP, "action"][0, 0] == -4
+def test_every_learner_reads_recorded_actions_clipped_to_their_bounds():
+    task = from_functional(Glide)
+    trained(task, record_to="data", max_n_iters=4, evaluation=False)
+    for part in find_parts(Path("data")):
+        actions = TensorDict.load_memmap(part)[GROUP, "action"].view(-1)
+        actions.copy_(torch.tensor([-4, 0.5, 3]).repeat(len(actions))[: len(actions)])
+    run = tiny(task, "iddpg", offline_data="data")
+    run.step()
+    assert run.replay_buffers[GROUP].storage[:12][GROUP, "action"].unique().tolist() == [-1, 0.5, 2]
 
 
 def test_an_option_stores_no_more_in_the_replay_buffer_and_can_be_turned_off_on_resuming():
@@ -187,6 +192,12 @@ def test_absent_agents_add_nothing_with_recurrent_models(name, continuous):
 
     assert_same(clean := train(1.0, spoil=False), train(1.0, spoil=True))
     assert_differ(clean, train(0.0, spoil=False))
+
+
+@parametrize_tiered(("name", "continuous"), KINDS, fast=[("maddpg", False)])
+def test_each_term_trains_on_what_the_replay_buffer_stores(name, continuous):
+    task = "games/meeting" if continuous else "games/masked"
+    assert_differ(*(weights(trained(task, make_config(name, w), max_n_iters=1)) for w in (0, 1)))
 
 
 @pytest.mark.parametrize("name", ["rainbow", "iqn"])
@@ -227,7 +238,8 @@ def learn_from_data(task, config, seed):
 @parametrize_tiered(
     ("name", "continuous", "weight"),
     [
-        *((name, False, 1.0) for name in ("iql", "vdn", "qmix", "qplex", "isac", "masac")),
+        *((name, False, 1.0) for name in ("iql", "vdn", "qmix", "qplex", "wqmix")),
+        *((name, False, 1.0) for name in ("isac", "masac", "hasac")),
         ("isac", True, 0.2),
         ("masac", True, 0.1),
         *((name, True, 5.0) for name in ("iddpg", "maddpg", "matd3")),
