@@ -101,6 +101,7 @@ def apply_recommended_settings(configs: Configs, task: TaskClass) -> tuple[Confi
 
     lines = [] if preset is None else [*_describe_misfits(preset, applied.configs), *model_lines]
     lines += _describe_changes(configs, applied)
+    lines += _describe_unshared_recommendations(applied.configs)
     if from_preset and not applied.keys_in_effect & from_preset.keys():
         lines.append(
             f"preset={configs.experiment.preset} changes nothing, since you have set every field "
@@ -373,6 +374,33 @@ def _describe_changes(configs: Configs, applied: _AppliedRecommendations) -> Ite
     ]
     if declined:
         yield f"Your overrides: {', '.join(declined)}"
+
+
+def _describe_unshared_recommendations(configs: Configs) -> Iterator[str]:
+    """Yield a line for each member of an ensemble that runs without what it alone recommends."""
+    if not isinstance(configs.algorithm, EnsembleAlgorithmConfig):
+        return
+    for group, member in configs.algorithm.algorithm_configs_map.items():
+        if group in configs.experiment.opponents:
+            continue
+        own = Configs(
+            configs.experiment.algorithm_of_group(group, member),
+            configs.experiment.of_group(group),
+            configs.model.of_group(group),
+            configs.critic_model.of_group(group),
+        )
+        wanted = {
+            key: _Recommendation(_ALGORITHM, value)
+            for key, value in member.recommended_settings(own.experiment).items()
+            if key.partition(".")[2] not in configs.experiment.group_overrides.get(group, {})
+        }
+        if missing := _AppliedRecommendations(own, wanted).accepted[_ALGORITHM]:
+            settings = ", ".join(_format_setting(key, value) for key, value in missing.items())
+            yield (
+                f"{algorithm_name(member)} of {group} runs without these settings, which it "
+                f"recommends and other members do not: {settings}. Set them for all groups, or in "
+                f"experiment.group_overrides.{group}."
+            )
 
 
 def _format_setting(key: str, value: Any) -> str:

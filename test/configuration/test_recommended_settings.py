@@ -11,6 +11,7 @@ from benchmarl.algorithms import (
     EnsembleAlgorithmConfig,
     HappoConfig,
     Ia2cConfig,
+    MappoConfig,
     MatConfig,
     PqnVdnConfig,
     RainbowConfig,
@@ -116,6 +117,19 @@ def test_recommendations_reach_the_members_of_sequences_and_ensembles():
     (job,) = compose_jobs([*command.split(), *layers, "model.layers.l1.norm_class=null"])
     job.check(runs_here=True)
     assert [m.norm_class for m in job.model_config.model_configs] == [None, nn.LayerNorm]
+
+
+def test_an_ensemble_names_what_only_one_member_recommends_unless_it_is_set():
+    def describe(**fields):
+        members = EnsembleAlgorithmConfig({"a": HappoConfig(), "b": MappoConfig()})
+        configs = Configs(members, ExperimentConfig(**fields), MlpConfig(), MlpConfig())
+        return apply_recommended_settings(configs, BALANCE)[1]
+
+    (line,) = describe(on_policy_n_minibatch_iters=3, group_overrides={"a": {"lr": 0.1}})
+    assert line.startswith("happo of a runs without")
+    assert ": share_policy_params=false. Set" in line
+    own = {"share_policy_params": False, "lr": 5e-4, "on_policy_n_minibatch_iters": 5}
+    assert not describe(group_overrides={"a": own})
 
 
 def test_a_projects_own_root_config_sets_fields():
