@@ -6,7 +6,8 @@ mappo uses the default settings, and mappo_bfloat16 changes only the precision. 
 bfloat16 would compute in float32, so there the script emulates bfloat16's rounding, which is slow.
 Running the same command again resumes it.
 
-IPPO, MASAC, MADDPG, QMIX and IQL are not here, since `fine_tuned/reference` has their results.
+communication is IPPO with that model. IPPO, MASAC, QMIX and IQL are not here, since
+`fine_tuned/reference` has their results.
 """
 
 import os
@@ -68,6 +69,8 @@ SETTINGS = {
     "mat": _ON_POLICY,
     "sable": _ON_POLICY,
     "pqn_vdn": [*_ON_POLICY, *_SMALL],
+    "communication": [*_ON_POLICY, "algorithm=ippo", "model=layers/communication", _SMALL[1]],
+    "maddpg": [*_OFF_POLICY, "algorithm.action_penalty=0.001"],
     "matd3": [
         *_OFF_POLICY,
         "experiment.lr=1e-3",
@@ -93,7 +96,7 @@ def train(folder: Path, setting: str, seed: int) -> dict[int, float]:
     """Train or resume one run, and return its evaluation returns by frame count."""
     name, algorithm = f"{setting}_seed{seed}", setting.removesuffix("_bfloat16")
     overrides = [
-        f"algorithm={algorithm}",
+        *([] if algorithm == "communication" else [f"algorithm={algorithm}"]),
         "task=vmas/balance",
         f"seed={seed}",
         *SETTINGS[setting],

@@ -729,7 +729,7 @@ class AlgorithmConfig(TracksExplicitFields, abc.ABC):
         return experiment.prefer_continuous_actions
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
-        """Return the settings of the experiment and the models that suit this algorithm.
+        """Return the settings of the experiment, the models or this config that suit it.
 
         They are applied only to the fields that the user has not set.
 

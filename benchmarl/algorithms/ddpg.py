@@ -4,7 +4,8 @@
 
 Departures from the paper: with continuous actions there is no target actor, so the TD target takes
 its actions from the trained one. Exploration adds Gaussian noise, not Ornstein-Uhlenbeck noise. All
-agents' actions are improved together.
+agents' actions are improved together. `action_penalty` is not in the paper, but in the code of
+MADDPG's authors (openai/maddpg).
 """
 
 import abc
@@ -38,11 +39,34 @@ from benchmarl.algorithms.networks import build_actor_network
 from benchmarl.algorithms.off_policy import OffPolicy, OffPolicyConfig
 from benchmarl.algorithms.options import distance_option, shared_critic_option, tanh_option
 from benchmarl.configuration.fields import keyword_only, option
+from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
+
+ACTOR_OUTPUT = "param"  # The name of a continuous action before the tanh.
+
+
+def compute_action_penalty(step: TensorDictBase, group: str) -> Tensor:
+    """Return each agent's mean squared action before the tanh, [..., n_agents].
+
+    A young critic is nearly linear in the action, so it drives the actor far into the flat part of
+    the tanh. From there, only this term's gradient is large enough to bring it back.
+    """
+    if (output := step.get((group, ACTOR_OUTPUT), None)) is None:
+        raise ConfigError(
+            f"algorithm.action_penalty needs the policy of {group} to write its action before the "
+            f"tanh under {(group, ACTOR_OUTPUT)}. Do that, or set algorithm.action_penalty=0."
+        )
+    return output.square().mean(-1)
 
 
 class DdpgLoss(DDPGLoss):
-    """DDPG's losses of the critic Q and the actor mu. It takes the arguments of TorchRL's."""
+    """DDPG's losses of the critic Q and the actor mu. It takes the arguments of TorchRL's.
+
+    Attributes:
+        action_penalty: The weight of `compute_action_penalty`. The algorithm sets it.
+    """
+
+    action_penalty: float = 0.0
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         """Compute the losses, and write each agent's squared TD error into `minibatch`.
@@ -69,7 +93,10 @@ class DdpgLoss(DDPGLoss):
 
         # Actor: -Q(s, mu(o)).
         inputs = minibatch.select(*actor.in_keys, *critic.in_keys, strict=False)
-        actor_loss = self.compute_actor_loss(self.act(self.actor_network_params, inputs))
+        step = self.act(self.actor_network_params, inputs)
+        actor_loss = self.compute_actor_loss(step)
+        if self.action_penalty:
+            actor_loss = actor_loss + self.action_penalty * compute_action_penalty(step, q_key[0])
 
         mask = get_agent_mask(self, minibatch)
         td_error, q, y = (hide_masked(values, mask) for values in (td_error, q, y))
@@ -111,6 +138,14 @@ class DdpgFields:
             at_least=0,
         )
     )
+    action_penalty: float = keyword_only(
+        option(
+            0.0,
+            "With continuous actions, the weight in the actor's loss of its mean squared output "
+            "before the tanh. It keeps actions from sticking at their bounds. Start with 0.001.",
+            at_least=0,
+        )
+    )
 
 
 class Ddpg(OffPolicy, DdpgFields):
@@ -142,8 +177,8 @@ class Ddpg(OffPolicy, DdpgFields):
         self, group: str, model_config: ModelConfig, continuous: bool
     ) -> TensorDictModule:
         spec = self.action_spec[group, "action"].to(self.device)
-        size, in_keys, out_keys = spec.shape[-1], [(group, "param")], [(group, "action")]
-        network = build_actor_network(self, group, model_config, output="param", size=size)
+        size, in_keys, out_keys = spec.shape[-1], [(group, ACTOR_OUTPUT)], [(group, "action")]
+        network = build_actor_network(self, group, model_config, output=ACTOR_OUTPUT, size=size)
         if self.use_tanh_mapping and isinstance(spec, Bounded):
             low, high = spec.space.low.clone(), spec.space.high.clone()
             return TensorDictSequential(network, TanhModule(in_keys, out_keys, low=low, high=high))
@@ -166,6 +201,7 @@ class Ddpg(OffPolicy, DdpgFields):
             delay_value=self.delay_value,
             loss_function=self.loss_function,
         )
+        loss.action_penalty = self.action_penalty if continuous else 0.0
         keys = make_group_keys(group, *SIGNALS, "state_action_value")
         loss.set_keys(**keys, priority=(group, "td_error"))
         loss.make_value_estimator(ValueEstimators.TD0, gamma=self.experiment_config.gamma)

@@ -22,47 +22,23 @@ from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
 from benchmarl.algorithms.components.mixers import (
+    MIXER_STATE,
     build_monotonic_mixer,
     hypernet_size_option,
     mixer_size_option,
 )
-from benchmarl.algorithms.ddpg import Ddpg, DdpgConfig, DdpgFields, DdpgLoss
+from benchmarl.algorithms.ddpg import Ddpg, DdpgConfig, DdpgFields
 from benchmarl.algorithms.mixing import share_team_signals
-from benchmarl.algorithms.networks import FlattenInputs, build_continuous_q_critic, get_input_spec
+from benchmarl.algorithms.networks import build_continuous_q_critic
 from benchmarl.configuration.experiment import ExperimentConfig
-from benchmarl.configuration.fields import option
-
-
-class FacmacLoss(DdpgLoss):
-    """DDPG's losses, with a penalty on the actor's output.
-
-    Args:
-        action_penalty: The weight of the mean squared output, before the tanh.
-        **kwargs: The arguments of `DdpgLoss`.
-    """
-
-    def __init__(self, *, action_penalty: float, **kwargs: Any):
-        super().__init__(**kwargs)
-        self.action_penalty = action_penalty
-
-    def compute_actor_loss(self, step: TensorDictBase) -> Tensor:
-        """Return -Q_tot(s, mu(o)) for each agent, plus the penalty on its output."""
-        output = step[self.tensor_keys.state_action_value[0], "param"]
-        return super().compute_actor_loss(step) + self.action_penalty * output.square().mean(-1)
 
 
 @dataclass(eq=False, repr=False)
 class FacmacFields(DdpgFields):
-    """The hyperparameters of FACMAC: those of DDPG, the size of the mixer, and a penalty."""
+    """The hyperparameters of FACMAC: those of DDPG, and the size of the mixer."""
 
     mixing_embed_dim: int = mixer_size_option()
     hypernet_hidden_dim: int | None = hypernet_size_option(64)
-    action_penalty: float = option(
-        0.01,
-        "Weight in the actor's loss of its mean squared output before the tanh, which keeps "
-        "actions from sticking at their bounds.",
-        at_least=0,
-    )
 
 
 class Facmac(Ddpg, FacmacFields):
@@ -76,27 +52,16 @@ class Facmac(Ddpg, FacmacFields):
         """Build a critic of each agent's own observation and action, and mix their values."""
         shared, q_key = self.share_param_critic, (group, "state_action_value")
         critic = build_continuous_q_critic(self, group, centralised=False, share_params=shared)
-        state = FlattenInputs(get_input_spec(self, group, None, centralised=True), "mixer_state")
-        mixer = build_monotonic_mixer(
-            len(self.group_map[group]),
-            state.size,
-            size=self.mixing_embed_dim,
-            hypernet_size=self.hypernet_hidden_dim,
-            device=self.device,
+        state, mixer = build_monotonic_mixer(
+            self, group, size=self.mixing_embed_dim, hypernet_size=self.hypernet_hidden_dim
         )
-        inputs = [q_key, "mixer_state", *([(group, "mask")] if self.is_intermittent(group) else [])]
+        inputs = [q_key, MIXER_STATE, *([(group, "mask")] if self.is_intermittent(group) else [])]
         return TensorDictSequential(
             critic, state, TensorDictModule(_TeamValue(mixer), inputs, [q_key])
         )
 
-    def make_loss(self, **kwargs: Any) -> LossModule:
-        """Construct the loss of one group. Override this to use a subclass of `FacmacLoss`."""
-        return FacmacLoss(**kwargs)
-
     def _construct_loss(self, group: str, **kwargs: Any) -> LossModule:
-        return self.make_loss(
-            action_penalty=self.action_penalty, delay_actor=self.delay_value, **kwargs
-        )
+        return self.make_loss(delay_actor=self.delay_value, **kwargs)
 
     def process_batch(self, group: str, batch: TensorDictBase) -> TensorDictBase:
         """Give each agent the team's reward, `done` and `terminated`."""
@@ -129,5 +94,5 @@ class FacmacConfig(FacmacFields, DdpgConfig):
         return True  # The critic's model sees one agent. Only the mixer reads the state.
 
     def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
-        """Recommend the authors' learning rate."""
-        return {"experiment.lr": 1e-3}
+        """Recommend the authors' learning rate, and a penalty on large actions."""
+        return {"experiment.lr": 1e-3, "algorithm.action_penalty": 0.01}

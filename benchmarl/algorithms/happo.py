@@ -19,10 +19,13 @@ from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
 from torchrl.objectives import LossModule
 
+from benchmarl.algorithms.alternating_updates import (
+    list_other_agents_parameters,
+    warn_of_mingled_weights,
+)
 from benchmarl.algorithms.common import AGENT_MASK, Algorithm
 from benchmarl.algorithms.loss_utils import list_parameters
 from benchmarl.algorithms.mappo import Mappo, MappoConfig
-from benchmarl.algorithms.turns import list_other_agents_parameters, warn_of_mingled_weights
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import override_default
 from benchmarl.errors import ConfigError

@@ -5,10 +5,10 @@ agent in turn, in a random order, minimizes alpha * log pi_i - Q(s, a). The agen
 act by their new policies, and those after it by their old ones. The losses are SAC's, in `sac.py`.
 
 Departures from the paper: an agent's turn is one update, with a minibatch of its own and a step of
-the critics, where the authors have one of each for all turns. With a shared policy there are no
-turns. A group has one temperature. Targets sum one reward, which is the agents' mean if the task
-has no team reward. With discrete actions, an agent's loss sums exactly over its own actions, where
-the authors' code uses the Gumbel-softmax.
+the critics, where the authors have one of each for all turns. All seeds have the same sequence of
+orders. With a shared policy there are no turns. A group has one temperature. Targets sum one
+reward, which is the agents' mean if the task has no team reward. With discrete actions, an agent's
+loss sums exactly over its own actions, where the authors' code uses the Gumbel-softmax.
 
 Checked against the authors' code (PKU-MARL/HARL), and not against the text of the paper.
 """
@@ -24,16 +24,16 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.objectives import LossModule
 
+from benchmarl.algorithms.alternating_updates import (
+    CountsUpdates,
+    list_other_agents_parameters,
+    warn_of_mingled_weights,
+)
 from benchmarl.algorithms.common import Algorithm
 from benchmarl.algorithms.masac import DecoupledSacLoss
 from benchmarl.algorithms.mixing import share_team_signals
 from benchmarl.algorithms.networks import build_continuous_q_critic, build_counterfactual_critic
 from benchmarl.algorithms.sac import ContinuousSacLoss, Sac, SacConfig
-from benchmarl.algorithms.turns import (
-    CountsUpdates,
-    list_other_agents_parameters,
-    warn_of_mingled_weights,
-)
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import override_default
 
@@ -48,6 +48,18 @@ class _TeamLoss:
         if self.mask_key is not None:
             values = values.where(data[self.mask_key], 0)
         return values.sum(-1, keepdim=True)
+
+    def get_next_values(self, values: Tensor, next_step: TensorDictBase) -> Tensor:
+        """Give an agent that has left the mean value of those that remain, [..., n_agents, 1].
+
+        The team's return goes on without it, but its own critic learns nothing of such steps.
+        """
+        if self.mask_key is None:
+            return values
+        present = next_step[self.mask_key].unsqueeze(-1)
+        count = present.sum(-2, keepdim=True)
+        mean = values.where(present, 0).sum(-2, keepdim=True) / count.clamp(min=1)
+        return values.where(present | (count == 0), mean)
 
 
 class ContinuousHasacLoss(_TeamLoss, ContinuousSacLoss):

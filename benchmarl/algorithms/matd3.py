@@ -1,7 +1,7 @@
 """MATD3 (Ackermann et al. 2019): MADDPG with twin critics, target smoothing and a delayed actor.
 
 Departures from the paper: all agents' actions are improved together, and the target networks are
-updated at every step, not only when the actor is.
+updated at every step, not only when the actor is. It recommends the `action_penalty` of `ddpg.py`.
 """
 
 from collections.abc import Collection, Iterable
@@ -16,8 +16,9 @@ from torchrl.data import Bounded
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
+from benchmarl.algorithms.alternating_updates import CountsUpdates
 from benchmarl.algorithms.common import SIGNALS, Algorithm, ExperimentView
-from benchmarl.algorithms.ddpg import DdpgConfig, DdpgFields
+from benchmarl.algorithms.ddpg import DdpgConfig, DdpgFields, compute_action_penalty
 from benchmarl.algorithms.loss_utils import (
     average_loss,
     call_network,
@@ -26,7 +27,7 @@ from benchmarl.algorithms.loss_utils import (
     mean_for_logging,
 )
 from benchmarl.algorithms.maddpg import Maddpg
-from benchmarl.algorithms.turns import CountsUpdates
+from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import option
 
 
@@ -65,6 +66,7 @@ class Td3Loss(LossModule):
         self.group, self.reduction = group, "mean"
         self.gamma, self.loss_function = algorithm.experiment_config.gamma, algorithm.loss_function
         self.noise, self.noise_clip = algorithm.target_noise, algorithm.target_noise_clip
+        self.action_penalty = algorithm.action_penalty
         spec = algorithm.action_spec[group, "action"].to(algorithm.device)
         self.bounds = (spec.space.low, spec.space.high) if isinstance(spec, Bounded) else None
         signals = [("next", group, name) for name in SIGNALS]
@@ -102,9 +104,12 @@ class Td3Loss(LossModule):
         critic_loss = distance_loss(q, y.expand_as(q), self.loss_function).sum(0)
 
         # Actor: -Q_1(s, mu(o)).
-        action = call_network(actor, self.actor_network_params, minibatch)[action_key]
-        step = minibatch.copy().set(action_key, action)
+        acted = call_network(actor, self.actor_network_params, minibatch)
+        step = minibatch.copy().set(action_key, acted[action_key])
         actor_loss = -call_network(critic_1, self.value_network_params, step)[q_key]
+        if self.action_penalty:
+            penalty = compute_action_penalty(acted, group).unsqueeze(-1)
+            actor_loss = actor_loss + self.action_penalty * penalty
 
         agent_mask = get_agent_mask(self, minibatch)
         return TensorDict(
@@ -179,3 +184,7 @@ class Matd3Config(Matd3Fields, DdpgConfig):
     @staticmethod
     def has_centralized_critic() -> bool:
         return True
+
+    def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
+        """Recommend the penalty that keeps actions from sticking at their bounds."""
+        return {"algorithm.action_penalty": 0.001}

@@ -12,12 +12,12 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
 from benchmarl.algorithms.components.mixers import (
+    MIXER_STATE,
     build_monotonic_mixer,
     hypernet_size_option,
     mixer_size_option,
 )
 from benchmarl.algorithms.mixing import Mixing
-from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.algorithms.q import QConfig, QFields
 
 
@@ -44,15 +44,10 @@ class Qmix(Mixing, QmixFields):
 
     def get_mixer(self, group: str) -> TensorDictModule:
         """Build the monotonic mixing network, conditioned on the flattened state."""
-        state = FlattenInputs(get_input_spec(self, group, None, centralised=True), "mixer_state")
-        mixer = build_monotonic_mixer(
-            len(self.group_map[group]),
-            state.size,
-            size=self.mixing_embed_dim,
-            hypernet_size=self.hypernet_hidden_dim,
-            device=self.device,
+        state, mixer = build_monotonic_mixer(
+            self, group, size=self.mixing_embed_dim, hypernet_size=self.hypernet_hidden_dim
         )
-        inputs = [(group, "chosen_action_value"), "mixer_state"]
+        inputs = [(group, "chosen_action_value"), MIXER_STATE]
         return TensorDictSequential(state, TensorDictModule(mixer, inputs, ["chosen_action_value"]))
 
 

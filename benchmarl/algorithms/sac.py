@@ -52,7 +52,15 @@ from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
 
 
-class ContinuousSacLoss(SACLoss):
+class _AgentValues:
+    """What both losses share."""
+
+    def get_next_values(self, values: Tensor, next_step: TensorDictBase) -> Tensor:
+        """Return the soft values to bootstrap from, [..., n_agents, 1]. Here each has its own."""
+        return values
+
+
+class ContinuousSacLoss(_AgentValues, SACLoss):
     """SAC's losses for continuous actions. It takes the arguments of TorchRL's `SACLoss`."""
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
@@ -79,7 +87,7 @@ class ContinuousSacLoss(SACLoss):
             next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
             next_log_prob = self.get_soft_log_probs(next_log_prob, next_step)
             next_value = (next_q - alpha * next_log_prob.unsqueeze(-1)).min(0).values
-            y = compute_td_target(self, minibatch, next_value)
+            y = compute_td_target(self, minibatch, self.get_next_values(next_value, next_step))
 
         # Critics: sum_i (Q_i(s, a) - y)^2.
         q = call_critics(self, self.qvalue_network_params, critic_inputs, q_key).squeeze(-1)
@@ -119,7 +127,7 @@ class ContinuousSacLoss(SACLoss):
         return log_probs
 
 
-class DiscreteSacLoss(DiscreteSACLoss):
+class DiscreteSacLoss(_AgentValues, DiscreteSACLoss):
     """SAC's losses for discrete actions, in which expectations over actions are exact sums.
 
     It takes the arguments of TorchRL's `DiscreteSACLoss`.
@@ -146,7 +154,8 @@ class DiscreteSacLoss(DiscreteSACLoss):
             next_q = call_critics(self, self.target_qvalue_network_params, next_step, q_key)
             next_log_probs = self.get_soft_log_probs(next_log_probs, next_step)
             soft_q = next_q.min(0).values - alpha * next_log_probs
-            y = compute_td_target(self, minibatch, (next_probs * soft_q).sum(-1).unsqueeze(-1))
+            next_value = (next_probs * soft_q).sum(-1).unsqueeze(-1)
+            y = compute_td_target(self, minibatch, self.get_next_values(next_value, next_step))
 
         # Critics: sum_i (Q_i(s, a) - y)^2.
         inputs = select_inputs(critic, minibatch)

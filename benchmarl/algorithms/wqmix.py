@@ -25,7 +25,11 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
-from benchmarl.algorithms.components.mixers import UnrestrictedMixer
+from benchmarl.algorithms.components.mixers import (
+    MIXER_STATE,
+    UnrestrictedMixer,
+    build_state_reader,
+)
 from benchmarl.algorithms.loss_utils import (
     call_network,
     compute_td_target,
@@ -36,7 +40,6 @@ from benchmarl.algorithms.loss_utils import (
     mean_for_logging,
 )
 from benchmarl.algorithms.mixing import MIXED_ACTION, MixerLoss, SelectAgentValues, get_team_mask
-from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.algorithms.q import QConfig
 from benchmarl.algorithms.qmix import Qmix, QmixFields
 from benchmarl.configuration.experiment import ExperimentConfig
@@ -150,10 +153,9 @@ class Wqmix(Qmix, WqmixFields):
         """Build Q*: a second set of agent networks, under a mixer that is not monotonic."""
         config = copy.deepcopy(self.model_config)
         config.is_critic = True  # A recurrent model must not start from the actor's hidden state.
-        state = FlattenInputs(get_input_spec(self, group, None, centralised=True), "mixer_state")
-        n_agents = len(self.group_map[group])
+        state, n_agents = build_state_reader(self, group), len(self.group_map[group])
         mixer = UnrestrictedMixer(n_agents, state.size, size=self.central_embed_dim).to(self.device)
-        inputs = [(group, "chosen_action_value"), "mixer_state"]
+        inputs = [(group, "chosen_action_value"), MIXER_STATE]
         return TensorDictSequential(
             self._get_policy_for_loss(group, config, continuous=False),
             SelectAgentValues(group, self.is_intermittent(group)),

@@ -37,6 +37,7 @@ _GAINED_FIELDS = {
     "logit_penalty": (0.001, "use_tanh_mapping"),
     "cql_weight": (0.0, "double_q", "num_qvalue_nets"),
     "bc_weight": (0.0, "use_tanh_mapping"),
+    "action_penalty": (0.0, "use_tanh_mapping"),
     "input_layer": (False, "hidden_size"),
 }
 

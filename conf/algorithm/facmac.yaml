@@ -20,13 +20,13 @@ use_tanh_mapping: true
 # turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
 bc_weight: 0.0
 
+# With continuous actions, the weight in the actor's loss of its mean squared output before the
+# tanh. It keeps actions from sticking at their bounds. Start with 0.001. Allowed: at least 0.
+action_penalty: 0.0
+
 # Size of the mixing network's hidden layer. Allowed: at least 1.
 mixing_embed_dim: 32
 
 # Size of a hidden layer in the hypernetworks that compute the mixer's weights. null makes them
 # linear. Allowed: at least 1.
 hypernet_hidden_dim: 64
-
-# Weight in the actor's loss of its mean squared output before the tanh, which keeps actions from
-# sticking at their bounds. Allowed: at least 0.
-action_penalty: 0.01

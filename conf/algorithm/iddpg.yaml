@@ -19,3 +19,7 @@ use_tanh_mapping: true
 # For offline data: the weight of TD3+BC's term that keeps the actor near the recorded actions. 0
 # turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
 bc_weight: 0.0
+
+# With continuous actions, the weight in the actor's loss of its mean squared output before the
+# tanh. It keeps actions from sticking at their bounds. Start with 0.001. Allowed: at least 0.
+action_penalty: 0.0

@@ -20,6 +20,10 @@ use_tanh_mapping: true
 # turns it off. It is 1 / alpha, so the paper's is 0.4. Allowed: at least 0.
 bc_weight: 0.0
 
+# With continuous actions, the weight in the actor's loss of its mean squared output before the
+# tanh. It keeps actions from sticking at their bounds. Start with 0.001. Allowed: at least 0.
+action_penalty: 0.0
+
 # Learn discrete actions, by the Gumbel-softmax, even if the task also has continuous ones. For
 # MADDPG, this takes the place of experiment.prefer_continuous_actions.
 gumbel_softmax: false

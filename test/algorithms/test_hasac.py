@@ -69,6 +69,33 @@ def test_an_absent_agent_adds_no_entropy():
     assert joint.tolist() == [[3, 3, 3]]
 
 
+def test_an_agent_that_leaves_bootstraps_from_the_values_of_those_that_remain():
+    loss = tiny(from_pettingzoo(ComeAndGo), "hasac").losses["agent"]
+    present = torch.tensor([[True, False, True], [False, False, False]])
+    values = loss.get_next_values(torch.tensor([[[2.0], [9], [4]]] * 2), {loss.mask_key: present})
+    assert values.squeeze(-1).tolist() == [[2, 3, 4], [2, 9, 4]]
+
+
+@parametrize_tiered("continuous", [False, True], fast=[False])
+def test_no_target_reads_the_value_of_an_absent_agent(continuous):
+    config = HasacConfig(share_param_critic=False)
+    run = tiny(from_pettingzoo(ComeAndGo, continuous=continuous), config, model=MlpConfig([]))
+    run.learners["agent"].store(run.collector.collect())
+    loss, steps = run.losses["agent"], run.replay_buffers["agent"].storage[:3].clone()
+    assert steps["next", "agent", "mask"][:, 1].tolist() == [True, True, False]
+
+    def compute_errors():
+        torch.manual_seed(0)
+        loss(data := steps.copy())
+        return data["agent", "td_error"][:, 1]
+
+    before = compute_errors()
+    for key, parameter in loss.target_qvalue_network_params.items(True, True):
+        if key[-3:] == ("1", "0", "bias") or key[-2:] == ("1", "bias"):  # The second agent's.
+            parameter.data += 100
+    assert (compute_errors() != before).tolist() == [True, True, False]
+
+
 def test_each_sweep_has_every_agent_once_and_every_order_is_as_likely():
     orders = [tuple(choose_agent(3 * sweep + turn, 3) for turn in range(3)) for sweep in range(600)]
     assert all(sorted(order) == [0, 1, 2] for order in orders)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from benchmarl.algorithms import Algorithm
 from benchmarl.algorithms.ppo import Ppo
-from benchmarl.algorithms.sable import Sable
 from benchmarl.callbacks import CallbackDispatcher
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.server import SERVER_PACKAGES
@@ -49,17 +48,20 @@ def check_options(config: ExperimentConfig, *, on_policy: bool) -> None:
 
 def check_method(policies: RunPolicies, hooks: CallbackDispatcher) -> None:
     """Raise `ConfigError` for an algorithm or a callback that cannot work without a simulator."""
-    for algorithm in map(policies.algorithm.of_group, policies.by_group):
+    for group in policies.by_group:
+        algorithm = policies.algorithm.of_group(group)
         name = type(algorithm).__name__
         if algorithm.on_policy and not isinstance(algorithm, Ppo):
             raise ConfigError(
                 f"{name} needs the actions of its present policy, but clients play with earlier "
                 "ones. Use PPO, such as algorithm=mappo, or an off-policy algorithm."
             )
-        if isinstance(algorithm, Sable):
+        n_agents = len(algorithm.group_map[group])
+        if not algorithm.experiment.algorithm_config.get_policy_state_spec(n_agents).is_empty():
             raise ConfigError(
-                f"{name} remembers the actions that it chose, but clients play those of earlier "
-                "policies. Use algorithm=mat, with a recurrent model if the task needs memory."
+                f"{name} has a memory of its own, which may hold the actions that it chose, but "
+                "clients play those of earlier policies. For memory, use a recurrent model, as "
+                "with algorithm=mat."
             )
         if type(algorithm).process_env_fun is not Algorithm.process_env_fun:
             raise ConfigError(

@@ -27,3 +27,5 @@ critic_model:
   - 128
   - 128
   activation_class: torch.nn.ReLU
+algorithm:
+  action_penalty: 0.001  # Added after the study.
