@@ -10,10 +10,11 @@ cost less. `experiment.cost` says what the cost and the budget are.
 Departures from the paper: the agents are updated together as in MAPPO, and not in turn. A group has
 one constraint, on the mean of its agents' undiscounted costs. The two values are outputs of one
 critic. The multiplier follows the measured cost of the latest steps, and not the critic's estimate,
-and has a proportional term that damps its oscillation (Stooke et al. 2020). The division by 1 +
-lambda keeps the size of the updates. Each advantage is measured in standard deviations of its value
-targets, and only their combination is normalized by batch. The formula was checked against the
-authors' code (chauncygu/Multi-Agent-Constrained-Policy-Optimisation), and not against the papers.
+and has proportional and derivative terms that damp its oscillation (Stooke et al. 2020). Its steps
+grow while a violation lasts, which is our own addition. The division by 1 + lambda keeps the size
+of the updates. Each advantage is measured in standard deviations of its value targets, and only
+their combination is normalized by batch. The formula was checked against the authors' code
+(chauncygu/Multi-Agent-Constrained-Policy-Optimisation), and not against the papers.
 """
 
 from dataclasses import dataclass
@@ -33,10 +34,19 @@ from benchmarl.errors import ConfigError
 
 # The weight of the newest cost in the running mean that violations are measured against.
 SCALE_RATE = 0.1
+# The cost answers late, so the proportional term extrapolates it by this many iterations.
+LOOKAHEAD = 3
+# The controller's boost grows by this factor while a violation keeps its sign, up to a limit.
+BOOST_GROWTH, MAX_BOOST = 1.1, 16
+# Beyond this the reward hardly counts, and a larger integral would only take longer to unwind.
+MAX_INTEGRAL = 100
 
 
 class Multiplier(nn.Module):
-    """The Lagrange multiplier, as a proportional-integral controller of the episodes' cost.
+    """The Lagrange multiplier, as a PID controller of the episodes' cost.
+
+    Gains that suit a slow learner make a fast one oscillate. So they are multiplied by a boost,
+    which grows while the cost stays on one side of the budget, and is halved when it crosses.
 
     Attributes:
         value: The multiplier lambda.
@@ -47,11 +57,14 @@ class Multiplier(nn.Module):
     episode_cost: Tensor
     integral: Tensor
     usual_cost: Tensor
+    violation: Tensor
+    boost: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("value", "episode_cost", "integral", "usual_cost"):
+        for name in ("value", "episode_cost", "integral", "usual_cost", "violation"):
             self.register_buffer(name, torch.zeros(1))
+        self.register_buffer("boost", torch.ones(1))
 
     def update(self, cost: float, *, budget: float, lr: float, gain: float) -> None:
         """Move lambda by the violation (cost - budget) / max(budget, usual cost).
@@ -61,10 +74,18 @@ class Multiplier(nn.Module):
         usual = self.usual_cost.item() or abs(cost)
         usual += SCALE_RATE * (abs(cost) - usual)
         violation = (cost - budget) / (max(budget, usual) or 1)
-        integral = max(self.integral.item() + lr * violation, 0)
-        self.value.fill_(max(integral + gain * violation, 0))
+        previous, boost = self.violation.item(), self.boost.item()
+        if violation * previous < 0:
+            boost = max(boost / 2, 1)
+        elif previous and (violation > 0 or self.value.item() > 0):  # Else nothing is to be done.
+            boost = min(boost * BOOST_GROWTH, MAX_BOOST)
+        change = violation - previous if previous else 0
+        integral = min(max(self.integral.item() + boost * lr * violation, 0), MAX_INTEGRAL)
+        self.value.fill_(max(integral + gain * (boost * violation + LOOKAHEAD * change), 0))
         self.integral.fill_(integral)
         self.usual_cost.fill_(usual)
+        self.violation.fill_(violation)
+        self.boost.fill_(boost)
         self.episode_cost.fill_(cost)
 
 
@@ -74,14 +95,14 @@ class MappoLagrangianFields(MappoFields):
 
     multiplier_lr: float = option(
         0.05,
-        "Learning rate of the Lagrange multiplier: its step in each iteration, times "
-        "the fraction by which the cost exceeds the budget.",
+        "Learning rate of the Lagrange multiplier: its step in each iteration, times the fraction "
+        "by which the cost exceeds the budget. It grows up to 16-fold while a violation lasts.",
         above=0,
     )
     multiplier_gain: float = option(
         1.0,
-        "Proportional gain: the weight with which the latest violation is added to the multiplier. "
-        "0 leaves plain gradient ascent, which oscillates more.",
+        "Proportional gain: the weight with which the latest violation and its trend are added to "
+        "the multiplier. 0 leaves plain gradient ascent, which oscillates more.",
         at_least=0,
     )
 

@@ -216,12 +216,15 @@ def _crossplay(parsed: Namespace) -> None:
 
 def _export(parsed: Namespace) -> None:
     preload("benchmarl.saved_runs.loading")
+    from benchmarl.policies.policy import COST_CAVEAT
     from benchmarl.saved_runs.loading import load_policy
 
-    policy = load_policy(parsed.checkpoint, best=parsed.best)
+    policy = load_policy(parsed.checkpoint, best=parsed.best, deterministic=parsed.deterministic)
     description = policy.export(parsed.out, parsed.format)
     files = ", ".join(f"{group}.{parsed.format}" for group in policy.actors)
     print(f"Exported and verified: {files}. Names and shapes: {description}")
+    if policy.needs_sampling:
+        print(f"Warning: {COST_CAVEAT}")
 
 
 def _serve(parsed: Namespace) -> None:
@@ -232,7 +235,7 @@ def _serve(parsed: Namespace) -> None:
     preload("benchmarl.serving.server")
     from benchmarl.serving.server import Server, load_service
 
-    options = {"best": parsed.best, "deterministic": not parsed.sample}
+    options = {"best": parsed.best, "deterministic": False if parsed.sample else None}
     service = load_service(parsed.checkpoint, settings, **options)
     server = Server(service, settings, Path(parsed.token_file))
     token = f"The token is in {server.token_source}." if server.token_source else ""

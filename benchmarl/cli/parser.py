@@ -224,7 +224,7 @@ def _declare_report(parser: ArgumentParser) -> None:
         "--score",
         choices=("best", "final"),
         help="score each run by its best evaluated policy or by its final one (default: best, "
-        "where the runs have recorded it)",
+        "where the runs have recorded it and have no cost budget)",
     )
     parser.add_argument(
         "--frames",
@@ -354,6 +354,12 @@ def _declare_export(parser: ArgumentParser) -> None:
         default="onnx",
         help="ONNX, or pt2 for torch.export (default: onnx)",
     )
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        default=None,
+        help="export a policy that keeps its cost budget by sampling, although an export cannot",
+    )
     _add_best(parser)
     _add_import(parser)
 
@@ -365,7 +371,8 @@ def _declare_serve(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--sample",
         action="store_true",
-        help="sample and explore as in collection, instead of taking the most likely actions",
+        help="sample and explore as in collection, instead of taking the most likely actions "
+        "(a run that learned from a cost acts as it was evaluated)",
     )
     for name, metavar, text in (
         ("host", "ADDRESS", "address to listen on; 0.0.0.0 lets other machines in"),

@@ -50,6 +50,7 @@ HEALTH_CHECKS = (
     "no_actor_gradient",
     "useless_critic",
     "collapsed_return",
+    "over_budget",
 )
 FAULTY_RESET = "faulty_reset"  # This one is found before training, in a VMAS scenario.
 
@@ -138,13 +139,17 @@ class CostConfig(NestedConfig):
     scale: float = option(1.0, "Factor on that info. Use -1 if it is a penalty, which is negative.")
     budget: float | None = option(
         None,
-        "What an episode may cost on average. mappo_lagrangian trains for it, and every run "
-        "prefers a best policy that keeps it. null sets none.",
+        "What an episode may cost on average. mappo_lagrangian trains for it, and reports mark "
+        "any method that exceeds it. null sets none.",
         at_least=0,
     )
 
     def check_fields(self, where: str) -> None:
         super().check_fields(where)
+        if self.scale == 0:
+            raise ConfigError(
+                f"{where}.scale is 0, so nothing would cost anything. Use 1, or -1 for a penalty."
+            )
         if self.info is None and (self.budget is not None or self.scale != 1):
             raise ConfigError(
                 f"{where}.info is not set, so there is no cost to scale or to keep in a budget. "

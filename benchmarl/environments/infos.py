@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -14,6 +15,13 @@ from benchmarl.tensordict_utils import get_tensors
 
 # An evaluation's entry in the JSON file uses these names itself.
 _RESERVED_NAMES = (RETURN, SUMMED_RETURN, "step_count", "elapsed_time")
+# Stands for an info that an agent has not reported. No computation gives a NaN with these bits.
+NOT_REPORTED = np.int32(0x7FC0_0BAD).view(np.float32)
+
+
+def find_unreported(values: Tensor) -> Tensor:
+    """Return where an info is `NOT_REPORTED`, and not a number or a NaN of the task's own."""
+    return values.float().view(torch.int32) == NOT_REPORTED.view(np.int32).item()
 
 
 def read_infos(outcome: TensorDictBase) -> dict[str, Tensor]:

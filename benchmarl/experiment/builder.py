@@ -161,6 +161,7 @@ class RunBuilder:
             facts.evaluation_max_steps,
             self._make_compiler("Evaluation"),
             opponents.evaluation,
+            learns_from_cost=policies.learns_from_cost,
         )
         self._cleanup.callback(evaluator.simulator.env.close, raise_if_closed=False)
         return evaluator

@@ -57,7 +57,7 @@ class HealthMonitor:
         self._observers = {
             group: GroupObserver(
                 group,
-                describe_setting(spec, specs, group),
+                describe_setting(spec, policies, group),
                 policies.by_group[group],
                 learner,
                 n_agents=len(specs.group_map[group]),

@@ -21,7 +21,7 @@ from torchrl.data import Bounded
 from benchmarl.algorithms import Extension
 from benchmarl.algorithms.mat import Mat
 from benchmarl.monitoring.health_rules import Evidence, Setting
-from benchmarl.policies.specs import TaskSpecs
+from benchmarl.policies.construction import RunPolicies
 from benchmarl.provenance import is_user_code
 from benchmarl.run_spec import RunSpec
 from benchmarl.saved_runs.named_code import find_task_code
@@ -36,8 +36,9 @@ _POLICY_OUTPUTS = ("logits", "loc", "param", "action_value")
 _EPISODES_PER_ENV = 5
 
 
-def describe_setting(spec: RunSpec, specs: TaskSpecs, group: str) -> Setting:
+def describe_setting(spec: RunSpec, policies: RunPolicies, group: str) -> Setting:
     """Return what the rules need to know about the task and the actions of `group`."""
+    specs = policies.inputs.specs
     task, action = spec.task, specs.action_spec[group, "action"]
     code = [type(task), *find_task_code(task).values(), *filter(callable, task.config.values())]
     is_own = any(map(is_user_code, code))
@@ -60,7 +61,7 @@ def describe_setting(spec: RunSpec, specs: TaskSpecs, group: str) -> Setting:
         is_masked=specs.has_action_mask(group),
         half_ranges=half_ranges,
         updates_per_iteration=spec.config.of_group(group).updates_per_iteration(spec.on_policy),
-        has_budget=spec.config.cost.budget is not None,
+        budget=spec.config.cost.budget if policies.algorithm.of_group(group).needs_cost else None,
     )
 
 
@@ -155,6 +156,8 @@ class GroupObserver:
         for name in _SAMPLED:
             self._add_sample(name, metrics.get(prefix + name, math.nan))
         self._add_sample("actor_gradient", self._read_actor_gradient(metrics, prefix))
+        if (costs := self._learner.batches.costs) is not None:
+            self._add_sample("episode_cost", costs.estimate)
 
     def state_dict(self) -> dict[str, Any]:
         return {

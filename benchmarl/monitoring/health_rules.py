@@ -41,6 +41,8 @@ SHORT_HORIZON = 10
 SPARSE_FRAMES, SPARSE_EPISODES = 250_000, 2_000
 MIN_SHARE_OF_ONE_STEP = 0.9
 COLLAPSE_WINDOW = 10
+BUDGET_WINDOW, FINAL_BUDGET_WINDOW = 50, 20
+BUDGET_MARGIN = 0.1  # A cost swings around its budget, so it has to exceed it by this fraction.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Setting:
         is_masked: Whether some actions may be unavailable.
         half_ranges: Half the range of each dimension of a continuous action.
         updates_per_iteration: The gradient updates in one iteration.
-        has_budget: Whether the run has a cost budget, for which it may give up return.
+        budget: The cost budget, if the group learns to keep one. It may give up return for that.
     """
 
     max_steps: int
@@ -65,7 +67,7 @@ class Setting:
     is_masked: bool = False
     half_ranges: Sequence[float] = ()
     updates_per_iteration: int = 1
-    has_budget: bool = False
+    budget: float | None = None
 
 
 @dataclasses.dataclass
@@ -84,7 +86,8 @@ class Evidence:
         episode_counts: The number of episodes in each of those means.
         worst_return: The lowest return of any episode.
         best_return: The highest return of any episode.
-        samples: Series of "actor_gradient", "reward_density", and values that the loss logs.
+        samples: Series of "actor_gradient", "reward_density", "episode_cost", and values that the
+            loss logs.
     """
 
     frames: int = 0
@@ -318,7 +321,7 @@ def check_collapsed_return(case: Case) -> str | None:
     returns = evidence.returns
     if len(returns) <= count + FINAL_WINDOW or evidence.frames < MIN_FRAMES:
         return None
-    if evidence.has_moving_opponents or case.setting.has_budget:
+    if evidence.has_moving_opponents or case.setting.budget is not None:
         return None
     # Medians of three ignore a lucky batch. The best of the latest returns ignores a passing dip.
     peak, start = max((sorted(returns[i : i + 3])[1], i) for i in range(len(returns) - count - 2))
@@ -343,6 +346,25 @@ def check_collapsed_return(case: Case) -> str | None:
     )
 
 
+def check_over_budget(case: Case) -> str | None:
+    """Find a cost that stays well above the budget that the group learns to keep."""
+    evidence, budget = case.evidence, case.setting.budget
+    count = FINAL_BUDGET_WINDOW if case.is_final else BUDGET_WINDOW
+    costs = evidence.get_latest("episode_cost", count)
+    if budget is None or not costs or evidence.frames < MIN_FRAMES:
+        return None
+    if min(costs) <= (1 + BUDGET_MARGIN) * budget:
+        return None
+    earlier, later = map(statistics.median, (costs[: count // 2], costs[count // 2 :]))
+    if later - budget < (1 - BUDGET_MARGIN) * (earlier - budget) and not case.is_final:
+        return None  # It is on its way down.
+    return (
+        f"The cost stays above the budget of {budget:g}: an episode costs {later:.3g}. Raise "
+        "algorithm.multiplier_lr or algorithm.entropy_coef, train for longer, and check that some "
+        "policy can keep this budget."
+    )
+
+
 # Causes come before their effects.
 RULES: dict[str, Callable[[Case], str | None]] = {
     "one_step_episodes": check_one_step_episodes,
@@ -353,6 +375,7 @@ RULES: dict[str, Callable[[Case], str | None]] = {
     "no_actor_gradient": check_no_actor_gradient,
     "useless_critic": check_useless_critic,
     "collapsed_return": check_collapsed_return,
+    "over_budget": check_over_budget,
 }
 
 

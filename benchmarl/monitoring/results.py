@@ -18,7 +18,14 @@ from benchmarl.configuration.experiment import HEALTH_CHECKS
 from benchmarl.environments.external import NO_SIMULATOR
 from benchmarl.errors import ConfigError, DivergedError
 from benchmarl.formatting import log_message
-from benchmarl.main_metric import RETURN, SUMMED_RETURN, format_result, spell_out, sum_over_agents
+from benchmarl.main_metric import (
+    RETURN,
+    SUMMED_RETURN,
+    describe_cost,
+    format_result,
+    spell_out,
+    sum_over_agents,
+)
 from benchmarl.monitoring.diagnostics import render_diagnostics
 from benchmarl.monitoring.health import HealthMonitor
 from benchmarl.monitoring.logger import Logger
@@ -239,7 +246,8 @@ class Results:
         evaluation.release_steps()
         name = spell_out(evaluation.main_metric).capitalize()
         if self._logger.has_files:
-            print(f"{name} at {self._progress.total_frames:,} frames: {_describe(evaluation)}")
+            summary = _describe(evaluation, self._config.cost.budget)
+            print(f"{name} at {self._progress.total_frames:,} frames: {summary}")
 
     def finalize(self) -> None:
         """Write the final scores and the learning curve, and print where they are.
@@ -262,7 +270,7 @@ class Results:
                     points = history.setdefault(source, {}).setdefault(name, [])
                     if not points or points[-1][0] != frames:
                         points.append((frames, value))
-            summary = _describe(final)
+            summary = _describe(final, self._config.cost.budget)
             final_metrics = to_episode_lists(final.returns, final.extra_metrics)
             if (json_writer := self._prepare_json()) and self._evaluator.plays_episodes:
                 best = self._evaluator.play_best(self._collector.policies.current, final)
@@ -394,10 +402,10 @@ class Results:
             log_message(f"The evaluation is saved in {path.parent}.")
 
 
-def _describe(evaluation: Evaluation) -> str:
+def _describe(evaluation: Evaluation, budget: float | None) -> str:
     values = _format_values(evaluation.main_metric, evaluation.score, evaluation.mean_returns)
     if (cost := evaluation.mean_cost) is not None:
-        values += f", at a cost of {cost:.3g}"
+        values += f", at {describe_cost(cost, budget)}"
     if evaluation.is_of_clients:
         return f"{values} (mean of the clients' last {len(evaluation.lengths)} episodes, exploring)"
     return f"{values} (mean of {len(evaluation.lengths)} evaluation episodes)"

@@ -86,6 +86,8 @@ class StatusWriter:
             doubt=self._compiler.doubt,
             findings=self._health.findings,
             seconds_per_frame=self._measure_pace(),
+            trains_for_budget=self._config.cost.budget is not None
+            and any(learner.algorithm.needs_cost for learner in self._learners.values()),
         ).write(self._folder)
         self.due_at = time.monotonic() + SECONDS_BETWEEN_WRITES
 

@@ -98,6 +98,11 @@ class RunPolicies:
     by_group: dict[str, TensorDictModuleBase]
     normalizers: dict[str, ObservationNormalizer]
 
+    @property
+    def learns_from_cost(self) -> bool:
+        """Whether the algorithm of any group has `needs_cost`."""
+        return any(self.algorithm.of_group(group).needs_cost for group in self.by_group)
+
     def build_actor(self, group: str) -> Actor:
         """Return a group's policy as a function of tensors, which shares these weights."""
         module, joint = self.by_group[group], self.joint

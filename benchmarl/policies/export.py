@@ -44,11 +44,15 @@ Runner = Callable[..., Sequence[Tensor]]
 
 
 def export_actors(
-    actors: Mapping[str, Actor], specs: TaskSpecs, folder: Path, file_format: str
+    actors: Mapping[str, Actor],
+    specs: TaskSpecs,
+    folder: Path,
+    file_format: str,
+    caveat: str | None = None,
 ) -> Path:
     """Write a model for each actor and their description, and return the description's path.
 
-    Nothing is written unless every model agrees with its actor.
+    Nothing is written unless every model agrees with its actor. A `caveat` joins each entry.
     """
     if (file_format := file_format.lower()) not in FORMATS:
         raise ConfigError(
@@ -71,6 +75,8 @@ def export_actors(
             files[name], runner = _export_actor(actor, file_format)
             error = _verify(actor, runner)
         groups[group] = {"file": name, **_describe(actor, specs), "largest_error": error}
+        if caveat is not None:
+            groups[group]["warning"] = caveat
     description = {"format_version": DESCRIPTION_VERSION, "format": file_format, "groups": groups}
     output.write(files | {DESCRIPTION_FILE: _encode_json(description)})
     return output.path

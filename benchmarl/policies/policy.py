@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarl.configuration.fields import PathLike
-from benchmarl.errors import ObservationError, suggest_nearest
+from benchmarl.errors import ExportError, ObservationError, suggest_nearest
 from benchmarl.policies.actor import Actor
 from benchmarl.policies.export import export_actors
 from benchmarl.policies.inputs import (
@@ -21,6 +21,12 @@ from benchmarl.policies.inputs import (
 )
 from benchmarl.policies.specs import TaskSpecs
 from benchmarl.policies.traced_actor import TracedActor
+
+COST_CAVEAT = (
+    "An export takes the most likely actions, and may exceed the cost budget: the run was trained "
+    "and evaluated with sampled ones. Measure its cost with benchmarl evaluate RUN "
+    "experiment.evaluation_deterministic_actions=true."
+)
 
 
 class Policy:
@@ -41,6 +47,8 @@ class Policy:
         group_map: The agents of each group, in the order of the agent dimension. A group that an
             opponent played in training has no policy, and is left out.
         deterministic: The default for the argument of `act` with this name.
+        needs_sampling: Whether its run learned from a cost, and was evaluated by sampling. The
+            deterministic policy may then exceed the budget that the run kept.
         device: The device that the networks run on.
         actors: Each group's network, as an `nn.Module` that takes and returns tensors.
         state: For each group that has acted since the last reset, its hidden states and last
@@ -56,7 +64,9 @@ class Policy:
         *,
         device: str,
         deterministic: bool,
+        needs_sampling: bool = False,
     ):
+        self.needs_sampling = needs_sampling
         self.actors, self.record, self.deterministic = actors, record, deterministic
         self.group_map = {group: actor.agents for group, actor in actors.items()}
         self.device = torch.device(device)
@@ -163,10 +173,18 @@ class Policy:
             The path of `policy.json`.
 
         Raises:
-            ExportError: If a model cannot be exported, or its export acts differently.
+            ExportError: If a model cannot be exported, or its export acts differently. Also if the
+                policy `needs_sampling`, unless it has been made `deterministic`.
             ConfigError: If `format` is unknown.
         """
-        return export_actors(self.actors, self._specs, Path(folder).expanduser(), format)
+        if self.needs_sampling and not self.deterministic:
+            raise ExportError(
+                f"Nothing is exported. {COST_CAVEAT} To sample, use load_policy or benchmarl "
+                "serve. To export it anyway, pass --deterministic, or deterministic=True to "
+                "load_policy."
+            )
+        caveat = COST_CAVEAT if self.needs_sampling else None
+        return export_actors(self.actors, self._specs, Path(folder).expanduser(), format, caveat)
 
     def __repr__(self) -> str:
         return f"Policy({self.record['path']!r}, groups={list(self.actors)})"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarl.main_metric import EPISODE_COST, RETURN, SUMMED_RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN, SUMMED_RETURN, measure_excess
 from benchmarl.reporting import estimators
 from benchmarl.reporting.arrangement import Arrangement
 from benchmarl.reporting.collapses import Collapse, find_collapses
@@ -78,6 +78,8 @@ class Analysis:
         only_task: The ranked task if there is just one. Its raw scores are then shown.
         ranked_by: The aggregate that orders the methods: "IQM", or "Mean" on a single task.
         ranking: The aggregates of normalized scores, by method (best first) and statistic.
+            Methods that exceed their cost budget on fewer tasks come first.
+        tasks_over_budget: For each ranked method, the number of ranked tasks where it does so.
         ranks: The rank of each method in `ranking`, from 1. Tied methods share a rank.
         comparisons: The significance tests between pairs of ranked methods.
     """
@@ -126,10 +128,16 @@ class Analysis:
         self.only_task = self.ranked_tasks[0] if len(self.ranked_tasks) == 1 else None
         self.ranked_by = "IQM" if self.only_task is None else "Mean"
         values = {method: ranking[method][self.ranked_by].value for method in ranking}
-        self.ranking = dict(sorted(ranking.items(), key=lambda item: -values[item[0]]))
+        self.tasks_over_budget = {
+            method: sum(self.exceeds_budget(method, task) for task in self.ranked_tasks)
+            for method in ranking
+        }
+        keys = {method: (self.tasks_over_budget[method], -values[method]) for method in ranking}
+        self.ranking = dict(sorted(ranking.items(), key=lambda item: keys[item[0]]))
         self.ranks = {
-            method: 1 + sum(bool(v > values[method] + _TIE_TOLERANCE) for v in values.values())
+            method: 1 + sum(bool(key < (count, loss - _TIE_TOLERANCE)) for key in keys.values())
             for method in self.ranking
+            for count, loss in [keys[method]]
         }
         # The two families are corrected separately, so that adding the reference results changes
         # no conclusion about the user's own methods.
@@ -160,13 +168,13 @@ class Analysis:
         """The runs whose performance collapsed.
 
         Tasks with competing groups are skipped, since a group's return also falls when its
-        opponent learns.
+        opponent learns. So are runs that train for a cost budget, for which they give up return.
         """
         return [
             collapse
             for task in self._ranges
             for collapse in find_collapses(
-                self._runs_by_task[task],
+                [run for run in self._runs_by_task[task] if not run.status.trains_for_budget],
                 self.task_metrics[task],
                 lower_is_better=self.options.lower_is_better,
             )
@@ -182,6 +190,15 @@ class Analysis:
         if self.score == "best":
             return evaluations.best.get(metric, np.nan)
         return float(evaluations.values.get(metric, [np.nan])[-1])
+
+    def get_budget(self, method: str, task: str) -> float | None:
+        """Return a cell's cost budget, if it has one."""
+        return self.cells[method, task][0].cost_budget
+
+    def exceeds_budget(self, method: str, task: str) -> bool:
+        """Return whether the scored policies' mean cost over seeds exceeds a cell's budget."""
+        cost = float(self.get_scores(method, task, EPISODE_COST).mean())
+        return measure_excess(cost, self.get_budget(method, task)) > 0
 
     def estimate_on_task(self, method: str, task: str, metric: str) -> Estimate | None:
         """Return a cell's mean score over seeds, or None if the method did not run on the task."""
@@ -365,7 +382,10 @@ def _choose_score(runs: Sequence[Run], options: AnalysisOptions, warnings: Repor
     """Return "best" if the runs' best policies can be scored, and otherwise "final".
 
     A run selects its best policy by one metric, and that policy is the best one for no other.
+    With a cost budget, it may be one that exceeds the budget, or one that has learned nothing.
     """
+    if any(run.cost_budget is not None for run in runs):
+        return "final"
     metrics = {run: options.metric or run.main_metric for run in runs}
     if options.lower_is_better or not all(run.chose_best_by(metrics[run]) for run in runs):
         return "final"

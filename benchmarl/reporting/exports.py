@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from benchmarl.main_metric import spell_out
 from benchmarl.reporting import figures, tables
 from benchmarl.reporting.analysis import Analysis
+from benchmarl.reporting.costs import Column, tabulate_costs
 from benchmarl.reporting.curves import Curve
 from benchmarl.reporting.estimators import AGGREGATES, Estimate
 from benchmarl.reporting.figures import Panel
@@ -120,15 +121,16 @@ def format_runs_csv(analysis: Analysis, all_runs: Sequence[Run]) -> str:
     return tables.format_csv(rows)
 
 
-def tabulate_ranking(analysis: Analysis) -> dict[str, dict[str, Estimate]]:
+def tabulate_ranking(analysis: Analysis) -> dict[str, Column]:
     """Return the columns of the ranking, each by method. One task has its raw means instead."""
-    columns = {}
+    columns: dict[str, Column] = {}
     if analysis.only_task is None:
         for name in AGGREGATES:
             columns[name] = {method: each[name] for method, each in analysis.ranking.items()}
     else:
         title = f"Mean {spell_out(analysis.task_metrics[analysis.only_task])}"
         columns[title] = {method: analysis.estimate_overall(method) for method in analysis.ranking}
+    columns |= tabulate_costs(analysis)
     if analysis.final is not analysis:
         title = "Final IQM" if analysis.only_task is None else "Final mean"
         columns[title] = {m: analysis.final.estimate_overall(m) for m in analysis.ranking}

@@ -12,12 +12,13 @@ from typing import Any
 from benchmarl.configuration.fields import PathLike, check_value
 from benchmarl.errors import ConfigError, RecordError
 from benchmarl.formatting import format_table
-from benchmarl.main_metric import RETURN, SUMMED_RETURN, spell_out
+from benchmarl.main_metric import EPISODE_COST, RETURN, SUMMED_RETURN, spell_out
 from benchmarl.reporting import exports, results_table
 from benchmarl.reporting.analysis import Analysis, AnalysisOptions, Comparison
 from benchmarl.reporting.arrangement import arrange
 from benchmarl.reporting.bsuite_results import BsuiteResults, BsuiteSection, score_runs
 from benchmarl.reporting.collapses import Collapse
+from benchmarl.reporting.costs import tabulate_costs
 from benchmarl.reporting.estimators import RESAMPLES, Estimate
 from benchmarl.reporting.figures import Style, assign_styles
 from benchmarl.reporting.folder import FIGURES, PAGE, write_files
@@ -122,9 +123,11 @@ def write_report(
         *sources: Folders that are searched for runs, or JSON files in marl-eval's format.
         metric: The metric to rank by, such as "return" or "adversary_return". By default it is
             each task's main metric, such as "summed_return" on LBF or "win_rate" on SMAX.
-        lower_is_better: Whether a lower value of the metric is better, as for an error.
+        lower_is_better: Whether a lower value of the metric is better, as for an error. For
+            "episode_cost" it always is.
         score: "best" scores each run's best policy, and "final" its last evaluation. By default
-            it is "best" if every run has such a score and chose its best policy by the metric.
+            it is "best" if every run has such a score and chose its best policy by the metric,
+            and none has a cost budget.
         frames: Score each run by its last evaluation up to this many frames, and ignore the rest.
         resamples: The number of bootstrap resamples, at least 100.
         output: The folder to write to. By default it is the first folder among `sources`.
@@ -145,9 +148,10 @@ def write_report(
         RecordError: A source does not exist, no run has a score, the runs use different scales
             for a rate, or writing the report would replace a file of yours.
     """
+    metric = None if metric is None else check_value("metric", metric, str, {}).strip().lower()
     options = AnalysisOptions(
-        None if metric is None else check_value("metric", metric, str, {}).strip().lower(),
-        lower_is_better,
+        metric,
+        lower_is_better or (metric or "").endswith(EPISODE_COST),
         check_value("score", score, str | None, {"choices": ("best", "final")}),
         check_value("resamples", resamples, int, {"at_least": 100}),
         check_value("frames", frames, int | None, {"at_least": 1}),
@@ -298,12 +302,16 @@ def _format_overview(analysis: Analysis) -> str:
     if (task := analysis.only_task) is not None:
         metric = spell_out(analysis.task_metrics[task])
         header[1:3] = f"Mean {metric} on {task}", "Of final policies"
-    rows = [header]
+    costs = tabulate_costs(analysis)
+    rows = [[*header[:2], *costs, *header[2:]]]
     for method in analysis.ranking:
-        estimates = (each.estimate_overall(method) for each in (analysis, analysis.final))
-        texts = (" ".join(format_estimate(estimate)) for estimate in estimates)
+        own, final = (each.estimate_overall(method) for each in (analysis, analysis.final))
+        cells = own, *(column[method] for column in costs.values()), final
+        texts = (
+            " ".join(format_estimate(c)) if isinstance(c, Estimate) else c or "" for c in cells
+        )
         rows.append([method, *texts, str(analysis.final.ranks[method])])
-    return format_table([row[:2] for row in rows] if analysis.final is analysis else rows)
+    return format_table([row[:-2] for row in rows] if analysis.final is analysis else rows)
 
 
 def _render_files(

@@ -17,7 +17,7 @@ from benchmarl.reporting.sources import SHORT_RUN_FRACTION
 
 FLOAT, TABULAR, CSV = "results_table.tex", "results_tabular.tex", "results_table.csv"
 CSV_COLUMNS = "task", "metric", "statistic"
-BETTER, WORSE, LOST = "↑", "↓", "†"
+BETTER, WORSE, LOST, OVER_BUDGET = "↑", "↓", "†", "‡"
 _CHARACTER_WIDTH = 4.4 / 72  # In inches, on average, in a table of 9 points.
 _HEADER_WIDTH = 14  # In characters. Longer names are broken between words.
 
@@ -33,6 +33,7 @@ class Cell(NamedTuple):
         p_against_baseline: The same against the baseline.
         n_lost: The number of further seeds that failed, or have no score for another reason.
         arrow: An arrow if the method is significantly better or worse than the baseline.
+        is_over_budget: Whether the method's mean cost exceeds its budget. It is then never bold.
     """
 
     estimate: Estimate
@@ -42,11 +43,12 @@ class Cell(NamedTuple):
     p_against_baseline: float = math.nan
     n_lost: int = 0
     arrow: str = ""
+    is_over_budget: bool = False
 
     @property
     def mark(self) -> str:
-        """The arrow, and a dagger if seeds were lost."""
-        return self.arrow + LOST * bool(self.n_lost)
+        """The arrow, a dagger if seeds were lost, and a double one if over the cost budget."""
+        return self.arrow + LOST * bool(self.n_lost) + OVER_BUDGET * self.is_over_budget
 
 
 @dataclasses.dataclass
@@ -76,7 +78,8 @@ class Row:
         largest = max(abs(cell.estimate.value) for cell in self.cells.values())
         usual = 0 if largest >= 1000 else 1 if largest >= 10 else tables.choose_decimals(largest)
         for decimals in range(usual, usual + 4):
-            shown = {(round(c.estimate.value, decimals), c.is_bold) for c in self.cells.values()}
+            cells = (cell for cell in self.cells.values() if not cell.is_over_budget)
+            shown = {(round(cell.estimate.value, decimals), cell.is_bold) for cell in cells}
             if len(shown) == len(dict(shown)):
                 break
         return decimals
@@ -110,7 +113,9 @@ def build_results_table(analysis: Analysis, lost: Mapping[tuple[str, str], int])
             is_plain = metric == analysis.metric
             label = task if is_plain else f"{task} ({spell_out(metric)})"
             cells = {
-                method: cell._replace(n_lost=lost[method, task])
+                method: cell._replace(
+                    n_lost=lost[method, task], is_over_budget=analysis.exceeds_budget(method, task)
+                )
                 for method, cell in _compute_cells(analysis, task, metric).items()
             }
             rows.append(Row(task, metric, label, cells))
@@ -132,7 +137,8 @@ def _compute_cells(analysis: Analysis, task: str, metric: str) -> dict[str, Cell
     sign = -1 if analysis.options.lower_is_better else 1
     means = {method: sign * cell.estimate.value for method, cell in cells.items()}
     p_values = welch.compare_all_pairs({method: scores[method] for method in cells})
-    leaders = [method for method in means if welch.is_tie(means[method], max(means.values()))]
+    eligible = {m: mean for m, mean in means.items() if not analysis.exceeds_budget(m, task)}
+    leaders = [m for m, mean in eligible.items() if welch.is_tie(mean, max(eligible.values()))]
     baseline = analysis.arrangement.baseline or ""
     for method, cell in cells.items():
         # Among tied leaders, the order of the columns must not decide.
@@ -142,8 +148,10 @@ def _compute_cells(analysis: Analysis, task: str, metric: str) -> dict[str, Cell
         arrow = ""
         if against_baseline < SIGNIFICANCE:
             arrow = BETTER if means[method] > means[baseline] else WORSE
+            if (method if arrow == BETTER else baseline) not in eligible:
+                arrow = ""  # A score that exceeds the budget is better than no other.
         # Without a test the p-value is NaN. Having too few seeds must not earn bold type.
-        is_bold = method in leaders or against_best >= SIGNIFICANCE
+        is_bold = method in leaders or (method in eligible and against_best >= SIGNIFICANCE)
         cells[method] = Cell(*cell[:2], is_bold, against_best, against_baseline, arrow=arrow)
     return cells
 
@@ -174,11 +182,16 @@ def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
         if (baseline := analysis.arrangement.baseline) in analysis.methods:
             if any(cell.arrow for cell in cells):
                 yield f"{BETTER} / {WORSE}: significantly better / worse than {baseline}."
-            else:
+            elif not any(cell.p_against_baseline < SIGNIFICANCE for cell in cells):
                 yield f"No result differs significantly from {baseline}."
     if any(cell.n_lost for cell in cells):
         yield (
             f"{LOST}: seeds that failed or did not finish are left out, which may favor the method."
+        )
+    if any(cell.is_over_budget for cell in cells):
+        yield (
+            f"{OVER_BUDGET}: the mean cost exceeds the method's budget, so its result does not "
+            "count as the best, or as better than another."
         )
     if any(_has_unequal_training(analysis, row) for row in rows):
         yield "The methods were trained for different numbers of frames."
@@ -186,7 +199,7 @@ def _write_caption(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
     if others - {EPISODE_COST}:
         yield "The returns of single groups are not compared."
     if EPISODE_COST in others:
-        yield "A lower cost is better. Costs are not compared, and play no part in the other rows."
+        yield "A lower cost is better. Costs are not compared."
 
 
 def _count_constant_cells(analysis: Analysis, row: Row) -> int:
@@ -201,13 +214,13 @@ def _has_unequal_training(analysis: Analysis, row: Row) -> bool:
 
 def format_results_csv(table: ResultsTable) -> str:
     """Return one column for each method, and one line for each task and statistic."""
-    statistics = (
-        *("mean", "low", "high", "seeds", "bold"),
-        *("p_against_best", "p_against_baseline", "lost_seeds"),
-    )
+    statistics = ["mean", "low", "high", "seeds", "bold"]
+    statistics += ["p_against_best", "p_against_baseline", "lost_seeds"]
+    has_violations = any(cell.is_over_budget for row in table.rows for cell in row.cells.values())
+    statistics += ["over_budget"] * has_violations
     lines: list[Sequence[object]] = [(*CSV_COLUMNS, *table.methods)]
     for row in table.rows:
-        values = {method: (*cell.estimate, *cell[1:]) for method, cell in row.cells.items()}
+        values = {m: (*c.estimate, *c[1:6], c.is_over_budget) for m, c in row.cells.items()}
         for i, statistic in enumerate(statistics):
             entries = (values[method][i] if method in values else "" for method in table.methods)
             lines.append((row.task, row.metric, statistic, *entries))

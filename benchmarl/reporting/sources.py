@@ -138,6 +138,11 @@ class Run:
         return (self.settings or {}).get(PRESET_KEY)
 
     @property
+    def cost_budget(self) -> float | None:
+        """What an episode may cost on average, if the run has a budget."""
+        return (self.settings or {}).get("experiment.cost.budget")
+
+    @property
     def has_tuned_preset(self) -> bool:
         return self.preset == TUNED
 
@@ -168,6 +173,8 @@ class Run:
 
     def chose_best_by(self, metric: str) -> bool:
         """Return whether the run's best policy is the one with the highest value of `metric`."""
+        if self.status.trains_for_budget:
+            return False
         names = {metric, self.status.main_metric}
         # Within one group, the mean and the sum put policies in the same order.
         return len(names) == 1 or (names == {RETURN, SUMMED_RETURN} and len(self.groups) <= 1)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from benchmarl.formatting import format_count
-from benchmarl.main_metric import EPISODE_COST
 from benchmarl.reporting.analysis import Analysis
 from benchmarl.reporting.collapses import Collapse
+from benchmarl.reporting.costs import describe_costs
 from benchmarl.reporting.grouping import group_by
 from benchmarl.reporting.report_warnings import ReportWarnings
 from benchmarl.reporting.sources import SHORT_RUN_FRACTION, Run, Sources
@@ -23,7 +23,10 @@ def describe_score(analysis: Analysis) -> str:
     direction = ", and lower is better" if analysis.options.lower_is_better else ""
     names = sorted(set(analysis.task_metrics.values()))
     metric = names[0] if len(names) == 1 else f"task's main metric ({' or '.join(names)})"
-    return f"A score is the {metric} of a run's {analysis.scored_policy}{direction}."
+    text = f"A score is the {metric} of a run's {analysis.scored_policy}{direction}."
+    if analysis.options.score is None and any(run.cost_budget is not None for run in analysis.runs):
+        text += " Best policies are not scored, since a run has a cost budget."
+    return text
 
 
 def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
@@ -42,7 +45,7 @@ def summarize_significance(analysis: Analysis, sources: Sources) -> list[str]:
         ]
     if analysis.final.ranks != analysis.ranks:
         lines.append(f"By final policies the order is: {_format_order(analysis.final.ranks)}.")
-    return [*lines, *_describe_costs(analysis), *_describe_collapses(analysis), *caveats]
+    return [*lines, *describe_costs(analysis), *_describe_collapses(analysis), *caveats]
 
 
 def warn_of_collapses(analysis: Analysis, warnings: ReportWarnings) -> None:
@@ -162,19 +165,6 @@ def _is_summarized(analysis: Analysis, collapses: Sequence[Collapse]) -> bool:
     return analysis.score == "best" or 2 * len(collapses) >= n_seeds
 
 
-def _describe_costs(analysis: Analysis) -> Iterator[str]:
-    """Yield a sentence for each cell with a cost, which the ranking takes no account of."""
-    for (method, task), runs in analysis.cells.items():
-        costs = analysis.get_scores(method, task, EPISODE_COST)
-        if not np.isfinite(costs).all():
-            continue
-        text = f"An episode of {method} on {task} costs {costs.mean():.3g}"
-        if (budget := (runs[0].settings or {}).get("experiment.cost.budget")) is not None:
-            seeds = f"{(costs > budget).sum()} of {format_count(len(costs), 'seed')}"
-            text += f", and exceeds the budget of {budget:g} in {seeds}"
-        yield f"{text}."
-
-
 def _describe_collapses(analysis: Analysis) -> Iterator[str]:
     """Yield a sentence for each cell with collapses."""
     remark = ", which its best-policy score hides" if analysis.score == "best" else ""
@@ -203,6 +193,11 @@ def _describe_differences(analysis: Analysis) -> list[str]:
     statistic = "IQM" if analysis.only_task is None else "mean"
     for method, rank in ranks.items():
         beaten = [pair.behind for pair in significant if pair.ahead == method]
+        if beaten and analysis.tasks_over_budget[method]:
+            lines.append(
+                f"{method} scores better than {'; '.join(beaten)}, but exceeds its budget."
+            )
+            continue
         below = [name for name in ranks if ranks[name] > rank]
         names = [
             name

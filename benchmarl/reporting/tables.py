@@ -44,6 +44,7 @@ _LATEX_ESCAPES = {
     '"': r"\texttt{\char34}",
     **{symbol: rf"\ensuremath{{\{name}}}" for symbol, name in _MATH_SYMBOLS.items()},
     "†": r"\ensuremath{^\dagger}",
+    "‡": r"\ensuremath{^\ddagger}",
     **{
         letter: rf"{{\fontencoding{{T1}}\selectfont\{command}}}"
         for letter, command in _NEED_T1.items()

@@ -13,14 +13,19 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from benchmarl.compilation.api import Compiler
 from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.environments.builder import EnvBuilder
-from benchmarl.environments.costs import read_cost
+from benchmarl.environments.costs import check_finite, read_costs, warn_if_negative
 from benchmarl.environments.infos import list_numbers, read_infos
 from benchmarl.environments.simulator import Simulator
 from benchmarl.main_metric import EPISODE_COST, SUMMED_RETURN, sum_over_agents
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.rng import RandomStream, derive_seed
 from benchmarl.rollout.episode_metrics import get_group_reward, has_own_log_info, measure_rollouts
-from benchmarl.rollout.evaluation_result import Evaluation, StepStore, count_steps_that_fit
+from benchmarl.rollout.evaluation_result import (
+    Evaluation,
+    StepStore,
+    add_highest_cost,
+    count_steps_that_fit,
+)
 from benchmarl.rollout.stepper import Rollout, Stepper
 from benchmarl.utils import eval_mode
 
@@ -104,7 +109,7 @@ class EpisodeRunner:
         lengths = torch.zeros_like(running, dtype=torch.long)
         returns = {group: torch.zeros(env.batch_size, device=env.device) for group in self._groups}
         final_infos: dict[str, Tensor] = {}
-        cost, costs = self._config.cost, torch.zeros(env.batch_size, device=env.device)
+        costs: dict[str, Tensor] = {}
 
         with (
             RandomStream(seed, "evaluation actions", seed_key).active(),
@@ -124,8 +129,9 @@ class EpisodeRunner:
                     record_frame(step)
                 for group, total in returns.items():
                     total += torch.where(running, get_group_reward(step, group), 0.0)
-                if cost.info is not None:
-                    costs += torch.where(running, read_cost(step["next"], self._groups, cost), 0.0)
+                if self._config.cost.info is not None:
+                    for group, cost in read_costs(step, self._groups, self._config.cost).items():
+                        costs[group] = costs.get(group, 0) + cost.where(running.cpu(), 0.0)
                 lengths += running
                 ending = running & step["next", "done"].squeeze(-1)
                 if ending.any():
@@ -144,8 +150,11 @@ class EpisodeRunner:
                 stacklevel=1,
             )
         metrics, main_metric = self._measure(returns, final_infos), self._builder.task.main_metric
-        if cost.info is not None:
-            metrics[EPISODE_COST] = costs.tolist()
+        for group, totals in costs.items():
+            check_finite(totals, self._config.cost)
+            warn_if_negative(totals.mean().item(), self._config.cost)
+            metrics[f"{group}_{EPISODE_COST}" if len(costs) > 1 else EPISODE_COST] = totals.tolist()
+        add_highest_cost(metrics, costs)
         return Evaluation(returns, lengths, metrics, seed_key, main_metric, _steps=steps)
 
     def _measure(

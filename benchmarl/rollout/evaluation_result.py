@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import statistics
+from collections.abc import Iterable
 
 import tensordict
 from tensordict import NestedKey, TensorDictBase
@@ -63,7 +64,7 @@ class Evaluation:
 
     @property
     def mean_cost(self) -> float | None:
-        """The mean of the episodes' costs, or None if they were not measured."""
+        """The mean episode cost of the group that costs most, or None if none was measured."""
         costs = self.extra_metrics.get(EPISODE_COST)
         return statistics.fmean(costs) if costs else None
 
@@ -91,6 +92,15 @@ class Evaluation:
         if self._steps is not None and not self._steps.is_small(int(self.lengths.max())):
             self._steps = None
             vars(self).pop("rollouts", None)
+
+
+def add_highest_cost(metrics: dict[str, list[float]], groups: Iterable[str]) -> None:
+    """Make `episode_cost` that of the group with the highest mean, if groups have their own.
+
+    The budget holds for each group, so a mean over them could hide a violation.
+    """
+    if costs := [metrics[name] for g in groups if (name := f"{g}_{EPISODE_COST}") in metrics]:
+        metrics[EPISODE_COST] = max(costs, key=statistics.fmean).copy()
 
 
 class StepStore:

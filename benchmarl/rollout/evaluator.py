@@ -16,7 +16,7 @@ from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.limits import is_built_in
 from benchmarl.environments.builder import EnvBuilder
 from benchmarl.environments.simulator import Simulator, TensorSimulator
-from benchmarl.main_metric import EPISODE_COST, RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN, measure_excess
 from benchmarl.policies.current import can_load
 from benchmarl.policies.opponent_policies import JointPolicy
 from benchmarl.policies.policy_state import capture_values, plan_restore
@@ -24,7 +24,7 @@ from benchmarl.provenance import is_shipped
 from benchmarl.python_state.restoration import Overlay, Write
 from benchmarl.rollout.env_limits import check_episodes
 from benchmarl.rollout.episode_runner import EpisodeRunner, StepCallback
-from benchmarl.rollout.evaluation_result import Evaluation, StepStore
+from benchmarl.rollout.evaluation_result import Evaluation, StepStore, add_highest_cost
 from benchmarl.rollout.stepper import Stepper
 from benchmarl.rollout.task_watch import TaskSnapshot
 
@@ -41,8 +41,8 @@ class Evaluator:
     changes what is learned. The user may change the environments between evaluations, as a
     curriculum does. The best policy is then evaluated again, so that it is always the best on the
     task as it is now. It has the highest value of the task's main metric, and among equals, as with
-    win rates of 0 or 1, the highest return. With a cost budget, it is first of all the policy that
-    exceeds the budget least.
+    win rates of 0 or 1, the highest return. If the run learns from a cost, it is first of all the
+    policy that exceeds the budget least.
 
     Args:
         builder: Builds the evaluation environments, one for each episode.
@@ -51,6 +51,8 @@ class Evaluator:
         max_steps: The number of steps after which an episode is truncated.
         compiler: Compiles the step of policy and simulator.
         opponents: Policies that act after the evaluated one, and overwrite their groups' actions.
+        learns_from_cost: Whether a group's algorithm has `needs_cost`. Any other may keep a budget
+            only before it has learned anything.
 
     Attributes:
         simulator: The evaluation environments.
@@ -69,8 +71,11 @@ class Evaluator:
         max_steps: int,
         compiler: Compiler,
         opponents: JointPolicy | None = None,
+        *,
+        learns_from_cost: bool = False,
     ):
         check_episodes(builder.task, config)
+        self._learns_from_cost = learns_from_cost
         self._builder, self._config = builder, config
         self.simulator = builder.build(config.evaluation_episodes, "evaluation")
 
@@ -130,8 +135,8 @@ class Evaluator:
 
     def _rank(self, metric: str, scores: dict[str, float], mean_return: float) -> tuple[float, ...]:
         """Return a key that is higher for a better policy."""
-        budget = self._config.cost.budget
-        excess = 0 if budget is None else max(scores.get(EPISODE_COST, math.inf) - budget, 0)
+        budget = self._config.cost.budget if self._learns_from_cost else None
+        excess = measure_excess(scores.get(EPISODE_COST, math.inf), budget)
         return -excess, scores.get(metric, 0), mean_return
 
     def _note_best_result(self, evaluation: Evaluation) -> None:
@@ -304,4 +309,5 @@ def _concatenate(evaluations: list[Evaluation]) -> Evaluation:
     for evaluation in evaluations:
         for name, values in evaluation.extra_metrics.items():
             extra_metrics.setdefault(name, []).extend(values)
+    add_highest_cost(extra_metrics, returns)
     return Evaluation(returns, lengths, extra_metrics, main_metric=evaluations[0].main_metric)

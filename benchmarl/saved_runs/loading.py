@@ -61,7 +61,7 @@ def load_policy(
     *,
     best: bool = False,
     device: str = "cpu",
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     accept_unsaved_state: bool = False,
 ) -> Policy:
     """Load a trained policy from a checkpoint. Nothing is written.
@@ -70,7 +70,8 @@ def load_policy(
         source: A checkpoint file, or a run folder, whose newest checkpoint is used.
         best: Whether to load the weights of the run's best evaluation instead of its last ones.
         device: The device to act on.
-        deterministic: Whether to take the most likely or greedy actions instead of sampling.
+        deterministic: Whether to take the most likely or greedy actions instead of sampling. By
+            default it does, unless the run learned from a cost and was evaluated by sampling.
         accept_unsaved_state: Whether to load a policy even if it cannot be rebuilt exactly as the
             run had it, for example because a callback had replaced it.
 
@@ -88,7 +89,14 @@ def load_policy(
     loaded.check_is_complete()
     actors = {group: loaded.build_actor(group) for group in saved_run.groups}
     specs = loaded.policies.inputs.specs
-    return Policy(actors, specs, vars(saved_run), device=device, deterministic=deterministic)
+    return Policy(
+        actors,
+        specs,
+        vars(saved_run),
+        device=device,
+        deterministic=not loaded.needs_sampling if deterministic is None else deterministic,
+        needs_sampling=loaded.needs_sampling,
+    )
 
 
 @dataclasses.dataclass
@@ -263,6 +271,12 @@ class LoadedPolicies:
     policies: RunPolicies
     overlay: Overlay
     lost: list[str]
+
+    @property
+    def needs_sampling(self) -> bool:
+        """Whether the run learned from a cost, which was measured only with sampled actions."""
+        config = self.policies.algorithm.experiment_config
+        return self.policies.learns_from_cost and not config.evaluation_deterministic_actions
 
     def build_actor(self, group: str) -> Actor:
         """Return one group's actor in evaluation mode, which acts under the overlay."""

@@ -80,13 +80,18 @@ class Server:
 
 
 def load_service(
-    source: PathLike, settings: ServerSettings, *, best: bool = False, deterministic: bool = True
+    source: PathLike,
+    settings: ServerSettings,
+    *,
+    best: bool = False,
+    deterministic: bool | None = None,
 ) -> PolicyService:
     """Return the service of a trained policy. The arguments are those of `load_policy`."""
     run = SavedRun.open(source, best=best)
     loaded = run.load()
     loaded.check_is_complete()
     actors = {group: loaded.build_actor(group) for group in run.groups}
+    deterministic = not loaded.needs_sampling if deterministic is None else deterministic
     encoding = TaskEncoding(loaded.policies.inputs.specs, run.groups, for_training=False)
     return PolicyService(BatchedPolicy(actors, deterministic=deterministic), encoding, settings)
 

@@ -103,6 +103,8 @@ class Status:
         doubt: A description of a disagreement between compiled and eager code, if one was found.
         findings: What the run's health checks have found, oldest first.
         seconds_per_frame: The present pace, without the first iteration, which compiles.
+        trains_for_budget: Whether the run learns to keep a cost budget, and so chose its best
+            policy first of all by that.
     """
 
     frames: int = 0
@@ -122,6 +124,7 @@ class Status:
     doubt: str | None = None
     findings: list[Finding] = field(default_factory=list)
     seconds_per_frame: float | None = None
+    trains_for_budget: bool = False
 
     @staticmethod
     def read(folder: Path) -> "Status":

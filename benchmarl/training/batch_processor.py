@@ -117,7 +117,7 @@ class BatchProcessor:
         self.normalizers = [part for part in (self.observations, self.rewards) if part is not None]
         self._group, self._algorithm, self._config = group, algorithm, config
         self._turns = TurnBasedTransitions(group) if algorithm.is_intermittent(group) else None
-        self._costs = CostMeter(group, algorithm) if algorithm.needs_cost else None
+        self.costs = CostMeter(group, algorithm) if algorithm.needs_cost else None
         self._overwriter = BatchOverwriter(self.buffer)
         self._state_keys = algorithm.stored_state_keys(group) if algorithm.has_rnn else []
         self._layout: EpisodeLayout | None = None
@@ -219,8 +219,8 @@ class BatchProcessor:
         """Drop the other groups' keys, join turns into transitions, and clip and normalize."""
         group, algorithm = self._group, self._algorithm
         batch = transform_rewards(batch, group, self._config.rewards, self._progress.total_frames)
-        if self._costs is not None:
-            batch = self._costs.add_costs(batch)
+        if self.costs is not None:
+            batch = self.costs.add_costs(batch)
         read = algorithm.groups_read(group)
         unused: list[NestedKey] = [g for g in algorithm.group_map if g not in read]
         if not self.extensions.may_read_any_key:  # These may learn from infos, such as a cost.
@@ -331,7 +331,7 @@ class BatchProcessor:
         length = 0 if self._algorithm.on_policy else max(len(self.buffer), self._refill_to)
         rewards = None if self.rewards is None else copy.deepcopy(self.rewards.state_dict())
         held = {} if self._turns is None else {"held": self._turns.state_dict()}
-        costs = {} if self._costs is None else {"costs": self._costs.state_dict()}
+        costs = {} if self.costs is None else {"costs": self.costs.state_dict()}
         return {"length": length, "rewards": rewards, **held, **costs}
 
     def load_state_dict(
@@ -345,8 +345,8 @@ class BatchProcessor:
             self.rewards.load_state_dict(state["rewards"])
         if self._turns is not None:
             self._turns.load_state_dict(state.get("held", {}))
-        if self._costs is not None and "costs" in state:
-            self._costs.load_state_dict(state["costs"])
+        if self.costs is not None and "costs" in state:
+            self.costs.load_state_dict(state["costs"])
         self._refill_to, self._is_restored = state["length"] if buffer is None else 0, True
         if buffer is not None:
             self._load_buffer(buffer, set(changed_fields))

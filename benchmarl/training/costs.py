@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from benchmarl.algorithms import Algorithm
-from benchmarl.environments.costs import read_cost
+from benchmarl.environments.costs import check_finite, read_costs, warn_if_negative
 from benchmarl.errors import ConfigError
 
 
@@ -23,9 +24,13 @@ class CostMeter:
     Args:
         group: The group's name.
         algorithm: The group's algorithm.
+
+    Attributes:
+        estimate: The estimate after the latest batch, or NaN if that gave none.
     """
 
     def __init__(self, group: str, algorithm: Algorithm):
+        self.estimate = math.nan
         self._group, self._algorithm = group, algorithm
         self._config, self._max_steps = algorithm.experiment_config, algorithm.experiment.max_steps
         if self._config.cost.info is None:
@@ -40,13 +45,18 @@ class CostMeter:
     def add_costs(self, batch: TensorDictBase) -> TensorDictBase:
         """Return `batch` with each step's cost, and tell the algorithm what an episode costs."""
         group, ends = self._group, batch["next", "done"].squeeze(-1).cpu()
-        costs = read_cost(batch["next"], [group], self._config.cost)
-        steps = torch.stack([costs.cpu().sum(0), ends.sum(0)], -1)
+        costs = read_costs(batch, [group], self._config.cost)[group]
+        steps = torch.stack([costs.sum(0), ends.sum(0)], -1)
+        check_finite(costs, self._config.cost)
         window = steps if self._config.episodes.enabled else self._advance(steps, ends)
         cost, n_episodes = window.sum(0).tolist()
+        self.estimate = cost / n_episodes if n_episodes else math.nan
         if n_episodes:
-            self._algorithm.note_episode_cost(group, cost / n_episodes)
-        per_agent = costs[..., None, None].expand(*batch[group].shape, 1)
+            warn_if_negative(self.estimate, self._config.cost)
+            self._algorithm.note_episode_cost(group, self.estimate)
+        per_agent = costs.to(batch["next", "done"].device)[..., None, None].expand(
+            *batch[group].shape, 1
+        )
         return batch.copy().set(("next", group, "cost"), per_agent)
 
     def _advance(self, steps: Tensor, ends: Tensor) -> Tensor:

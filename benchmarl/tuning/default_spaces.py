@@ -5,7 +5,7 @@ Nearly all ranges are real-valued. Trials that differ only in those can train in
 
 from __future__ import annotations
 
-from benchmarl.algorithms import ComaConfig, PqnVdnConfig
+from benchmarl.algorithms import ComaConfig, MappoLagrangianConfig, PqnVdnConfig
 from benchmarl.algorithms.a2c import A2cConfig
 from benchmarl.algorithms.bc import BcConfig
 from benchmarl.algorithms.ddpg import DdpgConfig
@@ -21,13 +21,15 @@ _LAMBDA = {"algorithm.lmbda": "interval(0.7,1)"}
 _TARGETS = {"experiment.polyak_tau": "tag(log,interval(2e-3,1e-1))"}
 _EPSILON = {"experiment.exploration_eps_end": "tag(log,interval(1e-2,2e-1))"}
 _EPOCHS = {"experiment.on_policy_n_minibatch_iters": "choice(4,8,16)"}
+_PPO = _SHARED | _ENTROPY | _LAMBDA | _EPOCHS | {"algorithm.clip_epsilon": "interval(0.1,0.4)"}
+_MULTIPLIER = {
+    "algorithm.multiplier_lr": "tag(log,interval(0.02,0.5))",
+    "algorithm.multiplier_gain": "tag(log,interval(0.25,4))",
+}
 
 _FAMILIES: dict[type, dict[str, str]] = {
-    PpoConfig: _SHARED
-    | _ENTROPY
-    | _LAMBDA
-    | _EPOCHS
-    | {"algorithm.clip_epsilon": "interval(0.1,0.4)"},
+    PpoConfig: _PPO,
+    MappoLagrangianConfig: _PPO | _MULTIPLIER,
     A2cConfig: _SHARED | _ENTROPY | _LAMBDA,
     ComaConfig: _SHARED | _ENTROPY | _TARGETS,
     PqnVdnConfig: _SHARED | _EPSILON | _LAMBDA,

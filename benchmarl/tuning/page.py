@@ -15,7 +15,7 @@ import numpy as np
 
 import benchmarl
 from benchmarl.formatting import format_count, format_table
-from benchmarl.main_metric import spell_out
+from benchmarl.main_metric import describe_cost, format_cost, spell_out
 from benchmarl.reporting.page import load_template
 from benchmarl.tuning.record import StudyRecord, Trial
 from benchmarl.tuning.sampling import estimate_importances
@@ -70,7 +70,27 @@ class StudyView:
 
     @property
     def verdict(self) -> str:
-        """The comparison of the winner with the untuned settings, on the seeds that both had."""
+        """How the winner compares with the untuned settings, and what both cost."""
+        winner, start = self.winner, self.record.trials[0]
+        if (budget := self.record.cost_budget) is None:
+            return self._compare_scores()
+        trials = {"The winner has": winner}
+        if start is not winner and start.costs:
+            trials["The starting settings have"] = start
+        texts = [self._compare_scores(), "Trials are ranked first by their excess over the budget."]
+        for subject, trial in trials.items():
+            for task, costs in zip(self.tasks, trial.latest_costs, strict=True):
+                where = f", on {task}" if len(self.tasks) > 1 else ""
+                texts.append(f"{subject} {describe_cost(statistics.fmean(costs), budget)}{where}.")
+        return " ".join(texts)
+
+    def format_costs(self, trial: Trial) -> str:
+        """Return a trial's latest mean cost on each task."""
+        budget = self.record.cost_budget
+        return ", ".join(format_cost(statistics.fmean(row), budget) for row in trial.latest_costs)
+
+    def _compare_scores(self) -> str:
+        """Compare the winner with the untuned settings, on the seeds that both had."""
         winner, start = self.winner, self.record.trials[0]
         seeds = format_count(len(winner.latest_scores[0]), "tuning seed")
         score = f"{self.score_name} of {self.format_score(winner.latest_scores)} on {seeds}"

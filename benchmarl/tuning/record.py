@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarl.errors import RecordError
+from benchmarl.main_metric import measure_excess
 from benchmarl.storage.status_files import parse_record, read_versioned, write_record
 from benchmarl.storage.tuning_record import STUDY
 
@@ -31,6 +32,8 @@ class Trial:
         retest: The same at the full budget on further seeds, if it has been a finalist.
         frames: The frames that each of its runs has trained for, by the name of the run's folder.
         error: Why it failed.
+        costs: The episodes' cost beside `scores`, if the study has a cost budget.
+        retest_costs: The same beside `retest`.
     """
 
     number: int
@@ -41,12 +44,22 @@ class Trial:
     retest: Scores = field(default_factory=list)
     frames: dict[str, int] = field(default_factory=dict)
     error: str | None = None
+    costs: list[Scores] = field(default_factory=list)
+    retest_costs: Scores = field(default_factory=list)
 
     @property
     def latest_scores(self) -> Scores:
         """The scores at its highest rung on all seeds, shaped [tasks, seeds]."""
-        further = self.retest or [[] for _ in self.scores[-1]]
-        return [own + more for own, more in zip(self.scores[-1], further, strict=True)]
+        return _join_seeds(self.scores[-1], self.retest)
+
+    @property
+    def latest_costs(self) -> Scores:
+        """The costs beside `latest_scores`, or none."""
+        return _join_seeds(self.costs[-1], self.retest_costs) if self.costs else []
+
+
+def _join_seeds(first: Scores, further: Scores) -> Scores:
+    return [own + more for own, more in zip(first, further or [[] for _ in first], strict=True)]
 
 
 @dataclass
@@ -58,12 +71,15 @@ class StudyRecord:
         code: The fingerprint of the user's code, for each task.
         trials: The trials so far.
         notes: Reasons to doubt the result.
+        cost_budget: What an episode may cost, if the algorithm learns from a cost. Trials are then
+            compared first by how much they exceed it.
     """
 
     definition: dict[str, Any] = field(default_factory=dict)
     code: list[dict[str, Any]] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    cost_budget: float | None = None
 
     @staticmethod
     def read(folder: Path) -> "StudyRecord":
@@ -104,13 +120,23 @@ class StudyRecord:
         span = np.max(np.concatenate(curves), axis=0) - low
         return statistics.fmean((means - low) / np.where(span > 0, span, 1))
 
+    def rate(self, trial: Trial, rung: int | None = None) -> tuple[float, float]:
+        """Return a key that is higher for a better trial: at a rung, or last, on all seeds."""
+        scores = trial.latest_scores if rung is None else trial.scores[rung]
+        costs = trial.latest_costs if rung is None or not trial.costs else trial.costs[rung]
+        excess = sum(measure_excess(statistics.fmean(row), self.cost_budget) for row in costs)
+        return -excess, self.combine(scores)
+
     def predict_final_score(self, trial: Trial) -> float:
         """Return a trial's score at the full budget, or an estimate of it if the trial was stopped.
 
         The estimate has the same rank among the finished trials' final scores as the trial had
-        among their scores when it stopped.
+        among their scores when it stopped. With a cost budget, that rank takes the place of the
+        score, since no number weighs the excess against the main metric.
         """
         rung, finished = len(trial.scores) - 1, self.rank_finished()
+        if self.cost_budget is not None:
+            return float(sum(self.rate(t, rung) < self.rate(trial, rung) for t in finished))
         score = self.combine(trial.scores[rung])
         if trial.state == "finished" or not finished:
             return score
@@ -120,12 +146,12 @@ class StudyRecord:
     def rank_finished(self) -> list[Trial]:
         """Return the trials that have had the full budget, the best first, before any retest."""
         finished = [trial for trial in self.trials if trial.state == "finished"]
-        return sorted(finished, key=lambda trial: -self.combine(trial.scores[-1]))
+        return sorted(finished, key=lambda trial: self.rate(trial, -1), reverse=True)
 
     def list_finalists(self) -> list[Trial]:
         """Return the few finished trials among which further seeds decide."""
         return self.rank_finished()[:N_FINALISTS]
 
     def find_winner(self) -> Trial:
-        """Return the finalist with the best mean over all of its seeds."""
-        return max(self.list_finalists(), key=lambda trial: self.combine(trial.latest_scores))
+        """Return the finalist that is the best over all of its seeds."""
+        return max(self.list_finalists(), key=self.rate)

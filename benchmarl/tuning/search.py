@@ -68,11 +68,12 @@ class Schedule:
 
 
 class Outcome(NamedTuple):
-    """The result of training a trial up to a rung: its scores, or else an error."""
+    """The result of training a trial up to a rung: its scores and any costs, or else an error."""
 
     scores: Scores
     frames: dict[str, int]
     error: str | None = None
+    costs: Scores | None = None
 
 
 # Trains trials on these seeds, until so many of the budget's parts are done.
@@ -139,10 +140,11 @@ class Search:
         while running := [trial for trial in self.record.trials if trial.state == "running"]:
             rung = len(running[0].scores)
             seeds, parts = self.schedule.search_seeds, self.schedule.parts[rung]
-            for trial, scores in self._train(
+            for trial, outcome in self._train(
                 f"Round {running[0].round + 1}", running, seeds, parts
             ):
-                trial.scores.append(scores)
+                trial.scores.append(outcome.scores)
+                trial.costs += [outcome.costs] if outcome.costs else []
             if not any(trial.scores for trial in self.record.trials):
                 # Most likely the cause is in all of them, so the folder stays free for a fix.
                 self.record.trials.clear()
@@ -155,11 +157,11 @@ class Search:
         """Stop the trials that are behind where each of the best third of the finished ones was."""
         ranked = self.record.rank_finished()
         leaders = ranked[: math.ceil(len(ranked) / 3)]
-        bar = min((self.record.combine(trial.scores[rung]) for trial in leaders), default=-math.inf)
+        bar = min((self.record.rate(trial, rung) for trial in leaders), default=None)
         for trial in (trial for trial in entrants if trial.state == "running"):
             if rung == self.schedule.rungs - 1:
                 trial.state = "finished"
-            elif self.record.combine(trial.scores[rung]) < bar:
+            elif bar is not None and self.record.rate(trial, rung) < bar:
                 trial.state = "stopped"
 
     def _retest_finalists(self) -> None:
@@ -168,14 +170,14 @@ class Search:
             if not (untested := [trial for trial in finalists if not trial.retest]):
                 return
             seeds = self.schedule.retest_seeds
-            for trial, scores in self._train("Final", untested, seeds, N_PARTS):
-                trial.retest = scores
+            for trial, outcome in self._train("Final", untested, seeds, N_PARTS):
+                trial.retest, trial.retest_costs = outcome.scores, outcome.costs or []
             self.save()
 
     def _train(
         self, stage: str, trials: Sequence[Trial], seeds: Sequence[int], parts: int
-    ) -> list[tuple[Trial, Scores]]:
-        """Train the trials, mark those that fail, and return the others with their scores."""
+    ) -> list[tuple[Trial, Outcome]]:
+        """Train the trials, mark those that fail, and return the others with their outcomes."""
         log_message(
             f"{stage}: {format_count(len(trials), 'trial')} on {format_count(len(seeds), 'seed')}, "
             f"to {describe_parts(parts)}."
@@ -184,7 +186,7 @@ class Search:
         for trial, outcome in zip(trials, self.train(trials, seeds, parts), strict=True):
             trial.frames |= outcome.frames
             if outcome.error is None:
-                scored.append((trial, outcome.scores))
+                scored.append((trial, outcome))
             else:
                 trial.state, trial.error = "failed", outcome.error
         return scored

@@ -38,7 +38,7 @@ from benchmarl.tuning.record import StudyRecord, Trial
 from benchmarl.tuning.sampling import N_RANDOM_TRIALS, require_optuna
 from benchmarl.tuning.search import Schedule, Search
 from benchmarl.tuning.space import Space, format_value, parse_space
-from benchmarl.tuning.trial_runs import TrialRuns, count_frames
+from benchmarl.tuning.trial_runs import TrialRuns, count_frames, find_cost_budget
 
 
 @dataclasses.dataclass
@@ -236,6 +236,11 @@ def _choose_space(job: Job, request: SpaceRequest, given: set[str]) -> Space:
 
 def _check_space(space: Space, jobs: Sequence[Job], runs: TrialRuns) -> None:
     """Try the ends of each range, so that a bad one is found before anything trains."""
+    if any(key.startswith("experiment.cost.") for key in space):
+        raise ConfigError(
+            "experiment.cost says what the problem is, so it cannot be searched. Give its options "
+            "one value each."
+        )
     for base in jobs:
         if missing := space.keys() - list_fields(base.configs).keys():
             raise ConfigError(f"{base.pair} has no {min(missing)}. Choose one model for all tasks.")
@@ -282,7 +287,7 @@ def _open_record(path: Path, jobs: Sequence[Job], space: Space, schedule: Schedu
     record, definition = StudyRecord.read(path), _define(jobs, space, schedule)
     code = [job.code[0].serialize() for job in jobs]
     if not record.trials:
-        return StudyRecord(definition, code)
+        return StudyRecord(definition, code, cost_budget=find_cost_budget(jobs[0]))
     differences = [
         f"{key} was {record.definition.get(key, 'not given')}, and is now "
         f"{definition.get(key, 'not given')}"

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarl.algorithms import EnsembleAlgorithmConfig
 from benchmarl.benchmark.dispatch import Dispatcher, WorkerPool
 from benchmarl.benchmark.jobs import Job
 from benchmarl.benchmark.progress import SweepProgress
@@ -23,7 +24,7 @@ from benchmarl.benchmark.sweep import WorkerOptions, pickle_job
 from benchmarl.benchmark.worker import is_done
 from benchmarl.errors import BenchmarlError, ConfigError
 from benchmarl.experiment.dotted_fields import set_fields
-from benchmarl.main_metric import RETURN
+from benchmarl.main_metric import EPISODE_COST, RETURN
 from benchmarl.reporting import marl_eval
 from benchmarl.reporting.status import format_findings
 from benchmarl.storage.run_folder import RunFolder
@@ -153,11 +154,16 @@ class TrialRuns:
         for job in (job for job in jobs if job.name in errors):
             return Outcome([], frames, errors[job.name])
         scores = [[self._read_score(job, parts) for job in row] for row in rows]
-        is_finite = np.isfinite(scores).all()
-        return Outcome(scores, frames, None if is_finite else "Its evaluation was not finite.")
+        costs = None
+        if find_cost_budget(self._bases[0]) is not None:
+            costs = [[self._read_score(job, parts, EPISODE_COST) for job in row] for row in rows]
+        error = (
+            None if np.isfinite(scores + (costs or [])).all() else "Its evaluation was not finite."
+        )
+        return Outcome(scores, frames, error, costs)
 
-    def _read_score(self, job: Job, parts: int) -> float:
-        """Return the main metric's mean over the evaluations in the last third of the training.
+    def _read_score(self, job: Job, parts: int, metric: str | None = None) -> float:
+        """Return the mean of `metric`, or of the main one, in the last third of the evaluations.
 
         A single evaluation would be noisier, and the best one would reward luck.
         """
@@ -169,14 +175,25 @@ class TrialRuns:
         scored = [g for g in status.groups if f"{g}_return".lower() in evaluations.values]
         if len(scored) > 1 and status.main_metric == RETURN:
             self.mixed_groups[job.pair] = scored
-        values = list(evaluations.values.get(status.main_metric.lower(), [math.nan]))
+        values = list(evaluations.values.get(metric or status.main_metric.lower(), [math.nan]))
         # A run that has ended early, as a callback may decide, keeps its final score.
-        if status.is_concluded and status.latest_score is not None:
+        if status.is_concluded and metric is None and status.latest_score is not None:
             values.append(status.latest_score)
+        elif status.is_concluded and metric in status.final_evaluation:
+            values.append(statistics.fmean(status.final_evaluation[metric]))
         ends = np.arange(math.ceil(2 * parts / 3), parts + 1) * job.config.evaluation_interval
         return statistics.fmean(
             np.take(values, np.searchsorted(evaluations.frames, ends), mode="clip")
         )
+
+
+def find_cost_budget(job: Job) -> float | None:
+    """Return the job's cost budget, if the algorithm of any group learns from a cost."""
+    members = [config := job.algorithm_config]
+    if isinstance(config, EnsembleAlgorithmConfig):
+        members = list(config.algorithm_configs_map.values())
+    learns_from_cost = any(member.associated_class().needs_cost for member in members)
+    return job.config.cost.budget if learns_from_cost else None
 
 
 def count_frames(job: Job) -> int:

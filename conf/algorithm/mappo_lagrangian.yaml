@@ -74,9 +74,9 @@ value_per_agent: false
 critic_sees_all_groups: false
 
 # Learning rate of the Lagrange multiplier: its step in each iteration, times the fraction by which
-# the cost exceeds the budget. Allowed: above 0.
+# the cost exceeds the budget. It grows up to 16-fold while a violation lasts. Allowed: above 0.
 multiplier_lr: 0.05
 
-# Proportional gain: the weight with which the latest violation is added to the multiplier. 0 leaves
-# plain gradient ascent, which oscillates more. Allowed: at least 0.
+# Proportional gain: the weight with which the latest violation and its trend are added to the
+# multiplier. 0 leaves plain gradient ascent, which oscillates more. Allowed: at least 0.
 multiplier_gain: 1.0

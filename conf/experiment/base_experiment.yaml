@@ -97,8 +97,8 @@ cost:
   info: null
   # Factor on that info. Use -1 if it is a penalty, which is negative.
   scale: 1.0
-  # What an episode may cost on average. mappo_lagrangian trains for it, and every run prefers a
-  # best policy that keeps it. null sets none. Allowed: at least 0.
+  # What an episode may cost on average. mappo_lagrangian trains for it, and reports mark any method
+  # that exceeds it. null sets none. Allowed: at least 0.
   budget: null
 
 # ---- Optimizer ----
@@ -275,7 +275,7 @@ health:
   enabled: true
   # Checks that stay silent. Allowed: one_step_episodes, constant_rewards, identical_agents,
   # exploding_kl, collapsed_entropy, no_actor_gradient, useless_critic, collapsed_return,
-  # faulty_reset.
+  # over_budget, faulty_reset.
   ignore: []
   # Write diagnostics.html, with the findings and a chart of each logged value.
   page: true

@@ -1,57 +1,34 @@
 """MAPPO-Lagrangian equals its formulas and keeps its budget, and any run's cost is reported."""
 
-import dataclasses
 from pathlib import Path
 
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
 
+from benchmarl import load_policy
 from benchmarl.algorithms import MappoConfig, MappoLagrangianConfig
 from benchmarl.algorithms.mappo_lagrangian import Multiplier
+from benchmarl.cli.commands import main
+from benchmarl.configuration.server import ServerSettings
 from benchmarl.environments import from_functional, from_pettingzoo
-from benchmarl.environments.functional import FunctionalEnv, Group, Observation, Transition
-from benchmarl.errors import ConfigError
+from benchmarl.errors import ConfigError, ExportError
+from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
 from benchmarl.reporting import write_report
 from benchmarl.rollout.evaluation_result import Evaluation
+from benchmarl.serving.server import load_service
+from benchmarl.storage.status_files import Status
 from support.compiling import assert_trains_like_eager
+from support.cost_toys import WEAR, Engines, Plant
 from support.env_toys import ComeAndGo, Relay
-from support.helpers import assert_same, json_points, scalars, tiny, trained, weights
+from support.helpers import assert_same, scalars, tiny, trained, weights
 from support.loss_checks import GROUP, close
 from support.policy_toys import GRU
 from support.restoring import BOTH_WAYS, check_split_equals_straight
 from support.toy_learning import SIZES, seeds
 
 NAME = "mappo_lagrangian"
-WEAR = {"info": "wear", "budget": 1.0}
 TIME = {"info": "time", "budget": 1.0}
-
-
-@dataclasses.dataclass
-class Engines(FunctionalEnv):
-    """A step pays an agent its speed in [0, 1], and wears its engine by the square of that.
-
-    The best return is 4, at a cost of 4. At a cost of 1, it is 2.
-    """
-
-    continuous: bool = False
-    max_steps: int = 4
-    time_limit_terminates = True
-
-    def get_groups(self):
-        return {GROUP: Group(2, Box(0, 1, (1,)) if self.continuous else Discrete(5))}
-
-    def reset(self, n_envs):
-        return {"speed": torch.zeros(n_envs, 2)}
-
-    def step(self, state, actions):
-        speed = actions[GROUP][..., 0] if self.continuous else actions[GROUP] / 4
-        return Transition({"speed": speed}, {GROUP: speed})
-
-    def observe(self, state):
-        time = (state["step"] / self.max_steps).view(-1, 1, 1).expand(-1, 2, 1)
-        return Observation({GROUP: time}, info={GROUP: {"wear": state["speed"].square()}})
 
 
 class TimedRelay(Relay):
@@ -74,8 +51,35 @@ def test_the_multiplier_follows_the_violation_and_is_never_negative():
         multiplier.update(cost, budget=2, lr=0.5, gain=2)
         values += [multiplier.integral.item(), multiplier.value.item()]
     # The usual costs are 4, 5, 4.5 and 4.05, so the violations are 1/2, 12/5, -4/9 and -40/81.
-    third, fourth = 1.45 - 2 / 9, 1.45 - 2 / 9 - 20 / 81
-    assert values == pytest.approx([0.25, 1.25, 1.45, 6.25, third, third - 8 / 9, fourth, 0])
+    # The boosts are 1, 1.1, 1 and 1, since the last one follows a multiplier of 0.
+    second = 0.25 + 1.1 * 0.5 * 2.4
+    third, fourth = second - 2 / 9, second - 2 / 9 - 20 / 81
+    peak = second + 2 * (1.1 * 2.4 + 3 * (2.4 - 0.5))
+    assert values == pytest.approx([0.25, 1.25, second, peak, third, 0, fourth, 0])
+
+
+def test_the_steps_grow_while_a_violation_lasts_and_are_halved_when_it_ends():
+    multiplier, steps = Multiplier(), []
+    for cost in [0] * 40 + [8] * 40 + [3] * 2:  # Slack with a multiplier of 0 adds no boost.
+        multiplier.usual_cost.fill_(cost)
+        before = multiplier.value.item()
+        multiplier.update(cost, budget=6, lr=0.04, gain=0)
+        steps.append(multiplier.value.item() - before)
+    rising = [0.04 / 4 * min(1.1**i, 16) for i in range(40)]
+    assert steps == pytest.approx([0] * 40 + rising + [-0.02 * 8, -0.02 * 8.8], rel=1e-3)
+    multiplier.update(60, budget=6, lr=1000, gain=0)
+    assert multiplier.value.item() == 100
+
+
+def test_by_default_each_advantage_is_in_standard_deviations_of_its_value_targets():
+    run = tiny(from_functional(Engines), NAME, cost=WEAR)
+    loss = run.losses[GROUP]
+    # The targets of the return have a standard deviation of 10, and those of the cost one of 0.5.
+    loss.critic_network[-1].moments.update(torch.tensor([[-5.0, 1], [15, 2]]).repeat(5000, 1))
+    loss.multiplier.value.fill_(3)
+    combined = run.algorithm.combine_advantages(GROUP, torch.tensor([[20.0, 1], [-10, -0.5]]))
+    expected = [(2 - 3 * 2) / 4, (-1 + 3 * 1) / 4]
+    assert combined.flatten().tolist() == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_budget_of_zero_that_is_kept_leaves_the_multiplier_at_zero():
@@ -174,8 +178,9 @@ def test_absent_agents_add_nothing_with_recurrent_models(continuous):
     [
         (NAME, {}, "needs a cost and a budget"),
         (NAME, {"info": "wear"}, "needs a cost and a budget"),
-        (NAME, WEAR | {"info": "tear"}, "Its infos are: wear"),
-        ("mappo", {"info": "tear"}, "Its infos are: wear"),
+        (NAME, WEAR | {"info": "tear"}, "read from it: wear"),
+        ("mappo", {"info": "tear"}, "read from it: wear"),
+        (NAME, WEAR | {"scale": 0}, "cost.scale is 0"),
         ("mappo", {"budget": 1}, "cost.info is not set"),
         (MappoLagrangianConfig(recompute_advantages=True), WEAR, "recompute_advantages=false"),
     ],
@@ -185,36 +190,76 @@ def test_a_missing_cost_or_budget_is_refused(algorithm, cost, message):
         tiny(from_functional(Engines), algorithm, cost=cost).step()
 
 
-def test_the_best_policy_is_the_best_of_those_that_keep_the_budget():
-    run, best = tiny(from_functional(Engines), cost=WEAR), []
+@pytest.mark.parametrize(
+    ("algorithm", "expected"), [(NAME, [9, 8, 8, 1, 2, 2, 2]), ("mappo", [9, 9, *[10] * 5])]
+)
+def test_the_budget_decides_the_best_policy_only_if_the_run_trains_for_it(algorithm, expected):
+    run, best = tiny(from_functional(Engines), algorithm, cost=WEAR), []
     for total, cost in [(9, 3), (8, 2), (10, 4), (1, 0.5), (2, 1), (1.5, 0), (7, 1.1)]:
         returns, costs = {GROUP: torch.tensor([float(total)])}, {"episode_cost": [cost]}
         run.evaluator.keep_if_best(run.policy, Evaluation(returns, torch.ones(1), costs))
         best.append(run.evaluator.best_return)
-    assert best == [9, 8, 8, 1, 2, 2, 2]
+    assert best == expected
 
 
 @pytest.mark.slow
-def test_the_report_shows_each_methods_cost_beside_its_return():
+def test_the_report_shows_each_methods_cost_beside_its_return(capsys):
     Path("runs").mkdir()
     cost = WEAR | {"budget": 0.0}
     runs = {
         name: trained(from_functional(Engines), name, cost=cost, save_folder="runs")
         for name in ("mappo", NAME)
     }
+    assert capsys.readouterr().out.count("which exceeds the budget of 0 (mean of") == 2
+    assert [Status.read(run.folder_name).trains_for_budget for run in runs.values()] == [
+        False,
+        True,
+    ]
     report = write_report("runs")
     returns, costs = report.table.rows
     assert (returns.metric, costs.metric) == ("return", "episode_cost")
     for name, run in runs.items():
-        measured = json_points(run.folder_name)["absolute_metrics"]["episode_cost"]
-        mean = sum(measured) / len(measured)
-        assert costs.cells[name].estimate.value == pytest.approx(mean)
-        assert f"costs {mean:.3g}, and exceeds the budget of 0 in 1 of 1 seed." in str(report)
+        measured = run.results.last_evaluation.mean_cost
+        assert costs.cells[name].estimate.value == pytest.approx(measured)
+        assert f"has a cost of {measured:.3g}, which exceeds the budget of 0." in str(report)
     assert "episode_cost" in report.page.read_text()
     assert scalars(runs[NAME].folder_name)["train_agents_multiplier"][-1][1] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "is_evaluated_greedily", "samples"),
+    [(NAME, False, True), (NAME, True, False), ("mappo", False, False)],
+)
+def test_a_loaded_policy_samples_if_that_is_how_it_kept_its_budget(
+    algorithm, is_evaluated_greedily, samples, capsys
+):
+    settings = {
+        "evaluation_deterministic_actions": is_evaluated_greedily,
+        "checkpoint_at_end": True,
+    }
+    folder = trained(from_functional(Engines), algorithm, cost=WEAR, **settings).folder_name
+    observations = {GROUP: torch.zeros(300, 2, 1)}
+    assert (len(load_policy(folder).act(observations)[GROUP].unique()) > 1) == samples
+    assert len(load_policy(folder, deterministic=True).act(observations)[GROUP].unique()) == 1
+    assert load_service(folder, ServerSettings())._policy._deterministic != samples
+
+    command = ["export", str(folder), "--out", "exported", "--format", "pt2"]
+    if samples:
+        with pytest.raises(ExportError, match="may exceed the cost budget"):
+            load_policy(folder).export("exported", "pt2")
+        with pytest.raises(SystemExit, match="pass --deterministic"):
+            main(command)
+        assert not Path("exported").exists()
+        command.append("--deterministic")
+    capsys.readouterr()
+    main(command)
+    for text in (capsys.readouterr().out, Path("exported/policy.json").read_text()):
+        assert ("may exceed the cost budget" in text) == samples
+
+
 @BOTH_WAYS
+@pytest.mark.filterwarnings("ignore:Episodes have a negative cost")
 def test_a_run_that_is_saved_in_mid_episode_is_restored_exactly(compile):
     cost = {"info": "pos_rew", "scale": -1, "budget": 0}
     check_split_equals_straight({NAME: {"algorithm": NAME, "cost": cost, "compile": compile}})
@@ -229,20 +274,38 @@ def test_the_update_compiles_whole():
     assert logged == pytest.approx(compiled.losses[GROUP].multiplier.value.item())
 
 
+def train_engines(config, budget, continuous, seed):
+    task, model = from_functional(Engines, continuous=continuous), MlpConfig([32])
+    settings = SIZES | {"lr": 0.002, "evaluation_deterministic_actions": False}
+    settings |= {"compile": "always", "max_n_iters": 150, "lr_schedule": "linear"}
+    run = tiny(task, config, model=model, seed=seed, cost=WEAR | {"budget": budget}, **settings)
+    for _ in range(150):
+        run.step()
+    assert "over_budget" not in [finding.check for finding in run.results.findings]
+    return run.evaluator.play(run.policy, 0)
+
+
 @pytest.mark.slow
 @seeds
 @pytest.mark.parametrize("continuous", [False, True])
 def test_it_keeps_the_budget_that_mappo_breaks(continuous, seed):
-    def train(config):
-        task, model = from_functional(Engines, continuous=continuous), MlpConfig([32])
-        settings = SIZES | {"lr": 0.002, "evaluation_deterministic_actions": False}
-        settings |= {"compile": "always", "max_n_iters": 150, "lr_schedule": "linear"}
-        run = tiny(task, config, model=model, seed=seed, cost=WEAR, **settings)
-        for _ in range(150):
-            run.step()
-        return run.evaluator.play(run.policy, 0)
+    mappo = MappoConfig(normalize_advantages=True)
+    assert train_engines(mappo, 1.0, continuous, seed).mean_cost > 3.5
+    # The best returns are 2, 2.76 and 3.46. Random play that is thinned out to cost 1 earns 1.33.
+    for budget, least in ((1.0, 1.85), (1.9, 2.6), (3.0, 3.3)):
+        result = train_engines(MappoLagrangianConfig(), budget, continuous, seed)
+        assert result.mean_cost < 1.05 * budget
+        assert result.mean_return > least
 
-    assert train(MappoConfig(normalize_advantages=True)).mean_cost > 3.5
-    result = train(MappoLagrangianConfig())
-    assert result.mean_cost < 1.05
-    assert result.mean_return > 1.85  # Random play that is thinned out to this cost earns 1.33.
+
+@pytest.mark.exhaustive
+def test_it_keeps_a_budget_that_needs_a_large_multiplier_with_the_default_learning_rate():
+    config = ExperimentConfig(
+        cost=WEAR | {"budget": 6}, evaluation=False, loggers=[], render=False, num_threads=1
+    )
+    run = Experiment(from_functional(Plant), MappoLagrangianConfig(), MlpConfig([16]), 0, config)
+    costs = []
+    for _ in range(120):
+        run.step()
+        costs.append(run.losses[GROUP].multiplier.episode_cost.item())
+    assert 5 < min(costs[80:]) < max(costs[80:]) < 6.5

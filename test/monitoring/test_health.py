@@ -10,7 +10,7 @@ from benchmarl.algorithms import Extension, Maa2cConfig, MappoConfig
 from benchmarl.benchmark import Benchmark
 from benchmarl.callbacks import Callback
 from benchmarl.configuration.experiment import HEALTH_CHECKS
-from benchmarl.environments import GamesTask
+from benchmarl.environments import GamesTask, from_functional
 from benchmarl.errors import BenchmarlError, ConfigError, DivergedError
 from benchmarl.experiment import Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
@@ -19,6 +19,7 @@ from benchmarl.reporting.status import format_status_table
 from benchmarl.storage.checkpoint import read_checkpoint, write_checkpoint
 from benchmarl.storage.status_files import FINDING_PREFIX, Status
 from support import sick_runs
+from support.cost_toys import WEAR, Engines
 from support.helpers import TINY, assert_same, newest_checkpoint, tiny, weights
 from support.sick_runs import SMALL, UNSTABLE, scenario, small
 from support.sweeps import InProcessPool
@@ -110,6 +111,17 @@ SICK = [
         "experiment.lr",
         lambda: small("games/bandit", callbacks=[sick_runs.WrongSchedule()], max_n_iters=30),
     ),
+    sick(
+        "over_budget",
+        "algorithm.multiplier_lr",
+        lambda: small(
+            from_functional(Engines),
+            "mappo_lagrangian",
+            cost=WEAR | {"budget": 0.1},
+            lr=1e-6,
+            max_n_iters=20,
+        ),
+    ),
 ]
 
 
@@ -121,6 +133,13 @@ def test_a_sickness_is_named_once_with_what_to_change(check, advice, make, capsy
     assert advice in line
     assert list_checks(run).count(check) == 1
     assert run.results.findings == Status.read(run.folder_name).findings
+
+
+@slow
+@pytest.mark.parametrize(("algorithm", "budget"), [("mappo", None), ("mappo_lagrangian", 1)])
+def test_only_a_run_that_trains_for_its_budget_is_judged_by_it(algorithm, budget):
+    run = tiny(from_functional(Engines), algorithm, cost=WEAR)
+    assert run._parts.health._observers["agents"].setting.budget == budget
 
 
 def test_each_check_has_a_rule_and_is_planted():

@@ -132,3 +132,22 @@ def test_traces_are_bounded_and_go_on_alike_after_a_restore():
             traces.add(frames, {"a": frames / 3, "nan": math.nan, f"step {frames}": 0})
     assert straight.points == restored.points
     assert (len(straight.points), len(straight.points["a"])) == (MAX_NAMES, 36)
+
+
+@pytest.mark.parametrize(
+    ("costs", "during", "at_end"),
+    [
+        ([8] * 50, True, True),
+        ([8] * 49, False, True),
+        ([8] * 19, False, False),
+        ([6.5] * 50, False, False),
+        ([8, 8, 8, 6] * 15, False, False),
+        ([12 - i / 10 for i in range(50)], False, True),
+    ],
+)
+def test_a_cost_has_to_stay_well_above_its_budget(costs, during, at_end):
+    setting, samples = Setting(100, budget=6), {"episode_cost": costs}
+    for is_final, is_found in ((False, during), (True, at_end)):
+        found = find(RISING, samples, setting=setting, is_final=is_final)
+        assert found == ["over_budget"] * is_found
+    assert not find(RISING, samples, is_final=True)

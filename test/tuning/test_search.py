@@ -210,3 +210,26 @@ def test_a_study_beats_random_search_with_as_many_frames_on_made_up_learning_cur
         rival = max(draws, key=lambda settings: score(Trial(0, 0, settings), 0, 9))
         gains.append(compute_return(winner.settings) - compute_return(rival))
     assert statistics.fmean(gains) > 0.04
+
+
+def test_with_a_cost_budget_trials_are_ranked_first_by_their_excess():
+    # A trial's score is its number. Trial 3 keeps the budget only on the seed of the search.
+    costs = {0: 1, 1: 5, 2: 2, 3: 5, 4: 6, 5: 5.5, 8: 9}
+
+    def train(trials, seeds, parts):
+        return [
+            Outcome(
+                [[t.number] * len(seeds)],
+                {},
+                costs=[[costs.get(t.number, 7) + (t.number == 3 and s > 100_000) for s in seeds]],
+            )
+            for t in trials
+        ]
+
+    record = StudyRecord(cost_budget=5)
+    winner = Search(record, SPACE, START, Schedule(), train, lambda: None).run(9)
+    assert [trial.number for trial in record.rank_finished()] == [3, 2, 1, 0, 5, 4, 7, 6]
+    assert list(map(record.predict_final_score, record.trials)) == [4, 5, 6, 7, 2, 3, 0, 1, 0]
+    assert (winner.number, record.trials[8].state) == (2, "stopped")
+    view = StudyView(record, SPACE, Schedule(), "mappo", ["a"], ["return"], "", [])
+    assert "The winner has a cost of 2, which keeps the budget of 5." in view.verdict

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarl.algorithms import IppoConfig, QmixConfig
+from benchmarl.algorithms import IppoConfig, MappoLagrangianConfig, QmixConfig
 from benchmarl.cli.commands import main
-from benchmarl.environments import GamesTask, VmasTask
+from benchmarl.environments import GamesTask, VmasTask, from_functional
 from benchmarl.errors import BenchmarlError, ConfigError, RecordError
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import MlpConfig
@@ -20,7 +20,8 @@ from benchmarl.storage.tuning_record import read_tuning
 from benchmarl.tuning import tune
 from benchmarl.tuning.record import StudyRecord
 from support.browser import needs_browser, open_page
-from support.helpers import assert_same, contents, outcome
+from support.cost_toys import WEAR, Engines
+from support.helpers import assert_same, contents, json_points, outcome
 from support.sweeps import TEST, TOY, InProcessPool, disturb_on_ray, held_workers, start, wait_for
 from support.tiers import parametrize_tiered
 
@@ -332,3 +333,22 @@ def test_a_stored_study_is_recognized_and_gives_its_preset(capsys):
     assert "of which 3 have ended" in capsys.readouterr().err
     assert results.preset.read_text() == stored
     assert not Path("study/trials").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+def test_a_study_of_an_algorithm_that_learns_from_a_cost_goes_by_its_budget():
+    task, settings = from_functional(Engines), {"cost": WEAR}
+    results = small(MappoLagrangianConfig(), task, settings, space=None)
+    assert {"algorithm.multiplier_lr", "algorithm.multiplier_gain"} < results.winner.settings.keys()
+    assert StudyRecord.read(results.folder).cost_budget == 1
+    for trial in results.trials:
+        run = json_points(find_run(results, trial))
+        last_third = [statistics.fmean(run[f"step_{i}"]["episode_cost"]) for i in range(6, 10)]
+        assert trial.costs[-1] == [[pytest.approx(statistics.fmean(last_third))]]
+    cost = statistics.fmean(results.winner.latest_costs[0])
+    assert f"The winner has a cost of {cost:.3g}" in results.page.read_text()
+
+    assert not small(IppoConfig(), task, settings, folder="plain").winner.costs
+    with pytest.raises(ConfigError, match="cannot be searched"):
+        small(MappoLagrangianConfig(), task, settings, space={"experiment.cost.budget": [1, 2]})

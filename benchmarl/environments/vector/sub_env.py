@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarl.environments.infos import NOT_REPORTED
 from benchmarl.environments.vector.adapters import Adapter, Agent, StepResult
 from benchmarl.environments.vector.attribute_encoding import overlay
 from benchmarl.environments.vector.attributes import EnvAttributes
@@ -191,7 +192,7 @@ class _GroupWriter:
             self._write_observation(i, agent, step if observes else None)
             for name, array in self._infos:
                 value = (step.infos.get(agent) or {}).get(name)
-                array[i] = value if is_number(value) else np.nan
+                array[i] = value if is_number(value) else NOT_REPORTED
         if step.lost_lives or self._lost_lives:
             agents = enumerate(self._group.agents)
             self._lost_lives = [i for i, agent in agents if agent in step.lost_lives]
