@@ -21,14 +21,9 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
-from benchmarl.algorithms.components.mixers import (
-    MIXER_STATE,
-    build_monotonic_mixer,
-    hypernet_size_option,
-    mixer_size_option,
-)
+from benchmarl.algorithms.components.mixers import hypernet_size_option, mixer_size_option
 from benchmarl.algorithms.ddpg import Ddpg, DdpgConfig, DdpgFields
-from benchmarl.algorithms.mixing import share_team_signals
+from benchmarl.algorithms.mixing import MIXER_STATE, build_state_and_mixer, share_team_signals
 from benchmarl.algorithms.networks import build_continuous_q_critic
 from benchmarl.configuration.experiment import ExperimentConfig
 
@@ -52,7 +47,7 @@ class Facmac(Ddpg, FacmacFields):
         """Build a critic of each agent's own observation and action, and mix their values."""
         shared, q_key = self.share_param_critic, (group, "state_action_value")
         critic = build_continuous_q_critic(self, group, centralised=False, share_params=shared)
-        state, mixer = build_monotonic_mixer(
+        state, mixer = build_state_and_mixer(
             self, group, size=self.mixing_embed_dim, hypernet_size=self.hypernet_hidden_dim
         )
         inputs = [q_key, MIXER_STATE, *([(group, "mask")] if self.is_intermittent(group) else [])]

@@ -24,6 +24,8 @@ from torchrl.objectives.value import TD0Estimator
 from benchmarl.errors import ConfigError
 from benchmarl.models.recurrent import STEP_MASK
 
+# The name of a discrete action as MADDPG's critic reads it, shaped [..., n_agents, n_actions].
+ONE_HOT = "one_hot_action"
 Divide = Callable[[Tensor, Tensor], Tensor]
 # It is set while a rank computes the loss of its share of a minibatch.
 _DIVIDE = contextvars.ContextVar[Divide | None]("divide", default=None)

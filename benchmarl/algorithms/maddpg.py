@@ -21,6 +21,7 @@ from torchrl.objectives import LossModule
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
 from benchmarl.algorithms.ddpg import Ddpg, DdpgConfig, DdpgFields, DdpgLoss
+from benchmarl.algorithms.loss_utils import ONE_HOT
 from benchmarl.algorithms.networks import (
     FlattenInputs,
     build_continuous_q_critic,
@@ -31,9 +32,6 @@ from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import keyword_only, option
 from benchmarl.errors import ConfigError
 from benchmarl.models import ModelConfig
-
-# The name of a discrete action as the critic reads it, shaped [..., n_agents, n_actions].
-ONE_HOT = "one_hot_action"
 
 
 class GumbelLoss(DdpgLoss):

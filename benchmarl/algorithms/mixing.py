@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import LossModule, QMixerLoss, ValueEstimators
 from torchrl.objectives.utils import distance_loss
 
-from benchmarl.algorithms.common import SIGNALS, expand_team_signals
+from benchmarl.algorithms.common import SIGNALS, Algorithm, expand_team_signals
+from benchmarl.algorithms.components.mixers import build_monotonic_mixer
 from benchmarl.algorithms.loss_utils import (
     call_network,
     compute_td_target,
@@ -27,8 +28,11 @@ from benchmarl.algorithms.loss_utils import (
     list_parameters,
     masked_mean,
 )
+from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.algorithms.q import MIXED_ACTION, QLearner, gather_action_values
 from benchmarl.models.recurrent import STEP_MASK
+
+MIXER_STATE = "mixer_state"
 
 
 class MixerLoss(QMixerLoss):
@@ -132,6 +136,21 @@ class Mixing(QLearner):
         """Give the team one reward and, with `n_step`, make n-step transitions."""
         batch = add_team_signals(batch, group, is_intermittent=self.is_intermittent(group))
         return self._make_n_step(group, batch, "reward")
+
+
+def build_state_reader(algorithm: Algorithm, group: str) -> FlattenInputs:
+    """Build the module that writes `MIXER_STATE`: the global state, or all observations."""
+    return FlattenInputs(get_input_spec(algorithm, group, None, centralised=True), MIXER_STATE)
+
+
+def build_state_and_mixer(
+    algorithm: Algorithm, group: str, *, size: int, hypernet_size: int | None
+) -> tuple[FlattenInputs, nn.Module]:
+    """Build the state's reader, and QMIX's mixer with the sizes of `build_monotonic_mixer`."""
+    state, n_agents = build_state_reader(algorithm, group), len(algorithm.group_map[group])
+    return state, build_monotonic_mixer(
+        n_agents, state.size, size=size, hypernet_size=hypernet_size, device=algorithm.device
+    )
 
 
 def add_team_signals(batch: TensorDictBase, group: str, *, is_intermittent: bool) -> TensorDictBase:

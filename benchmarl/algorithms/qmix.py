@@ -11,13 +11,8 @@ from typing import Any
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
-from benchmarl.algorithms.components.mixers import (
-    MIXER_STATE,
-    build_monotonic_mixer,
-    hypernet_size_option,
-    mixer_size_option,
-)
-from benchmarl.algorithms.mixing import Mixing
+from benchmarl.algorithms.components.mixers import hypernet_size_option, mixer_size_option
+from benchmarl.algorithms.mixing import MIXER_STATE, Mixing, build_state_and_mixer
 from benchmarl.algorithms.q import QConfig, QFields
 
 
@@ -44,7 +39,7 @@ class Qmix(Mixing, QmixFields):
 
     def get_mixer(self, group: str) -> TensorDictModule:
         """Build the monotonic mixing network, conditioned on the flattened state."""
-        state, mixer = build_monotonic_mixer(
+        state, mixer = build_state_and_mixer(
             self, group, size=self.mixing_embed_dim, hypernet_size=self.hypernet_hidden_dim
         )
         inputs = [(group, "chosen_action_value"), MIXER_STATE]

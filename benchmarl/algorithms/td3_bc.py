@@ -21,8 +21,7 @@ from torchrl.data import Bounded
 
 from benchmarl.algorithms.common import AGENT_MASK, Algorithm
 from benchmarl.algorithms.extension import Extension
-from benchmarl.algorithms.loss_utils import call_network, masked_mean
-from benchmarl.algorithms.maddpg import ONE_HOT
+from benchmarl.algorithms.loss_utils import ONE_HOT, call_network, masked_mean
 from benchmarl.models.recurrent import STEP_MASK
 
 

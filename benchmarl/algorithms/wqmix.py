@@ -25,11 +25,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from benchmarl.algorithms.common import Algorithm, ExperimentView
-from benchmarl.algorithms.components.mixers import (
-    MIXER_STATE,
-    UnrestrictedMixer,
-    build_state_reader,
-)
+from benchmarl.algorithms.components.mixers import UnrestrictedMixer
 from benchmarl.algorithms.loss_utils import (
     call_network,
     compute_td_target,
@@ -39,7 +35,14 @@ from benchmarl.algorithms.loss_utils import (
     masked_mean,
     mean_for_logging,
 )
-from benchmarl.algorithms.mixing import MIXED_ACTION, MixerLoss, SelectAgentValues, get_team_mask
+from benchmarl.algorithms.mixing import (
+    MIXED_ACTION,
+    MIXER_STATE,
+    MixerLoss,
+    SelectAgentValues,
+    build_state_reader,
+    get_team_mask,
+)
 from benchmarl.algorithms.q import QConfig
 from benchmarl.algorithms.qmix import Qmix, QmixFields
 from benchmarl.configuration.experiment import ExperimentConfig

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.modules import QMixer
 
-from benchmarl.algorithms.common import Algorithm
-from benchmarl.algorithms.networks import FlattenInputs, get_input_spec
 from benchmarl.configuration.fields import option
-
-MIXER_STATE = "mixer_state"
 
 
 def mixer_size_option() -> Any:
@@ -32,36 +28,27 @@ def hypernet_size_option(default: int | None) -> Any:
     )
 
 
-def build_state_reader(algorithm: Algorithm, group: str) -> FlattenInputs:
-    """Build the module that writes `MIXER_STATE`: the global state, or all observations."""
-    return FlattenInputs(get_input_spec(algorithm, group, None, centralised=True), MIXER_STATE)
-
-
 def build_monotonic_mixer(
-    algorithm: Algorithm, group: str, *, size: int, hypernet_size: int | None
-) -> tuple[FlattenInputs, nn.Module]:
+    n_agents: int, state_size: int, *, size: int, hypernet_size: int | None, device: str
+) -> nn.Module:
     """Build QMIX's mixer, whose non-negative weights come from hypernetworks of the state.
 
     Args:
-        algorithm: The algorithm, which has the specs and the device.
-        group: The name of the group.
+        n_agents: The number of agents.
+        state_size: The length of the state.
         size: The size of the mixer's hidden layer.
         hypernet_size: The size of a hidden layer in the hypernetworks. None makes them linear.
-
-    Returns:
-        The module that writes its state, and the mixer.
+        device: The device of the weights.
     """
-    state, device = build_state_reader(algorithm, group), algorithm.device
-    n_agents = len(algorithm.group_map[group])
     mixer = QMixer(
-        state_shape=(state.size,), mixing_embed_dim=size, n_agents=n_agents, device=device
+        state_shape=(state_size,), mixing_embed_dim=size, n_agents=n_agents, device=device
     )
     if hypernet_size is not None:
         mixer.hyper_w_1, mixer.hyper_w_final = (
-            _make_mlp(state.size, hypernet_size, layer.out_features).to(device)
+            _make_mlp(state_size, hypernet_size, layer.out_features).to(device)
             for layer in (mixer.hyper_w_1, mixer.hyper_w_final)
         )
-    return state, mixer
+    return mixer
 
 
 class UnrestrictedMixer(nn.Module):
