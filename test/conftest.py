@@ -27,6 +27,7 @@ def pytest_collection_finish():
     """Spare the garbage collector the millions of objects that the imported libraries hold."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(10_000)  # Libraries that tests import later make each full scan take seconds.
 
 
 @pytest.fixture(autouse=True)

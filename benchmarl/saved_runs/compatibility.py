@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -40,12 +41,15 @@ _STATE_SETTINGS = {
 }
 
 
+_read_version = functools.cache(metadata.version)  # A run asks again for each checkpoint.
+
+
 def describe_platform(*, threads: int, compiled: bool, devices: tuple[str, str]) -> dict[str, Any]:
     """Return everything other than the config and the seed that affects a run's exact results."""
     packages = ("torch", "torchrl", "tensordict", "vmas", "numpy")
     return {
         "benchmarl": benchmarl.__version__,
-        **{package: metadata.version(package) for package in packages},
+        **{package: _read_version(package) for package in packages},
         "processor": describe_processor(),
         "threads": threads,
         "compiled": compiled,

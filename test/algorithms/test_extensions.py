@@ -64,7 +64,7 @@ class Time(Extension):
         return {"time": minibatch[self.group, "observation"][..., 0]}
 
 
-@parametrize_tiered("name", LEARNERS, fast=["mappo", "masac", "qmix"])
+@parametrize_tiered("name", LEARNERS, fast=["mappo", "qmix"])
 def test_every_algorithm_trains_an_extension_and_is_unchanged_by_a_bonus_of_zero(name):
     plain, zero = (
         trained("balance", a, **QUIET) for a in (name, extend(name, Surprise, bonus=0.0))

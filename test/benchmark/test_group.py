@@ -263,6 +263,7 @@ def test_after_a_change_that_cannot_be_reset_the_others_neither_train_nor_save()
     assert (EVENTS.read_text(), RunFolder(Path(jobs[0].name)).checkpoints()) == ("011", {})
 
 
+@pytest.mark.slow
 def test_each_run_has_its_own_copy_of_a_scripts_classes():
     class Curriculum(Reach):
         level = 0

@@ -69,6 +69,7 @@ def settings(folder):
     return flatten_config(read_record(Path(folder, "config.yaml")))
 
 
+@pytest.mark.slow
 def test_a_run_is_repeated_bit_for_bit_whatever_its_preset_has_become(capsys, monkeypatch):
     old = trained(preset="tuned", run_name="old", seed=4).folder_name
     before = contents(old)
@@ -108,6 +109,7 @@ def test_an_extended_run_is_repeated_with_its_first_schedules(repeat):
     assert_same(outcome(fresh.folder_name), outcome("shorter"))
 
 
+@pytest.mark.slow
 def test_overrides_apply_on_top(repeat):
     def make_model(cells):
         return SequenceModelConfig([MlpConfig([cells]), GruConfig(hidden_size=4)], [4])

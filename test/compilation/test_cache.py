@@ -38,6 +38,7 @@ def load_entry(identity, content):
     return load_or_build(identity, lambda path: path.write_text(content), Path.read_text)
 
 
+@pytest.mark.slow
 def test_one_of_several_concurrent_processes_builds_an_entry_and_all_read_it(folder):
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda _: python("-c", SLOW_WRITER).stdout, range(3)))

@@ -216,8 +216,8 @@ class SwapsGoals(Reach):
         slow(DrawsWithTorch),
         SwapsGoals,
         slow(ResetsFromAGlobal),
-        WritesThroughData,
-        ResetsThroughAView,
+        slow(WritesThroughData),
+        slow(ResetsThroughAView),
         slow(SharesWithNumpy),
     ],
 )
@@ -361,7 +361,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     "change",
-    split_tiers(CHANGES, "a body's mass", "a loss's attribute", "a frozen layer", "dropout's mode"),
+    split_tiers(CHANGES, "a body's mass", "a loss's attribute"),
 )
 def test_what_a_callback_changes_reaches_the_graphs(change):
     def make():

@@ -341,6 +341,7 @@ def test_early_stopping_on_kl_ends_after_the_same_update():
     assert 8 < run.learners["agents"].compiler.calls < 8 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("compile_only_updates")
 def test_a_change_after_each_update_is_seen():
     class Flip(Callback):

@@ -230,6 +230,7 @@ def test_a_variant_may_add_fields_and_is_warned_of_one_that_nothing_reads():
     assert (run.algorithm_name, run.config.gamma) == ("paced", 0.25)
 
 
+@pytest.mark.slow
 def test_a_multirun_is_resumed_and_reported_by_its_nested_field():
     chosen = ["algorithm=curious", "task=games/bandit", "model=layers/wide", *SETTINGS]
     main(["run", "-m", *chosen, "algorithm.bonus.weight=0.5,2"])

@@ -165,8 +165,8 @@ def test_compiled_steps_and_resets_equal_eager_ones(source):
     [
         (Walk, "mappo", {}),
         pytest.param(Walk, "mappo", {"compile": "always"}, marks=pytest.mark.slow),
-        (Glide, "masac", {}),
-        (Duel, "qmix", {}),
+        pytest.param(Glide, "masac", {}, marks=pytest.mark.slow),
+        pytest.param(Duel, "qmix", {}, marks=pytest.mark.slow),
         pytest.param(
             Duel, "mappo", {"compile": "always", "model": GruConfig(8)}, marks=pytest.mark.slow
         ),

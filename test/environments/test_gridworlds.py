@@ -14,6 +14,7 @@ from support.gridworlds import (
     read_warehouse,
     step_warehouses,
 )
+from support.tiers import parametrize_tiered
 
 FORAGING = {
     "coop": ("8x8_2p_2f_coop", {}),
@@ -85,7 +86,7 @@ def test_players_that_load_together_share_the_reward():
     assert not alone.reward["agent"].any()
 
 
-@pytest.mark.parametrize("case", WAREHOUSES)
+@parametrize_tiered("case", WAREHOUSES, fast=["tiny", "small", "large", "two stages"])
 def test_the_warehouse_steps_as_the_package_does(case):
     name, options = WAREHOUSES[case]
     rules, make_original = make_pair(f"rware/{name}", options)
@@ -132,7 +133,11 @@ def sample_starts(rules, original, read, n):
     return rules.reset(10 * n), stack(theirs)
 
 
-@pytest.mark.parametrize("case", ["coop", "short sight", "large", "crowded", "options"])
+@parametrize_tiered(
+    "case",
+    ["coop", "short sight", "large", "crowded", "options"],
+    fast=lambda case: case != "crowded",
+)
 def test_foraging_starts_as_the_package_does(case):
     name, options = FORAGING[case]
     rules, make_original = make_pair(f"lbf/foraging_{name}", options)

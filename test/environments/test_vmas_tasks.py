@@ -175,6 +175,7 @@ def test_a_key_that_only_other_settings_read_can_be_swept(key):
         compose_task_and_config([*own, f"+task.{key}=2"])
 
 
+@pytest.mark.slow
 def test_the_commands_find_a_scenario_in_the_working_folder(monkeypatch, capsys):
     source = SOURCE.format(edit="") + "\n\nclass Other(Scenario):\n    pass\n"
     Path("my_arena.py").write_text(source)

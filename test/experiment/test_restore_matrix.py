@@ -13,6 +13,7 @@ from support.helpers import LEARNERS, assert_differ, tiny, trained, weights
 from support.model_toys import seeing, small_gnn
 from support.restore_cases import MODELS, TASKS, WHOLE_EPISODES, stateful_settings
 from support.restoring import check_split_equals_straight, train_and_restore
+from support.tiers import parametrize_tiered
 from support.toys import Countdown, ScenarioTask
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -85,8 +86,9 @@ def test_every_vmas_task_restores(quarter, variant):
     check_tasks(TASKS[quarter::4], **TASK_VARIANTS[variant])
 
 
-def test_each_family_restores_with_all_stateful_options():
-    check_algorithms(COVERING)
+@parametrize_tiered("cases", [COVERING[:2], COVERING[2:]], fast=[COVERING[:2]])
+def test_each_family_restores_with_all_stateful_options(cases):
+    check_algorithms(cases)
 
 
 @pytest.mark.parametrize(

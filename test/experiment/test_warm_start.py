@@ -13,6 +13,7 @@ from benchmarl.experiment import Experiment
 from benchmarl.models import MlpConfig
 from support.helpers import TINY_COMMAND, assert_same, outcome, tiny, trained, weights
 from support.policy_toys import GRU
+from support.tiers import parametrize_tiered
 
 SEEN = torch.randn(5, 6, 16, generator=torch.Generator().manual_seed(0))
 
@@ -22,7 +23,7 @@ def actions(run, agents=4):
     return load_policy(path).act({"agents": SEEN[:, :agents]})["agents"]
 
 
-@pytest.mark.parametrize("algorithm", ["mappo", "masac", "maddpg", "qmix"])
+@parametrize_tiered("algorithm", ["mappo", "masac", "maddpg", "qmix"], fast=["mappo", "qmix"])
 def test_a_new_run_has_the_weights_and_nothing_else(algorithm, capsys):
     old = trained("balance", algorithm, max_n_iters=2, normalize_observations=True)
     new = tiny("balance", algorithm, seed=1, init_from=old.folder_name, normalize_observations=True)
@@ -75,6 +76,7 @@ def test_what_cannot_start_a_run_is_named(capsys):
             tiny(**settings)
 
 
+@pytest.mark.slow
 def test_a_restore_does_not_start_again_and_needs_no_source():
     trained(max_n_iters=1, run_name="é, old")
     command = ["run", *TINY_COMMAND, "experiment.init_from=é, old"]

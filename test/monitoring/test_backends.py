@@ -1,5 +1,7 @@
 """TensorBoard, MLflow and wandb each get a resumed run's metrics, hyperparameters and videos."""
 
+import pytest
+
 from support.helpers import scalars, tiny, trained
 from support.toys import Reach
 from support.videos import OddFrames, read_frames
@@ -37,6 +39,7 @@ def test_tensorboard_has_each_point_once_after_a_restore():
     assert all(text in settings for text in (b"model_config.num_cells", b"[8]", b"Tanh", b"None"))
 
 
+@pytest.mark.slow
 def test_mlflow_continues_one_run():
     from mlflow import MlflowClient
 

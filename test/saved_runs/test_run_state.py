@@ -299,6 +299,7 @@ class DriftingConfig(IppoConfig):
         return Drifting
 
 
+@pytest.mark.slow
 def test_a_scenario_and_a_transform_keep_what_they_made_after_setup():
     check_two_restores(lambda: {"task": from_vmas(Windy, 8), "algorithm": DriftingConfig()})
 

@@ -156,7 +156,8 @@ def test_a_diverged_trial_fails_alone(in_process):
     assert "rewards.scale" not in results.preset.read_text()
 
 
-@parametrize_tiered(("rungs",), [(1,), (3,)], fast=lambda case: case[0] == 1)
+@pytest.mark.slow
+@pytest.mark.parametrize("rungs", [1, 3])
 def test_a_study_whose_trials_all_failed_starts_afresh_with_the_mended_code(in_process, rungs):
     class Bonus(Callback):
         is_broken = True
