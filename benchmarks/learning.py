@@ -70,11 +70,11 @@ SETTINGS = {
     "sable": _ON_POLICY,
     "pqn_vdn": [*_ON_POLICY, *_SMALL],
     "communication": [*_ON_POLICY, "algorithm=ippo", "model=layers/communication", _SMALL[1]],
-    "maddpg": [*_OFF_POLICY, "algorithm.action_penalty=0.001"],
+    "maddpg": [*_OFF_POLICY, "experiment.polyak_tau=0.05"],
     "matd3": [
         *_OFF_POLICY,
         "experiment.lr=1e-3",
-        "experiment.polyak_tau=0.02",
+        "experiment.polyak_tau=0.05",
         "experiment.exploration_eps_end=0.2",
         "algorithm.target_noise=0.1",
     ],

@@ -48,8 +48,7 @@ ACTOR_OUTPUT = "param"  # The name of a continuous action before the tanh.
 def compute_action_penalty(step: TensorDictBase, group: str) -> Tensor:
     """Return each agent's mean squared action before the tanh, [..., n_agents].
 
-    A young critic is nearly linear in the action, so it drives the actor far into the flat part of
-    the tanh. From there, only this term's gradient is large enough to bring it back.
+    Unlike the critic's gradient, its own does not vanish in the flat part of the tanh.
     """
     if (output := step.get((group, ACTOR_OUTPUT), None)) is None:
         raise ConfigError(
@@ -142,7 +141,8 @@ class DdpgFields:
         option(
             0.0,
             "With continuous actions, the weight in the actor's loss of its mean squared output "
-            "before the tanh. It keeps actions from sticking at their bounds. Start with 0.001.",
+            "before the tanh. It keeps actions from sticking at their bounds. MADDPG's "
+            "authors use 0.001.",
             at_least=0,
         )
     )

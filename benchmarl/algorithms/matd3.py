@@ -1,7 +1,7 @@
 """MATD3 (Ackermann et al. 2019): MADDPG with twin critics, target smoothing and a delayed actor.
 
 Departures from the paper: all agents' actions are improved together, and the target networks are
-updated at every step, not only when the actor is. It recommends the `action_penalty` of `ddpg.py`.
+updated at every step, not only when the actor is.
 """
 
 from collections.abc import Collection, Iterable
@@ -27,7 +27,6 @@ from benchmarl.algorithms.loss_utils import (
     mean_for_logging,
 )
 from benchmarl.algorithms.maddpg import Maddpg
-from benchmarl.configuration.experiment import ExperimentConfig
 from benchmarl.configuration.fields import option
 
 
@@ -184,7 +183,3 @@ class Matd3Config(Matd3Fields, DdpgConfig):
     @staticmethod
     def has_centralized_critic() -> bool:
         return True
-
-    def recommended_settings(self, experiment: ExperimentConfig) -> dict[str, Any]:
-        """Recommend the penalty that keeps actions from sticking at their bounds."""
-        return {"algorithm.action_penalty": 0.001}

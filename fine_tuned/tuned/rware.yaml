@@ -11,7 +11,7 @@
     evaluation_interval: 491_520
     evaluation_episodes: 100
 
-# These have MAPPO's settings and budget. Half their default width keeps a run within a quarter hour.
+# These have MAPPO's settings and budget. Half their default width makes them much faster.
 - algorithms: [mat, sable]
   algorithm: {embed_dim: 32}
   model: {num_cells: []}

@@ -11,7 +11,12 @@ from support.helpers import assert_same, tiny, trained, weights
 
 @pytest.mark.parametrize(
     ("name", "fields", "weight"),
-    [("maddpg", {}, 0), ("maddpg", {"action_penalty": 0.5}, 0.5), ("matd3", {}, 0.001)],
+    [
+        ("maddpg", {}, 0),
+        ("maddpg", {"action_penalty": 0.5}, 0.5),
+        ("matd3", {"action_penalty": 0.1}, 0.1),
+        ("facmac", {}, 0.01),
+    ],
 )
 def test_only_the_penalty_gives_a_saturated_action_a_gradient(name, fields, weight):
     run = tiny("games/meeting", algorithm_config_registry[name](**fields), model=MlpConfig([]))

@@ -16,7 +16,7 @@ from support.tiers import parametrize_tiered
 
 
 def test_matd3s_loss_equals_the_formula():
-    _, loss, data, _ = prepare_loss(Matd3Config(target_noise=0.6, action_penalty=0))
+    _, loss, data, _ = prepare_loss(Matd3Config(target_noise=0.6))
     torch.manual_seed(0)
     losses = loss(data)
     torch.manual_seed(0)

@@ -260,5 +260,4 @@ def test_a_tuned_preset_is_the_best_of_sixteen_trials_on_other_seeds(name):
     lines = (ROOT / "fine_tuned" / "trials" / f"{name}.jsonl").read_text().splitlines()
     trials = list(map(json.loads, lines))
     assert [trial["seed"] for trial in trials] == list(range(100, 116))
-    added = {"algorithm": {"action_penalty": 0.001}} if name == "maddpg" else {}
-    assert TUNED[name] == max(trials, key=lambda trial: trial["score"])["settings"] | added
+    assert TUNED[name] == max(trials, key=lambda trial: trial["score"])["settings"]

@@ -27,5 +27,3 @@ critic_model:
   - 128
   - 128
   activation_class: torch.nn.ReLU
-algorithm:
-  action_penalty: 0.001  # Added after the study.
