@@ -371,7 +371,7 @@ def render_published() -> str:
         seeds.sort(key=lambda run: int(run.seed))
         ours = summarize_seeds(seeds, seeds[0].main_metric)
         (maximum, average), theirs = format_summary(ours), format_summary(published.get(key))
-        if key in published and ours.frames < 0.99 * published[key].frames:
+        if published.get(key) and ours.frames < 0.99 * published[key].frames:
             theirs[1] = ""  # An average over a shorter run is another measure.
         by_seed = ", ".join(f"{value:.2f}" for value in ours.maximum_by_seed)
         names = [f"`{name}`" for name in key]

@@ -30,7 +30,7 @@ from benchmarl.reporting.status import format_findings
 from benchmarl.storage.atomic_write import write_text
 
 GRID = {
-    "algorithm": "mappo,ippo,masac,maddpg,qmix,iql",
+    "algorithm": "mappo,ippo,masac,maddpg,qmix,iql,facmac,hasac,wqmix",
     "task": "vmas/balance,vmas/navigation,vmas/sampling",
     "seed": "0,1,2",
     "preset": "tuned",

@@ -90,6 +90,8 @@ def _describe_tuned_preset(algorithm: str, task: str) -> Tuning:
     if preset.family != VMAS and algorithm in preset.list_algorithms():
         if preset.family == "bsuite":
             return Tuning(10, (100,), note="preset=tuned: by hand, on six experiments")
+        if trials := {"mat": 3, "sable": 4}.get(algorithm):
+            return Tuning(trials, (100,), note="preset=tuned: by hand, from MAPPO's settings")
         return Tuning(16, (100, 101), note="preset=tuned: by hand, for four families together")
     if algorithm not in TaskPreset(TUNED, VMAS).list_algorithms():
         return Tuning(0, note="preset=tuned, as tuned for a similar algorithm")

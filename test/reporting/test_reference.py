@@ -172,7 +172,7 @@ def test_references_change_no_conclusion_about_the_users_methods_and_cause_no_wa
     alone, beside = (write_report(write_json("r.json", runs), reference=r) for r in (False, True))
     assert [pair[:2] for pair in beside.comparisons if pair.is_supported] == [("new", "old")]
     assert beside.comparisons[0].p_value == alone.comparisons[0].p_value
-    assert len(beside.comparisons) == 1 + 2 * 6
+    assert len(beside.comparisons) == 1 + 2 * 9
     assert "too few seeds to tell a method from a reference" in beside.verdicts[1]
     assert "from 200 to 2,400,000 frames" in beside.verdicts[2]
     assert [note.kind for note in beside.notes if note not in alone.notes] == [
