@@ -227,6 +227,7 @@ def test_each_kind_of_run_says_how_much_tuning_it_had():
     assert describe(lr=0.1) == "unknown"
     assert describe(preset="tuned").startswith("16 trials, 16 seeds, frames unknown (preset=tuned")
     assert describe(task=LBF, preset="tuned").startswith("16 trials, 2 seeds")
+    assert describe("sable", "rware/tiny_4ag", preset="tuned").startswith("4 trials, 1 seed")
     assert describe("vdn", preset="tuned").startswith("none (preset=tuned")
     assert describe(task=LBF, preset="papoudakis2021").startswith("unknown (the published")
     record = {"trials": 27, "seeds": [7, 8], "frames": 5000, "algorithm": "ippo"}
