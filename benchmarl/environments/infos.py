@@ -10,13 +10,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from benchmarl.environments.unreported import NOT_REPORTED
 from benchmarl.main_metric import RETURN, SUMMED_RETURN
 from benchmarl.tensordict_utils import get_tensors
 
 # An evaluation's entry in the JSON file uses these names itself.
 _RESERVED_NAMES = (RETURN, SUMMED_RETURN, "step_count", "elapsed_time")
-# Stands for an info that an agent has not reported. No computation gives a NaN with these bits.
-NOT_REPORTED = np.int32(0x7FC0_0BAD).view(np.float32)
 
 
 def find_unreported(values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarl.configuration.presets import fine_tuned_folder
+from benchmarl.configuration.presets import fine_tuned_folder, is_tuned
 from benchmarl.formatting import format_count
 from benchmarl.main_metric import RETURN
 from benchmarl.reporting import marl_eval
@@ -72,9 +72,13 @@ def select_references(
     if chosen:
         seeds = format_count(len({run.seed for run in chosen}), "seed")
         presets = " and ".join(sorted({f"preset={run.preset}" for run in chosen}))
+        with_tuned = (run for run in chosen if run.has_tuned_preset)
+        untuned = sorted({r.algorithm for r in with_tuned if not is_tuned(r.algorithm, r.task)})
+        caveat = f"{', '.join(untuned)}: not tuned, but given a similar algorithm's settings. "
         warnings.add(
             "Reference",
             f"methods marked (reference) are packaged runs of {presets}, with {seeds} each. "
+            f"{caveat if untuned else ''}"
             "Their training times are shown only if your runs used the same hardware.",
         )
     return chosen

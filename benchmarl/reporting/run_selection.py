@@ -57,7 +57,7 @@ def select_runs(
     _warn_of_unequal_lengths(_drop_references(runs), warnings)
     _warn_of_histories(runs, warnings)
     _warn_of_few_seeds(_drop_references(runs), warnings)
-    _warn_of_untuned_presets(runs, warnings)
+    _warn_of_untuned_presets(_drop_references(runs), warnings)
     _warn_of_unknown_settings(runs, warnings)
     played = [run for run in runs if run.task.startswith("external/")]
     text = "its scores are those of the clients' episodes in training, which include exploration"

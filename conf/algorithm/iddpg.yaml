@@ -21,5 +21,6 @@ use_tanh_mapping: true
 bc_weight: 0.0
 
 # With continuous actions, the weight in the actor's loss of its mean squared output before the
-# tanh. It keeps actions from sticking at their bounds. Start with 0.001. Allowed: at least 0.
+# tanh. It keeps actions from sticking at their bounds. MADDPG's authors use 0.001. Allowed: at
+# least 0.
 action_penalty: 0.0

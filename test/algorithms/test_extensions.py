@@ -324,6 +324,7 @@ def test_a_reward_with_state_sees_each_batch_once_and_restores(mode):
     assert counts.frames == 48 and sum(counts.visits.values()) == 48 * 4
 
 
+@pytest.mark.slow
 def test_each_group_has_its_own_instance_and_its_own_options():
     overrides = {"adversary": {"bonus": 2.0}}
     run = trained("simple_tag", extend("mappo", Surprise), group_overrides=overrides, **QUIET)

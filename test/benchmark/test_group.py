@@ -180,6 +180,7 @@ class StopFile(Callback):
             Path("stop").touch()
 
 
+@pytest.mark.slow
 def test_the_stop_file_saves_each_run_which_then_resumes_alone_or_in_another_group():
     jobs = [make_job(seed, StopFile) for seed in range(3)]
     assert [result.state for result in attempt_together(jobs)] == ["stopped"] * 3

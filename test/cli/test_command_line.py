@@ -106,6 +106,7 @@ def test_paths_and_numbers_are_taken_as_people_type_them():
     assert len(scalars("mes résultats (1), l'été/007")["counters_iter"]) == 4
 
 
+@pytest.mark.slow
 def test_sequences_are_built_from_their_layers():
     main(
         [

@@ -59,6 +59,7 @@ class KeepsData(Callback):
         self.rollouts += rollouts
 
 
+@pytest.mark.slow
 def test_whole_episodes_are_recorded_as_the_task_gave_them_and_learning_is_the_same():
     keeps, kinds = KeepsData(), ["training", "evaluation"]
     settings = {"model": GRU, **EVERYTHING}
@@ -111,6 +112,7 @@ def test_a_fraction_is_recorded():
     assert ends.tolist() == [[False, True]] * len(ends)
 
 
+@pytest.mark.slow
 def test_a_restored_run_records_no_episode_twice_and_loses_none():
     settings = {"record_episodes": ["training", "evaluation"], "max_n_iters": 6}
     trained("games/memory", record_to="whole", **settings)

@@ -73,6 +73,7 @@ def test_a_suite_steps_and_its_simulator_is_restored(name, group, shape):
     assert steps["next", "done"].any()
 
 
+@pytest.mark.slow
 def test_smax_masks_actions_and_truncates_a_battle_that_nobody_wins():
     task = make_task("smax/3m", max_steps=2)
     with open_simulator(task) as simulator:

@@ -179,6 +179,7 @@ class Meddler(Callback):
         self.seen = state_dict["seen"]
 
 
+@pytest.mark.slow
 def test_what_callbacks_keep_and_change_is_restored():
     two_agents = {"num_adversaries": 1, "num_good_agents": 1, "num_landmarks": 1}
     straight = trained("simple_tag", task_config=two_agents, callbacks=[Meddler()])

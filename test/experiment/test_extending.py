@@ -91,6 +91,7 @@ def test_the_commands_use_all_four(capsys):
     assert len(scalars("job")["best_reward"]) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_is_checked_before_it_trains():
     sweep = ["run", "-m", "--import", "my_run", *CONF, *OWN[1:], "algorithm=ippo,dqn"]
     assert "gamma is 2" in refusal(*sweep, "experiment.gamma=0.9,2")

@@ -147,6 +147,7 @@ class Padded(Nearest):
         return seen, info
 
 
+@pytest.mark.slow
 def test_padding_is_no_fault_and_stays_out_of_the_normalizer():
     task = from_gymnasium(Padded)
     assert not inspect_task(task, ExperimentConfig()).faults

@@ -179,6 +179,7 @@ def test_references_change_no_conclusion_about_the_users_methods_and_cause_no_wa
         "Reference",
         "Scores",
     ]
+    assert any("facmac, hasac, wqmix: not tuned" in str(note) for note in beside.notes)
     with open("runs.csv", newline="") as file:  # They ran on another machine.
         assert not any(row["seconds"] for row in csv.DictReader(file))
 

@@ -163,6 +163,7 @@ def test_a_restore_needs_no_opponents_file_and_calls_no_function_unasked():
     assert_same(outcome("whole"), outcome("half"))
 
 
+@pytest.mark.slow
 def test_a_frozen_group_keeps_its_weights_and_does_not_explore_until_it_is_unfrozen():
     settings = {"frozen_groups": ["agent"], "off_policy_init_random_frames": 12, **EVERYTHING}
     run = tiny("simple_tag", "iql", max_n_iters=2, **settings)

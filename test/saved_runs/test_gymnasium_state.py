@@ -43,6 +43,7 @@ def make_large_normalized():
     return make_normalized(LargeWalk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

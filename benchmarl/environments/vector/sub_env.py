@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarl.environments.infos import NOT_REPORTED
+from benchmarl.environments.unreported import NOT_REPORTED
 from benchmarl.environments.vector.adapters import Adapter, Agent, StepResult
 from benchmarl.environments.vector.attribute_encoding import overlay
 from benchmarl.environments.vector.attributes import EnvAttributes
