@@ -86,10 +86,13 @@ def stateful_settings(algorithm, model, variant):
             "normalize_rewards": False,
         }
     task, network = MODELS[model]
+    # A counterfactual critic refuses a model that passes an agent its own action.
+    needs_own_critic = algorithm in ("coma", "hasac") and network().joins_agents
     return {
         "task": task(),
         "algorithm": config(**{name: value for name, value in options.items() if name in fields}),
         "model": network(),
+        "critic": MlpConfig([8]) if needs_own_critic else None,
         "prefer_continuous_actions": not variant,
         "share_policy_params": not variant,
         "buffer_device": "disk" if variant else "cpu",
