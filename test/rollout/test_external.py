@@ -268,7 +268,7 @@ def test_ppo_refuses_logged_actions():
         ("maa2c", {}, "needs the actions of its present policy"),
         pytest.param("coma", {}, "needs the actions of its present policy", marks=slow),
         pytest.param("pqn_vdn", {}, "needs the actions of its present policy", marks=slow),
-        pytest.param("sable", {}, "remembers the actions that it chose", marks=slow),
+        pytest.param("sable", {}, "may hold the actions that it chose", marks=slow),
         ("iql", {"off_policy_init_random_frames": 5}, "off_policy_init_random_frames"),
         ("iql", {"exclude_buffer_from_checkpoint": True}, "refill the buffer"),
         ("iql", {"episodes": {"enabled": True}}, "episodes.enabled"),

@@ -37,7 +37,13 @@ def run_with(algorithm, model, **settings):
     """Train one of `MODELS` briefly, on a task whose observations suit it."""
     kind = {"cnn": Images, "deepsets": Sets, "transformer": Sets}.get(model)
     task = kind and kind("BALANCE", VmasTask.BALANCE.get_from_yaml().config | {"max_steps": 8})
-    settings = {"max_n_iters": 2, "critic": MODELS[model], **settings}
+    # A counterfactual critic refuses a model that passes an agent its own action.
+    needs_own_critic = algorithm in ("coma", "hasac") and MODELS[model].joins_agents
+    settings = {
+        "max_n_iters": 2,
+        "critic": MODELS["mlp" if needs_own_critic else model],
+        **settings,
+    }
     return trained(task or "balance", algorithm, model=MODELS[model], **settings)
 
 
